@@ -1,0 +1,9 @@
+"""Train stock Hugging Face multimodal models inside Megatron's `pretrain()`.
+
+The public API is what docs/extending.md lists. Everything under this package's modules is internal.
+"""
+
+from megamm.errors import UserError
+
+__version__ = "0.1.0"
+__all__ = ["UserError", "__version__"]

@@ -1,0 +1,33 @@
+"""Keeps Megatron's output, over a thousand lines at start-up, off the console."""
+
+import contextlib
+import functools
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import TextIO
+
+
+@contextlib.contextmanager
+def hidden_import_warnings() -> Iterator[None]:
+    """Importing Megatron warns once per optional kernel that is absent. The summary names what is in use."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def send_megatron_output_to(log: TextIO) -> None:
+    """Redirects Megatron's modules only, so that a `print` in the user's own code still shows."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron."):
+            vars(module)["print"] = functools.partial(print, file=log)
+    logger = logging.getLogger("megatron")
+    logger.addHandler(logging.StreamHandler(log))
+    logger.propagate = False
+    for category in (UserWarning, FutureWarning):
+        warnings.filterwarnings("ignore", category=category, module=r"megatron\.")

@@ -1,0 +1,14 @@
+"""Skips the parts of Megatron's start-up that serve only its own layers and datasets."""
+
+import functools
+
+import megatron.training.training as megatron_training
+
+
+def skip_native_kernels() -> None:
+    """Megatron would run a C++ build for its dataset helpers and compile fusions that HF layers never call."""
+    megatron_training.initialize_megatron = functools.partial(
+        megatron_training.initialize_megatron, skip_dependency_compilation=True
+    )
+    megatron_training.set_jit_fusion_options = lambda *args, **kwargs: None
+    megatron_training.warmup_training_kernels = lambda *args, **kwargs: None
