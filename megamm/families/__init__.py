@@ -1,0 +1,31 @@
+"""The supported models. No other package names one."""
+
+from typing import Any
+
+from megamm.errors import UserError
+from megamm.families import idefics3, llava, qwen2_5_vl
+from megamm.families.family import DecoderPlan, Family
+
+_PLANS = (DecoderPlan(model_types=("llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl_text")),)
+
+FAMILIES = {
+    model_type: family
+    for family in (idefics3.FAMILY, llava.FAMILY, qwen2_5_vl.FAMILY)
+    for model_type in family.model_types
+}
+DECODER_PLANS = {model_type: plan for plan in _PLANS for model_type in plan.model_types}
+
+
+def family_for(model_type: str | None) -> Family:
+    if model_type not in FAMILIES:
+        raise UserError(f"model type {model_type!r} is not supported. Use one of: {', '.join(FAMILIES)}.")
+    return FAMILIES[model_type]
+
+
+def plan_for(config: Any) -> DecoderPlan:
+    model_type = config.get_text_config().model_type
+    if model_type not in DECODER_PLANS:
+        raise UserError(
+            f"its language model, of type {model_type!r}, is not supported. Use one of: {', '.join(DECODER_PLANS)}."
+        )
+    return DECODER_PLANS[model_type]

@@ -1,0 +1,76 @@
+"""What megamm must be told about a model: `Family` for the whole, `DecoderPlan` for its text layers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+COMPONENTS = ("vision", "audio", "projector", "language")
+
+
+@dataclass(frozen=True)
+class MediaPlan:
+    """What the processor will make of one media item, worked out from its header alone."""
+
+    text: str  # what the template's placeholder expands to
+    patches: int  # rows that the tower processes
+    attended: int  # query-key pairs in an average tower layer
+    geometry: Mapping[str, torch.Tensor] = field(default_factory=dict)  # outputs that positions depend on
+
+
+@dataclass(frozen=True)
+class Modality:
+    """How one kind of media reaches the decoder. The defaults are Hugging Face's conventions for images."""
+
+    plan: Callable[[Any, Any, Any], MediaPlan]  # (processor, config, header)
+    inputs: tuple[str, ...] = ("pixel_values",)  # processor outputs that the tower takes
+    concat_dim: int = 0  # the dimension along which several items' inputs join
+    token: str = "image_token"  # names the placeholder on the processor
+    features: str = "get_image_features"  # runs tower and projector on the backbone
+
+
+def plain_positions(backbone: Any, input_ids: torch.Tensor, media: Sequence[MediaPlan]) -> torch.Tensor:
+    return torch.arange(len(input_ids))
+
+
+@dataclass(frozen=True)
+class Family:
+    """Where the parts of a multimodal model are. Paths are module names in the stock class."""
+
+    model_types: tuple[str, ...]
+    decoder: str
+    # Component -> its modules. The longest matching path wins; what none matches is "language".
+    components: Mapping[str, tuple[str, ...]]
+    modalities: Mapping[str, Modality]
+    # (image processor, N) -> the settings that keep an image within N pixels.
+    limit_pixels: Callable[[Any, int], dict[str, Any]]
+    # (config) -> nothing; cuts the tower down in place for `megamm check`, after the decoder has been.
+    shrink: Callable[[Any], None]
+    # (backbone, input ids [n], the sample's media) -> [n], or [axes, n] for M-RoPE.
+    positions: Callable[[Any, torch.Tensor, Sequence[MediaPlan]], torch.Tensor] = plain_positions
+    backbone: str = "model"
+    head: str = "lm_head"
+
+    def component_of(self, name: str) -> str:
+        matches = [
+            (len(path), component)
+            for component, paths in self.components.items()
+            for path in paths
+            if f"{name}.".startswith(f"{path}.")
+        ]
+        return max(matches, default=(0, "language"))[1]
+
+
+@dataclass(frozen=True)
+class DecoderPlan:
+    """How a decoder layer shards. Paths are relative to the layer, or to the block that they follow."""
+
+    model_types: tuple[str, ...]
+    attention: str = "self_attn"
+    query: str = "q_proj"
+    key_value: tuple[str, ...] = ("k_proj", "v_proj")
+    attention_output: str = "o_proj"
+    mlp: str = "mlp"
+    mlp_inputs: tuple[str, ...] = ("gate_proj", "up_proj")
+    mlp_output: str = "down_proj"

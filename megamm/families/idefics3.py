@@ -1,0 +1,52 @@
+"""Idefics3 and SmolVLM: an image becomes a grid of square tiles plus one overview tile."""
+
+import math
+from typing import Any
+
+import torch
+from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
+
+from megamm.errors import UserError
+from megamm.families.family import Family, MediaPlan, Modality
+from megamm.families.shrink import shrink_vit
+
+
+def tile_grid(images: Any, width: int, height: int) -> tuple[int, int]:
+    """Rows and columns of tiles; (0, 0) when there is only the overview."""
+    if not images.do_image_splitting:
+        return 0, 0
+    if images.do_resize:
+        shape_only = torch.empty(height, width, device="meta")
+        height, width = get_resize_output_image_size(shape_only, images.size["longest_edge"])
+    tile, aspect = images.max_image_size["longest_edge"], width / height
+    along = math.ceil(max(width, height) / tile)
+    across = math.ceil(int(along * tile / aspect if width >= height else along * tile * aspect) / tile)
+    if along == 1:
+        return 0, 0
+    return (across, along) if width >= height else (along, across)
+
+
+def plan_image(processor: Any, config: Any, header: Any) -> MediaPlan:
+    rows, columns = tile_grid(processor.image_processor, header.width, header.height)
+    tiles, per_tile = rows * columns + 1, processor.image_seq_len * config.scale_factor**2
+    text = processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+    return MediaPlan(text, patches=tiles * per_tile, attended=tiles * per_tile**2)
+
+
+def limit_pixels(images: Any, pixels: int) -> dict[str, Any]:
+    tile = images.max_image_size["longest_edge"]
+    if pixels < tile**2:
+        raise UserError(f"this model's smallest image is one tile of {tile} x {tile} = {tile**2} pixels.")
+    edge = min(math.isqrt(pixels) // tile * tile, images.size["longest_edge"])
+    return {"do_resize": True, "size": {"longest_edge": edge}}
+
+
+FAMILY = Family(
+    model_types=("idefics3", "smolvlm"),
+    decoder="model.text_model",
+    components={"vision": ("model.vision_model",), "projector": ("model.connector",)},
+    # pixel_values is [1, tiles, 3, h, w]. Joining along the tiles needs no padding tile.
+    modalities={"image": Modality(plan_image, concat_dim=1)},
+    limit_pixels=limit_pixels,
+    shrink=shrink_vit,
+)

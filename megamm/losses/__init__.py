@@ -1,0 +1,1 @@
+"""Losses, and the weights that normalise them."""

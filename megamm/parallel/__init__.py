@@ -1,0 +1,1 @@
+"""Spreads a stock module tree, and the tokens that go through it, over Megatron's process groups."""

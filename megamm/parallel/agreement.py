@@ -1,0 +1,29 @@
+"""Makes an error that some ranks meet an error on all of them, at the same point."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from megamm.errors import UserError
+
+
+class AgreedError(UserError):
+    """Every rank raises this together, so collectives such as a last checkpoint are still safe."""
+
+
+@contextlib.contextmanager
+def errors_shared(group: dist.ProcessGroup) -> Iterator[None]:
+    """A collective on a gloo group. If the block raises a `UserError` anywhere, the lowest rank's is raised."""
+    message = None
+    try:
+        yield
+    except UserError as error:
+        message = str(error)
+    first = torch.tensor(group.size() if message is None else group.rank())
+    dist.all_reduce(first, dist.ReduceOp.MIN, group=group)
+    if first < group.size():
+        shared = [message]
+        dist.broadcast_object_list(shared, group=group, group_src=int(first))
+        raise AgreedError(shared[0])

@@ -1,0 +1,44 @@
+"""Fully sharded data parallelism over Megatron's data- and context-parallel group."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from megamm.parallel.layout import Layout
+
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+
+def shard_fully(
+    stage: nn.Module,
+    groups: ProcessGroupCollection,
+    layout: Layout,
+    device: torch.device,
+    dtype: torch.dtype,
+    reshard_after_forward: bool,
+) -> None:
+    """Each transformer layer is one unit. What remains, the embedding and the head included, is another."""
+    mesh = _mesh(groups, layout, device)
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    layers = [module for module in stage.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for module in [*reversed(layers), stage]:
+        reshard = reshard_after_forward and module is not stage  # the backward pass starts at the head
+        unit = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+        # Megatron divides the summed gradients by the number of tokens.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+
+
+def _mesh(groups: ProcessGroupCollection, layout: Layout, device: torch.device) -> DeviceMesh:
+    if layout.fsdp_replicas == 1:
+        return DeviceMesh.from_group(groups.dp_cp, device.type, mesh_dim_names=("shard",))
+    ranks = torch.tensor(dist.get_process_group_ranks(groups.dp_cp)).view(layout.fsdp_replicas, -1)
+    # Megatron's own group across instances follows the expert layout, which differs from this one.
+    column = dist.get_rank(groups.intra_dp_cp)
+    across = dist.new_group(ranks[:, column].tolist(), use_local_synchronization=True)
+    return DeviceMesh.from_group(
+        [across, groups.intra_dp_cp], device.type, mesh=ranks, mesh_dim_names=("replicate", "shard")
+    )

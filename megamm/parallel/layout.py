@@ -1,0 +1,21 @@
+"""Where this rank stands in the job, as plain numbers that a data worker can be sent."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Axis(NamedTuple):
+    rank: int = 0
+    size: int = 1
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: Axis = Axis()
+    cp: Axis = Axis()
+    pp: Axis = Axis()
+    dp: Axis = Axis()
+    sequence_parallel: bool = False
+    cp_comm_type: str = "all_gather"
+    fsdp: bool = False
+    fsdp_replicas: int = 1  # above 1: hybrid sharding

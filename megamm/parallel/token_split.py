@@ -1,0 +1,65 @@
+"""Which tokens of a packed micro-batch each context-parallel rank holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+
+class Span(NamedTuple):
+    """Tokens `start` to `stop` of one sample."""
+
+    sample: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class TokenSplit:
+    """T tokens over C ranks. Each rank holds `width` rows: its spans in order, then padding."""
+
+    lengths: tuple[int, ...]  # of the samples; their sum is T
+    width: int
+    spans: tuple[Span, ...]  # this rank's
+    order: torch.Tensor  # [T]: token t is row `order[t] % width` of rank `order[t] // width`
+
+    @property
+    def padding(self) -> int:
+        return self.width - sum(span.stop - span.start for span in self.spans)
+
+
+def split_tokens(lengths: Sequence[int], rank: int, ranks: int, multiple: int = 1) -> TokenSplit:
+    """`width` is a multiple of `multiple`, as sequence parallelism needs."""
+    spans = _zigzag(lengths, ranks) if ranks > 1 else [[Span(i, 0, n) for i, n in enumerate(lengths)]]
+    most = max(sum(span.stop - span.start for span in held) for held in spans)
+    width = -(-most // multiple) * multiple
+    rows: dict[Span, torch.Tensor] = {}
+    for holder, held in enumerate(spans):
+        row = holder * width
+        for span in held:
+            rows[span] = torch.arange(row, row + span.stop - span.start)
+            row += span.stop - span.start
+    order = torch.cat([rows[span] for span in sorted(rows)])
+    return TokenSplit(tuple(lengths), width, tuple(spans[rank]), order)
+
+
+def _zigzag(lengths: Sequence[int], ranks: int) -> list[list[Span]]:
+    """Cuts each sample into 2C chunks and gives rank r the r-th from either end.
+
+    Late tokens attend to more keys, so this evens out causal attention however the pack is made up.
+    """
+    holders = [*range(ranks), *reversed(range(ranks))]
+    spans: list[list[Span]] = [[] for _ in range(ranks)]
+    turn = 0  # Left-over tokens go round the ranks, so no rank collects them.
+    for sample, length in enumerate(lengths):
+        sizes = [length // len(holders)] * len(holders)
+        for extra in range(length % len(holders)):
+            sizes[turn if extra < ranks else -1 - turn] += 1
+            turn = (turn + 1) % ranks
+        start = 0
+        for holder, size in zip(holders, sizes, strict=True):
+            if size:
+                spans[holder].append(Span(sample, start, start + size))
+            start += size
+    return spans
