@@ -1,0 +1,1 @@
+"""From files to micro-batches: rows -> Sample -> EncodedSample -> packs -> Batch."""

@@ -1,0 +1,63 @@
+"""The one type that the model takes: this rank's part of a micro-batch."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from megamm.parallel.media_spread import FeatureRoute
+from megamm.parallel.token_split import TokenSplit
+
+
+class Work(NamedTuple):
+    """What a micro-batch or a step holds, over all ranks that share it."""
+
+    samples: float = 0
+    tokens: float = 0
+    supervised_tokens: float = 0
+    weight: float = 0  # the loss's denominator
+    attended: float = 0  # query-key pairs in one decoder layer
+    media_tokens: float = 0
+    patches: float = 0
+    patches_attended: float = 0
+
+
+@dataclass(frozen=True)
+class MediaBatch:
+    """The media of one kind."""
+
+    kind: str
+    inputs: dict[str, torch.Tensor]  # for the items that this rank encodes; may be empty
+    route: FeatureRoute
+    placeholders: torch.Tensor  # this rank's tokens that stand for features, whichever rank encodes them
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Packs joined into one sequence, of which this rank holds S tokens. N of those predict a supervised one."""
+
+    input_ids: torch.Tensor  # [S]
+    position_ids: torch.Tensor  # [1, S] or [axes, 1, S], restarting with each sample
+    split: TokenSplit
+    media: tuple[MediaBatch, ...]  # on the first pipeline stage only
+    predicting: torch.Tensor  # [N] indexes into S
+    targets: torch.Tensor  # [N] token ids
+    weights: torch.Tensor  # [N] fp32, by --loss-normalization
+    num_tokens: torch.Tensor  # N, as the integer scalar that Megatron adds up
+    work: Work
+
+    def to(self, device: torch.device) -> "Batch":
+        return self if device.type == "cpu" else _moved(self, device)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=True)
+    if isinstance(value, dict):
+        return {key: _moved(item, device) for key, item in value.items()}
+    if type(value) is tuple:
+        return tuple(_moved(item, device) for item in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(value, **_moved(vars(value), device))
+    return value

@@ -1,0 +1,31 @@
+"""Groups whole samples into packs of at most `capacity` tokens. Packs hold indexes into `lengths`."""
+
+import bisect
+from collections.abc import Sequence
+
+
+def pack_in_order(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    packs: list[list[int]] = []
+    room = 0
+    for index, length in enumerate(lengths):
+        if length > room:
+            packs.append([])
+            room = capacity
+        packs[-1].append(index)
+        room -= length
+    return packs
+
+
+def pack_tightly(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Best fit, longest first."""
+    packs: list[list[int]] = []
+    rooms: list[tuple[int, int]] = []  # (free tokens, pack), sorted
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        place = bisect.bisect_left(rooms, (lengths[index], 0))
+        if place == len(rooms):
+            packs.append([])
+            rooms.append((capacity, len(packs) - 1))
+        room, pack = rooms.pop(place)
+        packs[pack].append(index)
+        bisect.insort(rooms, (room - lengths[index], pack))
+    return packs
