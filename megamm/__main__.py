@@ -1,0 +1,3 @@
+from megamm.commands.main import main
+
+main()

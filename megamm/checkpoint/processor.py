@@ -1,0 +1,83 @@
+"""Loads the model's processor with the user's settings built in, so that saving it keeps them."""
+
+import difflib
+import inspect
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from transformers import AutoProcessor
+
+from megamm.checkpoint.source import HFSource
+from megamm.errors import UserError
+
+
+def load_processor(
+    source: HFSource,
+    settings: Mapping[str, Any] | None = None,
+    max_pixels: int | None = None,
+    chat_template: str | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    try:
+        processor = AutoProcessor.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
+        images = processor.image_processor
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"{source.name}: its processor cannot be loaded ({error}). Save the processor beside the model."
+        ) from None
+    if settings:
+        images = _apply_settings(processor, dict(settings))
+    if max_pixels is not None:
+        try:
+            images = _rebuilt(images, source.family.limit_pixels(images, max_pixels))
+        except UserError as error:
+            raise UserError(f"--max-pixels {max_pixels} is too low: {error} Raise it.") from None
+    processor.image_processor = images
+
+    if chat_template is not None:
+        processor.chat_template = _read_template(chat_template)
+    processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
+    if not processor.chat_template:
+        raise UserError(f"{source.name} has no chat template. Pass one with --chat-template.")
+    return processor
+
+
+def _apply_settings(processor: Any, settings: dict[str, Any]) -> Any:
+    """Sets those of the processor itself, and returns an image processor with the rest."""
+    images = processor.image_processor
+    own = {
+        name
+        for name in inspect.signature(type(processor).__init__).parameters
+        if isinstance(getattr(processor, name, None), int | str) and name != "chat_template"
+    }
+    known = (own | set(images.valid_kwargs.__annotations__)) - {"return_tensors", "device"}
+    settings |= settings.pop("images_kwargs", {})
+    for name in settings.keys() - known:
+        close = difflib.get_close_matches(name, known, 1)
+        remedy = f"Did you mean {close[0]!r}?" if close else f"It takes: {', '.join(sorted(known))}."
+        raise UserError(f"--processor-kwargs: {type(processor).__name__} has no setting {name!r}. {remedy}")
+    for name in settings.keys() & own:
+        setattr(processor, name, settings.pop(name))
+    try:
+        images = _rebuilt(images, settings)
+        images(Image.new("RGB", (56, 56)), **{name: getattr(images, name, None) for name in settings})
+    except Exception as error:  # Which one depends on the setting, and the setting is the user's.
+        raise UserError(f"--processor-kwargs: the processor rejects {settings} ({error}). Fix it.") from None
+    return images
+
+
+def _rebuilt(images: Any, settings: Mapping[str, Any]) -> Any:
+    """Through the constructor, which alone understands every spelling of a size."""
+    current = {name: value for name, value in images.to_dict().items() if not name.endswith("_pixels")}
+    return type(images)(**{**current, **settings})
+
+
+def _read_template(value: str) -> str:
+    if os.path.isfile(value):  # noqa: PTH113 (pathlib raises on text that is too long for a path)
+        return Path(value).read_text(encoding="utf-8-sig")
+    if "{{" not in value and "{%" not in value:
+        raise UserError(f"--chat-template: {value} is neither a file nor a Jinja template. Check the path.")
+    return value

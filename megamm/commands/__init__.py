@@ -1,0 +1,1 @@
+"""The `megamm` subcommands."""

@@ -1,0 +1,1 @@
+"""`megamm check`: proves a layout on a shrunken model."""

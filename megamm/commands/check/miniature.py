@@ -1,0 +1,53 @@
+"""Writes a small random model with the structure of the user's, and conversations that exercise it."""
+
+import copy
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText
+
+from megamm.checkpoint.source import HFSource
+from megamm.families.shrink import shrink_decoder
+
+_WORDS = ["a", "red", "bird", "sits", "on", "the", "old", "wall", "near", "two", "green", "doors"]
+_IMAGES_PER_ROW = (1, 0, 0, 2, 0, 1, 0)  # an odd count, so that ranks and steps get different mixes
+
+
+def write_model(folder: Path, source: HFSource, processor: Any, layers: int, tensor_parallel: int) -> None:
+    config = copy.deepcopy(source.config)
+    shrink_decoder(config, layers, tensor_parallel)
+    source.family.shrink(config)
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        vars(part).update({name: 0.0 for name in vars(part) if name.endswith("dropout")})
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # Zero biases and unit norms would hide a bias added twice, or a swapped norm.
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+
+
+def write_conversations(path: Path) -> None:
+    chance = random.Random(0)
+
+    def text(most_words: int) -> dict[str, str]:
+        return {"type": "text", "text": " ".join(chance.choices(_WORDS, k=chance.randint(1, most_words)))}
+
+    def image(name: str) -> dict[str, str]:
+        size = chance.randint(56, 140), chance.randint(56, 140)
+        Image.frombytes("RGB", size, chance.randbytes(3 * size[0] * size[1])).save(path.with_name(name))
+        return {"type": "image", "image": name}
+
+    with path.open("w") as file:
+        for row, images in enumerate(_IMAGES_PER_ROW):
+            messages = []
+            for turn in range(1 + row % 2):
+                shown = [image(f"{row}-{index}.png") for index in range(0 if turn else images)]
+                messages.append({"role": "user", "content": [*shown, text(12)]})
+                messages.append({"role": "assistant", "content": [text(24)]})
+            file.write(json.dumps({"messages": messages}) + "\n")

@@ -1,0 +1,36 @@
+"""The `megamm` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from megamm import __version__
+from megamm.compat.output import hidden_import_warnings
+from megamm.errors import UserError
+
+# Name: (module, job). A module is imported only when its command runs, so that --help is instant.
+_COMMANDS = {
+    "check": ("check.command", "run a layout on CPU processes and compare it with plain Hugging Face"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="megamm",
+        description="Tools around pretrain_vlm.py. None needs a GPU or torchrun.",
+        epilog="commands:\n" + "\n".join(f"  {name:<10} {job}" for name, (_, job) in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"megamm {__version__}")
+    parser.add_argument("command", choices=_COMMANDS)
+    argv = list(sys.argv[1:] if argv is None else argv)
+    name = parser.parse_args(argv[:1]).command
+    with hidden_import_warnings():
+        command = importlib.import_module(f"megamm.commands.{_COMMANDS[name][0]}")
+    try:
+        command.run(argv[1:])
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""The stock model as one pipeline stage that Megatron can drive."""

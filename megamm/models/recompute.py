@@ -1,0 +1,51 @@
+"""Activation recomputation by Megatron's flags, on stock layers."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+SELECTIVE_MODULES = ("core_attn", "mlp")
+
+
+@dataclass(frozen=True)
+class Recompute:
+    method: str | None = None  # of whole layers: "uniform" or "block"
+    num_layers: int = 1
+    modules: tuple[str, ...] = ()  # of parts of every layer
+
+    def groups(self, layers: Sequence[nn.Module]) -> list[Sequence[nn.Module]]:
+        """The runs of layers that keep only their input."""
+        if self.method == "uniform":
+            return [layers[i : i + self.num_layers] for i in range(0, len(layers), self.num_layers)]
+        return [[layer] for layer in layers[: self.num_layers]] if self.method == "block" else []
+
+
+def recompute_together(modules: Sequence[nn.Module]) -> None:
+    """The stock loop still calls each module. All but the last only note their call; the last runs them all."""
+    waiting: list[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]] = []
+
+    def forward(
+        stock: Callable[..., Any], is_last: bool, hidden_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not torch.is_grad_enabled():
+            return stock(hidden_states, *args, **kwargs)
+        waiting.append((stock, args, kwargs))
+        if not is_last:
+            return hidden_states
+        calls = waiting.copy()
+        waiting.clear()
+        return checkpoint(functools.partial(_run_in_turn, calls), hidden_states, use_reentrant=False)
+
+    for module in modules:
+        module.forward = functools.partial(forward, module.forward, module is modules[-1])
+
+
+def _run_in_turn(calls: list[Any], hidden_states: Any) -> Any:
+    for stock, args, kwargs in calls:
+        hidden_states = stock(hidden_states, *args, **kwargs)
+    return hidden_states

@@ -1,0 +1,138 @@
+"""The command line: megamm's flags added to Megatron's parser."""
+
+import argparse
+import difflib
+import json
+import math
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest import mock
+
+from megamm.errors import UserError
+from megamm.families.family import COMPONENTS
+from megamm.losses.normalization import NORMALIZATIONS
+from megamm.training.megatron_flags import DEFAULTS, HONOURED, INSTEAD
+
+from megatron.training.arguments import parse_args
+
+AddFlags = Callable[[argparse.ArgumentParser], Any]
+
+
+def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None) -> argparse.Namespace:
+    """`given` on the result holds the flags that were typed."""
+    given = [word.partition("=")[0] for word in argv if word.startswith("--")]
+
+    def extend(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        refused = _hide_unhonoured(parser)
+        _add_megamm_flags(parser)
+        if extra_args_provider is not None:
+            extra_args_provider(parser)
+        parser.set_defaults(**DEFAULTS)
+        parser.description = "Trains a stock Hugging Face multimodal model with Megatron."
+        parser.usage = "%(prog)s --hf-model M --train-data-path F --seq-length N --train-iters N --lr X [flags]"
+        vars(parser)["error"] = _refuse
+        _check_names(given, set(parser._option_string_actions) - refused, refused)
+        return parser
+
+    with mock.patch.object(sys, "argv", [sys.argv[0], *argv]):
+        args = parse_args(extend)
+    args.given = frozenset(given)
+    return args
+
+
+def _add_megamm_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("megamm")
+    parser._action_groups.insert(2, parser._action_groups.pop())  # first in --help
+    add = group.add_argument
+    add("--hf-model", metavar="NAME_OR_DIR", help="The model to start from: a Hub name or a folder.")
+    add("--export-hf", type=Path, metavar="DIR", help="At the end, write the model for from_pretrained.")
+    add("--export-dtype", choices=["float32", "bfloat16", "float16"], help="Default: that of the source.")
+    add(
+        "--media-root",
+        type=Path,
+        metavar="DIR",
+        help="Where relative media paths start. Default: by the file.",
+    )
+    add("--processor-kwargs", type=_json_object, metavar="JSON", help="Processor settings; exported too.")
+    add("--max-pixels", type=int, metavar="N", help="Scale images down to at most N pixels.")
+    add("--train-epochs", type=int, metavar="N", help="In place of --train-iters: each sample N times.")
+    add("--no-shuffle", dest="shuffle", action="store_false", help="Take rows in file order.")
+    add("--no-packing", dest="packing", action="store_false", help="One sample a pack.")
+    add(
+        "--loss-normalization",
+        choices=NORMALIZATIONS,
+        default="token",
+        help="What counts equally in the loss.",
+    )
+    add(
+        "--freeze",
+        nargs="+",
+        action="extend",
+        choices=COMPONENTS,
+        default=[],
+        help="Parts that do not train.",
+    )
+    add(
+        "--component-lr",
+        nargs="+",
+        action="extend",
+        type=_component_rate,
+        default=[],
+        metavar="PART=RATE",
+        help="The peak learning rate of a part, such as vision=2e-6.",
+    )
+    add(
+        "--no-weight-decay",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATTERN",
+        help="Parameters without weight decay, besides norms and biases: a glob or a part of the name.",
+    )
+    add("--metrics-file", type=Path, metavar="FILE", help="Append one JSON line a step.")
+    add("--megatron-log", type=Path, metavar="FILE", help="Where Megatron's own output goes.")
+
+
+def _hide_unhonoured(parser: argparse.ArgumentParser) -> set[str]:
+    refused: set[str] = set()
+    for action in parser._actions:
+        if action.dest != "help" and not HONOURED.keys() & set(action.option_strings):
+            action.help = argparse.SUPPRESS
+            refused.update(action.option_strings)
+    return refused
+
+
+def _check_names(given: Sequence[str], accepted: set[str], refused: set[str]) -> None:
+    for flag in given:
+        if flag in refused:
+            remedy = INSTEAD.get(flag, "Remove it; --help lists the flags that work.")
+            raise UserError(f"{flag} is a Megatron flag that megamm does not honour. {remedy}")
+        if flag not in accepted:
+            close = difflib.get_close_matches(flag, accepted, 1)
+            raise UserError(f"{flag} is not a flag. " + (f"Did you mean {close[0]}?" if close else "See --help."))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise UserError(f"{message}. See --help.")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"{text} is not a JSON object, such as '{{\"do_resize\": false}}'")
+    return value
+
+
+def _component_rate(text: str) -> tuple[str, float]:
+    component, _, rate = text.partition("=")
+    try:
+        if component in COMPONENTS and 0 <= float(rate) < math.inf:
+            return component, float(rate)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text} is not PART=RATE with one of {', '.join(COMPONENTS)}")

@@ -1,0 +1,94 @@
+"""Connects the loaders to Megatron's loop, which says when a step starts and then pulls its micro-batches."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megamm.data.batch import Batch
+from megamm.data.loader import Loader, StepShape
+from megamm.data.stream import StreamOptions
+from megamm.data.workers import Workers
+from megamm.parallel.layout import Layout
+
+from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.global_vars import get_run_config
+
+
+class Feed(Callback):
+    def __init__(
+        self,
+        args: Namespace,
+        workers: Workers,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        layout: Callable[[], Layout],
+    ) -> None:
+        """A collective: it counts the packs of every set that is read whole."""
+        self._device, self._layout = device, layout
+        self._evaluated_at: int | None = None
+        self._training_ended = False
+        self.loaders: dict[str, Loader] = {}
+        self.steps: dict[str, int] = {}
+        for name in workers.collator.datasets:
+            training = name == "train"
+            if not training and args.eval_iters == 0:
+                continue
+            options = StreamOptions(args.seq_length, args.seed, args.shuffle and training, args.packing)
+            whole_epochs = not training or args.train_epochs is not None
+            shape = StepShape(args.global_batch_size, args.micro_batch_size, whole_epochs)
+            loader = self.loaders[name] = Loader(name, workers, options, shape, group)
+            if training:
+                self.steps[name] = args.train_iters or loader.count_steps(args.train_epochs)
+            else:
+                self.steps[name] = loader.count_steps(1, at_most=args.eval_iters)
+
+    @property
+    def eval_iters(self) -> int:
+        return self.steps.get("valid") or self.steps.get("test", 0)
+
+    def provider(self) -> Callable[..., Any]:
+        def data_iterators(sample_counts: Any, vp_stage: int | None = None) -> list[Iterator[Batch] | None]:
+            loaders = map(self.loaders.get, ("train", "valid", "test"))
+            return [loader.micro_batches(self._device) if loader else None for loader in loaders]
+
+        vars(data_iterators)["is_distributed"] = True  # every rank reads for itself
+        return data_iterators
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        state, train = context.train_state, self.loaders["train"]
+        state.do_valid = "valid" in self.loaders
+        train.begin(self._layout(), self.steps["train"] - state.iteration, train.position)
+
+    def on_train_step_start(self, context: CallbackContext) -> None:
+        self.loaders["train"].start_step(rescale_weights=True)
+
+    def on_train_end(self, context: CallbackContext) -> None:
+        self._training_ended = True
+        if self._evaluated_at == context.train_state.iteration:  # Megatron would validate these weights again.
+            context.train_state.do_valid = False
+        if not context.train_state.do_valid:
+            self._switch_to_test()
+
+    def on_eval_start(self, context: CallbackContext) -> None:
+        self.loaders["valid"].begin(self._layout(), self.steps["valid"])
+
+    def on_eval_step_start(self, context: CallbackContext) -> None:
+        self.loaders["valid"].start_step(rescale_weights=False)
+
+    def on_eval_end(self, context: CallbackContext) -> None:
+        self._evaluated_at = context.train_state.iteration
+        if self._training_ended:
+            self._switch_to_test()
+
+    def on_test_start(self, context: CallbackContext) -> None:
+        self.loaders["test"].begin(self._layout(), self.steps["test"])
+
+    def on_test_step_start(self, context: CallbackContext) -> None:
+        self.loaders["test"].start_step(rescale_weights=False)
+
+    def _switch_to_test(self) -> None:
+        """Megatron has one step count for both sets."""
+        get_run_config().validation.eval_iters = self.steps.get("test", 0)

@@ -1,0 +1,92 @@
+"""Refuses flags that are missing, out of range, or would have no effect beside the others."""
+
+import math
+from argparse import Namespace
+from collections.abc import Iterator
+
+from megamm.errors import UserError
+from megamm.models.recompute import SELECTIVE_MODULES
+
+_POSITIVE = """
+    seq_length micro_batch_size global_batch_size train_iters train_epochs max_pixels seed log_interval
+    eval_interval tensorboard_log_interval recompute_num_layers tensor_model_parallel_size context_parallel_size
+    pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank
+    num_distributed_optimizer_instances distributed_timeout_minutes ddp_bucket_size lr_decay_iters adam_eps
+"""
+_NOT_NEGATIVE = """
+    lr min_lr weight_decay clip_grad num_workers eval_iters lr_warmup_iters lr_warmup_fraction sgd_momentum
+    decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers
+"""
+
+
+def check_flags(args: Namespace) -> None:
+    for problem in _problems(args):
+        raise UserError(problem)
+
+
+def _problems(args: Namespace) -> Iterator[str]:
+    for name in ("hf_model", "seq_length", "lr"):
+        if getattr(args, name) is None:
+            yield f"{_flag(name)} is required."
+    if (args.train_iters is None) == (args.train_epochs is None):
+        yield "give one of --train-iters and --train-epochs."
+    for names, bound in ((_POSITIVE, "above 0"), (_NOT_NEGATIVE, "0 or more")):
+        for name in names.split():
+            value = getattr(args, name)
+            if value is not None and not (0 < value < math.inf or (value == 0 and names is _NOT_NEGATIVE)):
+                yield f"{_flag(name)} is {value}. It must be {bound}."
+    if (args.min_lr or 0) > args.lr:
+        yield f"--min-lr {args.min_lr} is above --lr {args.lr}. Lower it."
+    if args.optimizer not in ("adam", "sgd"):
+        yield f"--optimizer {args.optimizer} is not supported. Use adam or sgd."
+    if args.optimizer == "sgd" and args.use_distributed_optimizer:
+        yield "Megatron's distributed optimizer supports only Adam. Remove --use-distributed-optimizer."
+    if args.cp_comm_type not in (["a2a"], ["all_gather"]):
+        yield f"--cp-comm-type {' '.join(args.cp_comm_type)} is not supported. Use a2a or all_gather."
+    yield from _recompute_problems(args)
+    for flags, holds, remedy in _conditions(args):
+        for flag in sorted(args.given.intersection(flags.split())):
+            if not holds:
+                yield f"{flag} {remedy}."
+
+
+def _recompute_problems(args: Namespace) -> Iterator[str]:
+    if unknown := set(args.recompute_modules or ()) - set(SELECTIVE_MODULES):
+        yield f"--recompute-modules {min(unknown)} is not supported. Use {' or '.join(SELECTIVE_MODULES)}."
+    if args.use_torch_fsdp2 and args.recompute_method != "block" and (args.recompute_num_layers or 1) > 1:
+        yield "FSDP gathers one layer at a time. Use --recompute-num-layers 1, or --recompute-method block."
+
+
+def _conditions(args: Namespace) -> list[tuple[str, object, str]]:
+    """(flags, what must hold for them to take effect, what to say if it does not)"""
+    selective = args.recompute_granularity == "selective" or args.recompute_activations
+    fsdp, sharded = args.use_torch_fsdp2, args.use_distributed_optimizer
+    return [
+        ("--adam-beta1 --adam-beta2 --adam-eps", args.optimizer == "adam", "needs --optimizer adam"),
+        ("--sgd-momentum", args.optimizer == "sgd", "needs --optimizer sgd"),
+        ("--lr-wsd-decay-style --lr-wsd-decay-iters", args.lr_decay_style == "WSD", "needs --lr-decay-style WSD"),
+        ("--recompute-method --recompute-num-layers", args.recompute_granularity == "full",
+         "needs --recompute-granularity full"),
+        ("--recompute-modules", selective, "needs --recompute-granularity selective"),
+        ("--recompute-activations", args.recompute_granularity != "full",
+         "means selective recomputation. Remove it or --recompute-granularity full"),
+        ("--split", args.data_path, "needs --data-path"),
+        ("--train-data-path --valid-data-path --test-data-path", not args.data_path,
+         "cannot be combined with --data-path. Use one or the other"),
+        ("--export-dtype", args.export_hf, "needs --export-hf"),
+        ("--tensorboard-log-interval", args.tensorboard_dir, "needs --tensorboard-dir"),
+        ("--manual-gc-interval", args.manual_gc, "needs --manual-gc"),
+        ("--grad-reduce-in-bf16", args.bf16, "needs --bf16"),
+        ("--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --grad-reduce-in-bf16",
+         not fsdp, "does not apply under --use-torch-fsdp2, which shards and overlaps by itself. Remove one"),
+        ("--torch-fsdp2-no-reshard-after-forward", fsdp, "needs --use-torch-fsdp2"),
+        ("--overlap-param-gather", sharded and args.overlap_grad_reduce,
+         "needs --use-distributed-optimizer and --overlap-grad-reduce"),
+        ("--ddp-bucket-size", args.overlap_grad_reduce, "needs --overlap-grad-reduce"),
+        ("--num-distributed-optimizer-instances", fsdp or args.num_distributed_optimizer_instances == 1,
+         "needs --use-torch-fsdp2"),
+    ]  # fmt: skip
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

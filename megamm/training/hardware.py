@@ -1,0 +1,53 @@
+"""What the device can do and what it has used, for MFU and the memory figure."""
+
+import resource
+import sys
+import time
+
+import torch
+
+# Dense bf16 FLOP/s from NVIDIA's data sheets, by the end of the name that the driver reports.
+_DATA_SHEET = {"H100 80GB HBM3": 989e12, "H200": 989e12, "A100-SXM4-40GB": 312e12, "A100-SXM4-80GB": 312e12}
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} thread(s)"
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The data sheet's figure where it is known; else the best of a few matmuls, grown until they take time."""
+    for name, flops in _DATA_SHEET.items():
+        if dtype == torch.bfloat16 and device_name(device).endswith(name):
+            return flops
+    size, best = 256, 0.0
+    while size <= 8192:
+        seconds = min(_time_matmul(torch.ones(size, size, device=device, dtype=dtype)) for _ in range(2))
+        best = max(best, 2 * size**3 / seconds)
+        if seconds > 0.005:
+            break
+        size *= 2
+    return best
+
+
+def peak_memory(device: torch.device) -> int:
+    """On a GPU: allocated since the last call. On a CPU: resident since the process started."""
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        return peak
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _time_matmul(matrix: torch.Tensor) -> float:
+    synchronize(matrix.device)
+    start = time.perf_counter()
+    matrix @ matrix
+    synchronize(matrix.device)
+    return time.perf_counter() - start

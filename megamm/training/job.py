@@ -1,0 +1,108 @@
+"""The processes of a job: how they find each other, and how an error on one ends them all."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from megamm.errors import UserError
+
+_POLL_SECONDS = 1.0
+
+
+class Job:
+    def __init__(self) -> None:
+        self.rank = int(os.environ.get("RANK", 0))
+        self.size = int(os.environ.get("WORLD_SIZE", 1))
+        self.before_failing: list[Callable[[], None]] = []
+        self._store: dist.Store = dist.HashStore()
+        self._alarm: dist.Store | None = None
+        self._key = f"megamm/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._finished = threading.Event()
+        self._failing = threading.Lock()
+
+    @property
+    def device(self) -> torch.device:
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+    def say(self, text: str) -> None:
+        if self.rank == 0:
+            print(text, flush=True)
+
+    def meet(self, timeout: timedelta) -> None:
+        """From here on a failure reaches every rank, also one that waits in a collective or on another node."""
+        if self.size > 1:
+            self._store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+            self._alarm = self._store.clone()
+            threading.Thread(target=self._watch, daemon=True).start()
+
+    def start_process_groups(self, backend: str | None, timeout: timedelta) -> dist.ProcessGroup:
+        """Returns a gloo group of all ranks, for small messages that should not wait for the device."""
+        device = self.device
+        fitting = "nccl" if device.type == "cuda" else "gloo"
+        if backend not in (None, fitting):
+            raise UserError(f"--distributed-backend {backend} does not work on {device.type}. Remove the flag.")
+        if device.type == "cuda":
+            if device.index >= (count := torch.cuda.device_count()):
+                raise UserError(f"this node has {count} GPU(s). Start at most that many with --nproc-per-node.")
+            torch.cuda.set_device(device)
+        store = dist.PrefixStore(f"{self._key}/groups", self._store)
+        dist.init_process_group(fitting, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
+        return dist.new_group(backend="gloo", timeout=timeout)
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self._fail(str(error), str(error))
+        except KeyboardInterrupt:
+            self._fail("interrupted.", "interrupted.")
+        except Exception as error:
+            # A rank whose peer has gone sees only a broken connection. The peer has said why.
+            cause = self._failure_elsewhere()
+            self._fail(cause or traceback.format_exc(), f"{type(error).__name__}: {error}")
+
+    def finish(self) -> None:
+        self._finished.set()
+        if dist.is_initialized():
+            dist.barrier()
+            dist.destroy_process_group()
+
+    def _watch(self) -> None:
+        while not self._finished.wait(_POLL_SECONDS):
+            if cause := self._failure_elsewhere():
+                self._fail(cause, cause)
+
+    def _failure_elsewhere(self) -> str | None:
+        try:
+            if self._alarm is not None and self._alarm.check([self._key]):
+                return self._alarm.get(self._key).decode()
+        except dist.DistError:
+            return None if self._finished.is_set() else "the process that coordinates the job is gone."
+        return None
+
+    def _fail(self, message: str, summary: str) -> NoReturn:
+        self._failing.acquire()  # The first of the main thread and the watcher speaks.
+        prefix = f"[rank {self.rank}] " if self.size > 1 else ""
+        sys.stdout.flush()
+        sys.stderr.write(f"{prefix}error: {message}\n")
+        sys.stderr.flush()
+        for action in self.before_failing:
+            action()
+        if self._alarm is None:
+            sys.exit(1)
+        with contextlib.suppress(dist.DistError):
+            self._alarm.compare_set(self._key, "", f"rank {self.rank} failed: {summary}")
+        time.sleep(2 * _POLL_SECONDS)  # lets the others read it before the launcher ends them
+        os._exit(1)  # A normal exit would wait for collectives that will never finish.

@@ -1,0 +1,92 @@
+"""Fills in what Megatron must be told about the model and the machine, and has it validate the result."""
+
+import math
+import os
+from argparse import Namespace
+from typing import Any
+
+from megamm.errors import UserError
+from megamm.families.skeleton import DecoderSizes
+from megamm.training.layout_rules import layout_string, without_stage_flags
+
+from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
+from megatron.training.arguments import validate_args
+from megatron.training.global_vars import set_args, set_run_config
+
+_FIXED = {
+    # Megatron builds no layer here, so none of its fused kernels applies.
+    "transformer_impl": "local",
+    "gradient_accumulation_fusion": False,
+    "masked_softmax_fusion": False,
+    "no_persist_layer_norm": True,
+    "apply_rope_fusion": False,
+    "position_embedding_type": "rope",
+    "untie_embeddings_and_output_weights": True,  # the stage says whether they are tied
+    "dataloader_type": "external",
+    "calculate_per_token_loss": True,
+    # megamm checks the loss and the gradient norm once a step, not each bucket on each rank.
+    "check_for_nan_in_loss_and_grad": False,
+    "rerun_mode": "disabled",
+    "enable_one_logger": False,
+    # megamm reads these itself, and Megatron would check them against layers that it does not build.
+    "recompute_granularity": None,
+    "recompute_method": None,
+    "recompute_num_layers": None,
+    "recompute_modules": None,
+    "recompute_activations": False,
+}
+
+
+def set_connection_limit(args: Namespace) -> None:
+    """Megatron insists on one hardware queue under TP and CP, and on more under FSDP. CUDA reads it at start."""
+    if args.use_torch_fsdp2:
+        if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
+            del os.environ["CUDA_DEVICE_MAX_CONNECTIONS"]
+    elif args.tensor_model_parallel_size > 1 or args.context_parallel_size > 1:
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+
+
+def configure_megatron(flags: Namespace, sizes: DecoderSizes, stages: list[int], **counted: int) -> Any:
+    """Sets Megatron's global args and run config. `counted` are the step counts that come from the data."""
+    args = without_stage_flags(flags)
+    tp, multiple = args.tensor_model_parallel_size, 2 * args.context_parallel_size
+    heads = -(-sizes.heads // tp) * tp  # with the padding heads, as Megatron checks that TP divides them
+    vars(args).update(
+        _FIXED,
+        num_layers=sizes.layers,
+        hidden_size=sizes.hidden,
+        ffn_hidden_size=sizes.intermediate,
+        num_attention_heads=heads,
+        kv_channels=sizes.head_dim,
+        padded_vocab_size=-(-sizes.vocabulary // tp) * tp,
+        max_position_embeddings=args.seq_length + multiple,
+        seq_length=-(-args.seq_length // multiple) * multiple,  # only checked; packs are padded as needed
+        clip_grad=args.clip_grad or math.inf,  # at 0 Megatron would not compute the norm that we report
+        **counted,
+    )
+    if len(stages) > 1:
+        args.pipeline_model_parallel_layout = layout_string(stages)
+    try:
+        validate_args(args)
+        set_args(args)
+        config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
+        config.validate()
+        config.finalize()
+    except (AssertionError, ValueError) as error:
+        raise UserError(f"Megatron refuses these flags: {error}") from None
+    _check_schedule(config.scheduler, args.global_batch_size)
+    args.seq_length = flags.seq_length
+    config.model.transformer.variable_seq_lengths = True
+    config.model.transformer.deallocate_pipeline_outputs = False  # a stage without layers returns its input
+    set_run_config(config)
+    return config
+
+
+def _check_schedule(scheduler: Any, packs_a_step: int) -> None:
+    if scheduler.lr_warmup_steps >= scheduler.lr_decay_steps:
+        raise UserError(
+            f"the warm-up takes {scheduler.lr_warmup_steps / packs_a_step:g} steps of a schedule of "
+            f"{scheduler.lr_decay_steps // packs_a_step}. Lower --lr-warmup-iters or --lr-warmup-fraction."
+        )
+    if scheduler.lr_decay_style == "WSD" and scheduler.wsd_decay_steps is None:
+        raise UserError("--lr-decay-style WSD needs --lr-wsd-decay-iters.")

@@ -1,0 +1,116 @@
+"""Reports each step: a line on the console, a JSON line in `--metrics-file`, and TensorBoard scalars."""
+
+import json
+import math
+import time
+from argparse import Namespace
+from collections import deque
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megamm.errors import UserError
+from megamm.models.flops import FlopCounter
+from megamm.parallel.agreement import AgreedError
+from megamm.training import hardware
+from megamm.training.feed import Feed
+from megamm.training.job import Job
+
+from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.global_vars import get_tensorboard_writer
+
+_MAIN_LOSS = "lm loss"
+_OWN_SCALARS = ("samples", "tokens", "supervised_tokens", "tokens_per_s", "mfu", "peak_memory_bytes")
+
+
+class Metrics(Callback):
+    """Must come before the feed among the callbacks, so that a step's time includes waiting for data."""
+
+    def __init__(self, args: Namespace, job: Job, group: dist.ProcessGroup, feed: Feed, flops: FlopCounter) -> None:
+        self._args, self._job, self._group, self._feed, self._flops = args, job, group, feed, flops
+        self._recent_seconds: deque[float] = deque(maxlen=50)
+        self._peak_flops = job.size * hardware.peak_flops(job.device, torch.bfloat16 if args.bf16 else torch.float32)
+
+    def on_train_step_start(self, context: CallbackContext) -> None:
+        self._started = time.perf_counter()
+        self._lr = context.scheduler.get_lr({})  # after the step, the scheduler has the next one's
+
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        hardware.synchronize(self._job.device)
+        memory = torch.tensor(hardware.peak_memory(self._job.device))
+        dist.all_reduce(memory, dist.ReduceOp.MAX, group=self._group)
+        seconds, work = time.perf_counter() - self._started, self._feed.loaders["train"].work
+        line = {
+            "iteration": context.train_state.iteration + 1,
+            **self._losses(context.loss_dict),
+            "grad_norm": float(context.grad_norm or 0),
+            "lr": self._lr,
+            "samples": int(work.samples),
+            "tokens": int(work.tokens),
+            "supervised_tokens": int(work.supervised_tokens),
+            "seconds": seconds,
+            "tokens_per_s": work.tokens / seconds,
+            "mfu": self._flops(work) / seconds / self._peak_flops,
+            "peak_memory_bytes": int(memory),
+        }
+        if not math.isfinite(line["loss"] + line["grad_norm"]):
+            raise AgreedError(
+                f"step {line['iteration']} has loss {line['loss']} and gradient norm {line['grad_norm']}. "
+                "Lower --lr, or check the model's weights."
+            )
+        self._recent_seconds.append(seconds)
+        self._write(line)
+        self._show(line)
+
+    def on_eval_end(self, context: CallbackContext) -> None:
+        self._report_set("valid", context)
+
+    def on_test_end(self, context: CallbackContext) -> None:
+        self._report_set("test", context)
+
+    def _report_set(self, name: str, context: CallbackContext) -> None:
+        iteration = context.train_state.iteration
+        losses = {f"{name}_{key}": value for key, value in self._losses(context.total_loss_dict).items()}
+        self._write({"iteration": iteration, **losses})
+        self._job.say(f"step {iteration} | " + " | ".join(f"{key} {value:.4f}" for key, value in losses.items()))
+        if writer := get_tensorboard_writer():
+            writer.flush()
+
+    def _losses(self, reduced: dict[str, torch.Tensor]) -> dict[str, float]:
+        """Only the last pipeline stage has them."""
+        shared = [{"loss" if key == _MAIN_LOSS else key: float(value) for key, value in reduced.items()}]
+        if self._args.pipeline_model_parallel_size > 1:
+            dist.broadcast_object_list(shared, src=self._job.size - 1, group=self._group)
+        if "loss" not in shared[0]:
+            raise AgreedError(f"the loss_func must report its loss under {_MAIN_LOSS!r}.")
+        return shared[0]
+
+    def _write(self, line: dict[str, Any]) -> None:
+        if self._job.rank == 0 and self._args.metrics_file is not None:
+            append_text("--metrics-file", self._args.metrics_file, json.dumps(line) + "\n")
+
+    def _show(self, line: dict[str, Any]) -> None:
+        iteration, total = line["iteration"], self._feed.steps["train"]
+        if (writer := get_tensorboard_writer()) and iteration % self._args.tensorboard_log_interval == 0:
+            for key in _OWN_SCALARS:  # Megatron writes the losses, the rate and the norm.
+                writer.add_scalar(key, line[key], iteration)
+        if iteration % self._args.log_interval == 0 or iteration == total:
+            left = (total - iteration) * sum(self._recent_seconds) / len(self._recent_seconds)
+            self._job.say(
+                f"step {iteration:>{len(str(total))}}/{total} | loss {line['loss']:.4f} | "
+                f"grad norm {line['grad_norm']:.3f} | lr {line['lr']:.2e} | {line['samples']} samples | "
+                f"{line['tokens_per_s']:,.0f} tokens/s | MFU {line['mfu']:.0%} | "
+                f"{line['peak_memory_bytes'] / 2**30:.1f} GiB | ETA {timedelta(seconds=round(left))}"
+            )
+
+
+def append_text(flag: str, path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a") as file:
+            file.write(text)
+    except OSError as error:
+        raise UserError(f"{flag} {path} cannot be written ({error.strerror}). Choose another path.") from None

@@ -1,0 +1,85 @@
+"""Builds and loads the stages that Megatron asks for."""
+
+import functools
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from megamm.checkpoint.hf_weights import HFWeights
+from megamm.checkpoint.source import HFSource
+from megamm.compat.skipped_gradients import reduce_after_backward
+from megamm.models.build import ModelOptions, build_stage
+from megamm.models.recompute import Recompute
+from megamm.models.stage import Stage
+from megamm.parallel.layout import Axis, Layout
+
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.training.callbacks import Callback, CallbackContext
+
+
+def current_layout(args: Namespace) -> Layout:
+    """Valid once Megatron has built its process groups."""
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    tp, cp, pp, dp = (Axis(group.rank(), group.size()) for group in (groups.tp, groups.cp, groups.pp, groups.dp))
+    return Layout(
+        tp,
+        cp,
+        pp,
+        dp,
+        sequence_parallel=args.sequence_parallel and tp.size > 1,
+        cp_comm_type=args.cp_comm_type[0],
+        fsdp=args.use_torch_fsdp2,
+        fsdp_replicas=args.num_distributed_optimizer_instances,
+    )
+
+
+class ModelProvider(Callback):
+    def __init__(
+        self, args: Namespace, source: HFSource, weights: HFWeights, layers: list[int], device: torch.device
+    ) -> None:
+        self.stages: list[Stage] = []
+        self._args, self._weights, self._layers = args, weights, layers
+        self._options = ModelOptions(
+            hf_config=source.config,
+            family=source.family,
+            plan=source.plan,
+            device=device,
+            dtype=torch.bfloat16 if args.bf16 else torch.float32,
+            frozen=frozenset(args.freeze),
+            recompute=_recompute(args),
+            reshard_after_forward=args.torch_fsdp2_reshard_after_forward,
+        )
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return current_layout(self._args)
+
+    def __call__(
+        self,
+        pre_process: bool,
+        post_process: bool,
+        config: Any,
+        pg_collection: Any,
+        vp_stage: int | None = None,
+    ) -> Stage:
+        chunk = (vp_stage or 0) * self.layout.pp.size + self.layout.pp.rank
+        layers = range(sum(self._layers[:chunk]), sum(self._layers[: chunk + 1]))
+        stage = build_stage(self._options, config, pg_collection, self.layout, layers, pre_process, post_process)
+        self._weights.load_into(stage.pieces())
+        self.stages.append(stage)
+        # Megatron seeds a stage's ranks alike. Here no two ranks apply dropout to the same values.
+        torch.manual_seed(self._args.seed + torch.distributed.get_rank())
+        return stage
+
+    def on_data_init_start(self, context: CallbackContext) -> None:
+        for model, stage in zip(context.model, self.stages, strict=True):
+            reduce_after_backward(model, stage.tower_parameters)
+
+
+def _recompute(args: Namespace) -> Recompute:
+    if args.recompute_granularity == "full":
+        return Recompute(args.recompute_method or "uniform", args.recompute_num_layers or 1)
+    if args.recompute_granularity == "selective" or args.recompute_activations:
+        return Recompute(modules=tuple(args.recompute_modules or ["core_attn"]))
+    return Recompute()

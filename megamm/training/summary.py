@@ -1,0 +1,55 @@
+"""The few lines that a run prints before its first step."""
+
+from argparse import Namespace
+from collections import Counter
+
+from megamm import __version__
+from megamm.checkpoint.source import HFSource
+from megamm.data.chat import ChatTemplate
+from megamm.training import hardware
+from megamm.training.feed import Feed
+from megamm.training.job import Job
+
+
+def summary(
+    args: Namespace,
+    job: Job,
+    source: HFSource,
+    template: ChatTemplate,
+    feed: Feed,
+    stages: list[int],
+    log: str,
+) -> str:
+    counts: Counter[str] = Counter()
+    for name, parameter in source.skeleton.named_parameters():
+        counts[source.family.component_of(name)] += parameter.numel()
+    parts = [f"{name} {count / 1e6:,.1f}M" + " (frozen)" * (name in args.freeze) for name, count in counts.items()]
+    rows = {
+        "model": f"{source.name} ({type(source.skeleton).__name__})",
+        "parts": ", ".join(parts),
+        "ranks": f"{job.size} x {hardware.device_name(job.device)}; {describe_layout(args, stages)}",
+        "compute": f"{'bf16' if args.bf16 else 'fp32'}, torch SDPA per sample, {args.optimizer}",
+        "data": ", ".join(f"{loader.rows:,} {name} rows" for name, loader in feed.loaders.items()),
+        "steps": f"{feed.steps['train']:,}, of {args.global_batch_size} pack(s) of up to {args.seq_length:,} tokens",
+        "log": log,
+    }
+    if not template.end_token:
+        rows["notice"] = "the chat template ends replies with no token, so the model will not learn to stop"
+    return "\n".join([f"megamm {__version__}", *(f"  {label:<8} {text}" for label, text in rows.items())])
+
+
+def describe_layout(args: Namespace, stages: list[int]) -> str:
+    tp, pp, cp = (
+        args.tensor_model_parallel_size,
+        args.pipeline_model_parallel_size,
+        args.context_parallel_size,
+    )
+    sharding = " (FSDP)" * args.use_torch_fsdp2 + " (distributed optimizer)" * args.use_distributed_optimizer
+    return ", ".join(
+        [
+            f"TP {tp}" + " (sequence parallel)" * (args.sequence_parallel and tp > 1),
+            f"PP {pp}" + f" (layers {'+'.join(map(str, stages))})" * (pp > 1),
+            f"CP {cp}" + f" ({args.cp_comm_type[0]})" * (cp > 1),
+            f"DP {args.world_size // (tp * pp * cp)}{sharding}",
+        ]
+    )

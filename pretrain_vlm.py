@@ -1,0 +1,65 @@
+"""Trains a stock Hugging Face vision-language model with Megatron's `pretrain()`."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from megamm.data.batch import Batch
+from megamm.training.datasets import datasets_from_flags
+from megamm.training.run import start_run
+
+from megatron.core.enums import ModelType
+from megatron.training import pretrain
+from megatron.training.callbacks import Callback
+
+__all__ = ["Batch", "dataset_provider", "loss_func", "main"]
+
+LossAndReport = tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]
+LossFunc = Callable[[Batch, torch.Tensor], LossAndReport]
+
+
+def dataset_provider(args: Namespace) -> Sequence[Any]:
+    """The training, validation and test sets that the data flags name."""
+    return datasets_from_flags(args)
+
+
+def loss_func(batch: Batch, token_losses: torch.Tensor) -> LossAndReport:
+    """This rank's share of the loss. Megatron sums shares and counts over micro-batches, DP and CP, and divides.
+
+    Each token is on one data- and context-parallel rank only, so it counts once.
+    """
+    loss = (token_losses * batch.weights).sum()
+    return loss, batch.num_tokens, {"lm loss": torch.stack([loss.detach(), batch.weights.sum()])}
+
+
+def forward_step(loss_func: LossFunc, data_iterator: Iterator[Batch], model: torch.nn.Module) -> tuple[Any, Any]:
+    batch = next(data_iterator)
+    return model(batch), partial(loss_func, batch)
+
+
+def main(
+    argv: Sequence[str] | None = None,
+    *,
+    dataset_provider: Callable[[Namespace], Sequence[Any]] = dataset_provider,
+    loss_func: LossFunc = loss_func,
+    extra_args_provider: Callable[[ArgumentParser], Any] | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> None:
+    """Call it once in a process. docs/extending.md describes the arguments."""
+    with start_run(dataset_provider, extra_args_provider, argv) as run:
+        pretrain(
+            run.config,
+            run.data_iterators,
+            ModelType.encoder_or_decoder,
+            partial(forward_step, loss_func),
+            model_provider=run.model_provider,
+            callbacks=[*run.callbacks, *callbacks],
+            build_tokenizer=False,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+import functools
+import os
+
+import pytest
+import transformers
+
+from tests.support import conversations, tiny_models
+
+# The ranks of a test share one machine and talk over gloo.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+transformers.logging.disable_progress_bar()
+pytest.register_assert_rewrite("tests.support.parity", "tests.support.launch")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(name, **changes to the decoder) is the folder of that model. Do not write to it."""
+    return functools.cache(lambda name, **changes: tiny_models.save(name, tmp_path_factory.mktemp(name), **changes))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return conversations.write_conversations(tmp_path_factory.mktemp("data") / "train.jsonl")

@@ -1,0 +1,49 @@
+"""Generated conversations with noise images."""
+
+import json
+import random
+
+from PIL import Image
+
+from tests.support.tiny_models import WORDS
+
+# Every odd row is text, so the second of two ranks gets no image when packing is off.
+MIXED = (1, 0, 2, 0, 1, 0, 3, 0, 0, 0, 1, 0)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def noise_image(path, size, seed=0):
+    Image.frombytes("RGB", size, random.Random(seed).randbytes(3 * size[0] * size[1])).save(path)
+    return path
+
+
+def chat(question, answer, *images):
+    shown = [{"type": "image", "image": str(image)} for image in images]
+    return {
+        "messages": [
+            {"role": "user", "content": [*shown, {"type": "text", "text": question}]},
+            {"role": "assistant", "content": [{"type": "text", "text": answer}]},
+        ]
+    }
+
+
+def write_conversations(path, images_per_row=MIXED, seed=0):
+    chance = random.Random(seed)
+
+    def words(most):
+        return " ".join(chance.choices(WORDS, k=chance.randint(1, most)))
+
+    rows = []
+    for row, count in enumerate(images_per_row):
+        names = [f"{path.stem}-{row}-{index}.png" for index in range(count)]
+        for name in names:
+            noise_image(path.with_name(name), (chance.randint(30, 120), chance.randint(30, 120)), chance.random())
+        messages = chat(words(8), words(16), *names[:2])["messages"]
+        if row % 3 == 0:
+            messages += chat(words(8), words(8), *names[2:])["messages"]
+        rows.append({"messages": messages})
+    return write_rows(path, rows)

@@ -1,0 +1,80 @@
+"""Runs real ranks through the real `pretrain()`. They fork from a server that has done the imports once."""
+
+import functools
+import json
+import multiprocessing
+import shlex
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+import pretrain_vlm
+from megamm.commands.check.local_ranks import run_ranks
+from megamm.commands.check.recorder import GradientRecorder
+from megamm.commands.main import main as megamm_main
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+@dataclass
+class Outcome:
+    folder: Path
+    codes: list
+
+    @property
+    def outputs(self):
+        return [(self.folder / f"rank{rank}.log").read_text() for rank in range(len(self.codes))]
+
+    @property
+    def lines(self):
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def steps(self):
+        return [line for line in self.lines if "loss" in line]
+
+    def gradients(self, step):
+        return load_file(self.folder / f"gradients{step}.safetensors")
+
+    def succeeded(self):
+        assert set(self.codes) == {0}, "\n".join([f"exit codes {self.codes}", *self.outputs])
+        return self
+
+    def refused(self, *phrases):
+        """Every rank ended by itself, with a message that holds the phrases and no traceback."""
+        assert set(self.codes) == {1}, "\n".join([f"exit codes {self.codes}", *self.outputs])
+        for output in self.outputs:
+            assert "Traceback" not in output, output
+            for phrase in phrases:
+                assert str(phrase) in output, output
+        return self
+
+
+def words(*flags):
+    return [word for flag in flags for word in (shlex.split(flag) if isinstance(flag, str) else [str(flag)])]
+
+
+def launch(target, parent, ranks=1, timeout=300):
+    """`target(folder)` runs on each rank; `folder` is new, and holds the ranks' output."""
+    folder = Path(tempfile.mkdtemp(dir=parent, prefix="run-"))
+    return Outcome(folder, run_ranks(functools.partial(target, folder), ranks, folder, CONTEXT, timeout))
+
+
+def train(parent, *flags, ranks=1, record=(), callbacks=(), timeout=300, **hooks):
+    return launch(functools.partial(_train, words(*flags), record, callbacks, hooks), parent, ranks, timeout)
+
+
+def command(parent, *flags):
+    return launch(functools.partial(_command, words(*flags)), parent)
+
+
+def _train(flags, record, callbacks, hooks, folder):
+    outputs = words("--metrics-file", folder / "metrics.jsonl", "--megatron-log", folder / "megatron.log")
+    pretrain_vlm.main([*outputs, *flags], callbacks=[GradientRecorder(folder, record), *callbacks], **hooks)
+
+
+def _command(flags, folder):
+    megamm_main(flags)

@@ -1,0 +1,141 @@
+"""Training in plain transformers and torch, one unpadded sample at a time. It imports nothing from megamm."""
+
+import functools
+import itertools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+END_TOKENS = ("<end_of_utterance>", "<|im_end|>", "</s>")
+
+
+@dataclass
+class Step:
+    loss: float
+    grad_norm: float
+    gradients: dict  # after clipping
+    tokens: int
+    supervised_tokens: int
+
+
+def component(name):
+    if any(part in name for part in ("connector", "merger", "multi_modal_projector")):
+        return "projector"
+    return "vision" if any(part in name for part in ("vision_model", "visual", "vision_tower")) else "language"
+
+
+def encode(processor, messages, **processor_kwargs):
+    """A reply runs from the end of its generation prompt through the next end token."""
+
+    def tokenize(messages, **options):
+        return processor.apply_chat_template(
+            messages,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            processor_kwargs=dict(processor_kwargs),
+            **options,
+        )
+
+    inputs = tokenize(messages)
+    ids = inputs["input_ids"][0].tolist()
+    ends = {processor.tokenizer.get_added_vocab().get(token) for token in END_TOKENS}
+    labels = torch.full_like(inputs["input_ids"], -100)
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            prompt = tokenize(messages[:index], add_generation_prompt=True)["input_ids"][0].tolist()
+            assert ids[: len(prompt)] == prompt
+            stop = next(place for place in range(len(prompt), len(ids)) if ids[place] in ends) + 1
+            labels[0, len(prompt) : stop] = inputs["input_ids"][0, len(prompt) : stop]
+    return {**inputs, "labels": labels}
+
+
+@functools.lru_cache(maxsize=16)
+def load_samples(model, data, processor_kwargs="{}"):
+    processor = AutoProcessor.from_pretrained(model)
+    samples = []
+    for line in Path(data).read_text().splitlines():
+        messages = json.loads(line)["messages"]
+        for part in (part for message in messages for part in message["content"] if "image" in part):
+            part["image"] = Image.open(Path(data).parent / part["image"]).convert("RGB")
+        samples.append(encode(processor, messages, **json.loads(processor_kwargs)))
+    return samples
+
+
+def weighted_losses(model, samples, normalization="token"):
+    """Terms that add up to the loss of `samples`."""
+    counts = [int((sample["labels"][0, 1:] != -100).sum()) for sample in samples]
+    for sample, count in zip(samples, counts, strict=True):
+        inputs = {name: value for name, value in sample.items() if name != "labels"}
+        logits = model(**inputs, use_cache=False).logits[0, :-1].float()
+        summed = torch.nn.functional.cross_entropy(logits, sample["labels"][0, 1:], reduction="sum")
+        yield {
+            "token": summed / sum(counts),
+            "sample": summed / count / len(samples),
+            "sqrt": summed / count**0.5 / sum(other**0.5 for other in counts),
+        }[normalization]
+
+
+@torch.no_grad()
+def evaluate(model, samples, normalization="token"):
+    return float(sum(weighted_losses(model.eval(), samples, normalization)))
+
+
+def train(
+    folder,
+    samples,
+    samples_per_step,
+    *,
+    lr=1e-3,
+    schedule=lambda step: 1.0,
+    optimizer="adam",
+    clip=1.0,
+    weight_decay=0.1,
+    no_decay=(),
+    frozen=(),
+    rates=None,
+    normalization="token",
+    dtype=torch.float32,
+    keep_gradients=None,
+):
+    """Returns the steps and the trained model. Samples come in order, and start over at the end."""
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).train()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = component(name) not in frozen
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    groups = [
+        {
+            "params": [parameter],
+            "lr": (rates or {}).get(component(name), lr),
+            "weight_decay": weight_decay * (parameter.ndim > 1 and not any(part in name for part in no_decay)),
+        }
+        for name, parameter in trained.items()
+    ]
+    update = torch.optim.AdamW(groups, eps=1e-5) if optimizer == "adam" else torch.optim.SGD(groups, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(update, schedule)
+
+    steps, stream = [], itertools.cycle(samples)
+    for count in samples_per_step:
+        batch, loss = list(itertools.islice(stream, count)), 0.0
+        for parameter in trained.values():
+            parameter.grad = torch.zeros_like(parameter)  # as in Megatron, an unused parameter still takes a step
+        for term in weighted_losses(model, batch, normalization):
+            loss += term.item()
+            if term.requires_grad:
+                term.backward()
+        norm = sum(float(parameter.grad.double().square().sum()) for parameter in trained.values()) ** 0.5
+        if clip and norm > clip:
+            for parameter in trained.values():
+                parameter.grad *= clip / (norm + 1e-6)
+        keep = keep_gradients is None or len(steps) + 1 in keep_gradients
+        gradients = {name: parameter.grad for name, parameter in trained.items() if keep}
+        tokens = sum(sample["input_ids"].numel() for sample in batch)
+        supervised = sum(int((sample["labels"] != -100).sum()) for sample in batch)
+        steps.append(Step(loss, norm, gradients, tokens, supervised))
+        update.step()
+        scheduler.step()
+    return steps, model

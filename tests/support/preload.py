@@ -1,0 +1,22 @@
+"""What the fork server imports, so that no rank has to."""
+
+import importlib
+
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+import pretrain_vlm  # noqa: F401
+from tests.support import launch, tiny_models  # noqa: F401
+
+for family, parts in {
+    "idefics3": ("modeling", "processing", "image_processing"),
+    "smolvlm": ("modeling", "processing", "image_processing"),
+    "qwen2_5_vl": ("modeling", "processing"),
+    "llava": ("modeling", "processing"),
+    "llama": ("modeling",),
+    "clip": ("modeling", "image_processing"),
+    "auto": ("processing", "tokenization", "image_processing", "video_processing"),
+}.items():
+    for part in parts:
+        importlib.import_module(f"transformers.models.{family}.{part}_{family}")
+
+get_checkpoint_conversion_mapping("legacy")  # compiles a thousand patterns on its first call

@@ -1,0 +1,84 @@
+"""One rank and data parallelism give the numbers of plain Hugging Face."""
+
+import math
+
+import pytest
+
+from tests.support.parity import BASE, STEPS, assert_parity
+
+FAMILIES = ["idefics3", "qwen2_5_vl", "llava"]
+SHARDED = "--use-distributed-optimizer"
+OVERLAPPED = f"{SHARDED} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 2000"
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("packing", ["", "--no-packing"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_matches_plain_hf(tmp_path, tiny, data, family, packing, ranks):
+    """Unpacked on two ranks, the second gets only text."""
+    run = assert_parity(tmp_path, tiny(family), data, packing, ranks)
+    assert all(line["samples"] == 4 if packing else line["samples"] > 4 for line in run.steps)
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "llava_qwen2", "llava_qwen3", "llava_mistral"])
+def test_other_model_types_match_with_workers_and_larger_micro_batches(tmp_path, tiny, data, family):
+    assert_parity(tmp_path, tiny(family), data, "--num-workers 2 --micro-batch-size 2")
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("idefics3", SHARDED),
+        ("llava", "--overlap-grad-reduce --ddp-bucket-size 2000"),
+        *((f, OVERLAPPED) for f in FAMILIES),
+    ],
+)
+def test_sharded_and_overlapped_reduction_survives_a_text_only_rank(tmp_path, tiny, data, family, flags):
+    assert_parity(tmp_path, tiny(family), data, f"--no-packing {flags}", ranks=2)
+
+
+@pytest.mark.parametrize("normalization", ["sample", "sqrt"])
+def test_normalization_spans_the_global_batch(tmp_path, tiny, data, normalization):
+    flags = f"--loss-normalization {normalization}"
+    assert_parity(tmp_path, tiny("qwen2_5_vl"), data, flags, ranks=2, normalization=normalization)
+
+
+@pytest.mark.parametrize("frozen", ["vision", "vision language", "vision projector", "language projector"])
+def test_frozen_parts_get_no_gradient_and_stay_unchanged(tmp_path, tiny, data, frozen):
+    flags = f"--no-packing --freeze {frozen} {OVERLAPPED}"
+    assert_parity(tmp_path, tiny("qwen2_5_vl"), data, flags, ranks=2, frozen=frozen.split())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "full",
+        "full --recompute-method uniform --recompute-num-layers 3",
+        "full --recompute-method block --recompute-num-layers 2",
+        "selective --recompute-modules core_attn mlp",
+    ],
+)
+def test_recomputation_changes_no_number(tmp_path, tiny, data, flags):
+    assert_parity(tmp_path, tiny("llava"), data, f"--recompute-granularity {flags}")
+
+
+def test_components_follow_one_schedule_from_their_own_peaks(tmp_path, tiny, data):
+    def schedule(step):
+        return step if step <= 1 else 0.1 + 0.45 * (1 + math.cos(math.pi * (step - 1) / (STEPS - 1)))
+
+    flags = (
+        "--lr-decay-style cosine --lr-warmup-iters 1 --min-lr 1e-4 --component-lr vision=2e-4 projector=3e-3 "
+        "--weight-decay 2 --no-weight-decay embed_tokens '*.mlp.down_proj.*' --clip-grad 0"
+    )
+    recipe = {
+        "rates": {"vision": 2e-4, "projector": 3e-3},
+        "no_decay": ("embed_tokens", "down_proj"),
+        "clip": 0,
+    }
+    run = assert_parity(tmp_path, tiny("idefics3"), data, flags, schedule=schedule, weight_decay=2, **recipe)
+    assert [line["lr"] for line in run.steps] == pytest.approx([1e-3 * schedule(step) for step in range(STEPS)])
+
+
+def test_sgd_matches(tmp_path, tiny, data):
+    base = BASE.replace("--adam-eps 1e-5", "--optimizer sgd")
+    assert_parity(tmp_path, tiny("llava"), data, "--lr 0.1", ranks=2, base=base, optimizer="sgd", lr=0.1)
