@@ -9,12 +9,15 @@ class Axis(NamedTuple):
     size: int = 1
 
 
+_ALONE = Axis()
+
+
 @dataclass(frozen=True)
 class Layout:
-    tp: Axis = Axis()
-    cp: Axis = Axis()
-    pp: Axis = Axis()
-    dp: Axis = Axis()
+    tp: Axis = _ALONE
+    cp: Axis = _ALONE
+    pp: Axis = _ALONE
+    dp: Axis = _ALONE
     sequence_parallel: bool = False
     cp_comm_type: str = "all_gather"
     fsdp: bool = False
