@@ -15,7 +15,7 @@ from megatron.core.enums import ModelType
 from megatron.training import pretrain
 from megatron.training.callbacks import Callback
 
-__all__ = ["Batch", "dataset_provider", "loss_func", "main"]
+__all__ = ["Batch", "LossAndReport", "dataset_provider", "loss_func", "main"]
 
 LossAndReport = tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]
 LossFunc = Callable[[Batch, torch.Tensor], LossAndReport]

@@ -36,9 +36,10 @@ def _mesh(groups: ProcessGroupCollection, layout: Layout, device: torch.device) 
     if layout.fsdp_replicas == 1:
         return DeviceMesh.from_group(groups.dp_cp, device.type, mesh_dim_names=("shard",))
     ranks = torch.tensor(dist.get_process_group_ranks(groups.dp_cp)).view(layout.fsdp_replicas, -1)
-    # Megatron's own group across instances follows the expert layout, which differs from this one.
-    column = dist.get_rank(groups.intra_dp_cp)
-    across = dist.new_group(ranks[:, column].tolist(), use_local_synchronization=True)
-    return DeviceMesh.from_group(
-        [across, groups.intra_dp_cp], device.type, mesh=ranks, mesh_dim_names=("replicate", "shard")
-    )
+    # Megatron splits its own group into instances only for the distributed optimizer.
+    grids: list[list[list[int]]] = [[]] * dist.get_world_size()
+    dist.all_gather_object(grids, ranks.tolist())
+    rows = sorted({tuple(row) for grid in grids for row in grid})
+    columns = sorted({column for grid in grids for column in zip(*grid, strict=True)})
+    across, within = (dist.new_subgroups_by_enumeration(list(map(list, lines)))[0] for lines in (columns, rows))
+    return DeviceMesh.from_group([across, within], device.type, mesh=ranks, mesh_dim_names=("replicate", "shard"))

@@ -28,18 +28,11 @@ def component(name):
     return "vision" if any(part in name for part in ("vision_model", "visual", "vision_tower")) else "language"
 
 
-def encode(processor, messages, **processor_kwargs):
+def encode(processor, messages):
     """A reply runs from the end of its generation prompt through the next end token."""
 
     def tokenize(messages, **options):
-        return processor.apply_chat_template(
-            messages,
-            tokenize=True,
-            return_dict=True,
-            return_tensors="pt",
-            processor_kwargs=dict(processor_kwargs),
-            **options,
-        )
+        return processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt", **options)
 
     inputs = tokenize(messages)
     ids = inputs["input_ids"][0].tolist()
@@ -56,13 +49,13 @@ def encode(processor, messages, **processor_kwargs):
 
 @functools.lru_cache(maxsize=16)
 def load_samples(model, data, processor_kwargs="{}"):
-    processor = AutoProcessor.from_pretrained(model)
+    processor = AutoProcessor.from_pretrained(model, **json.loads(processor_kwargs))
     samples = []
     for line in Path(data).read_text().splitlines():
         messages = json.loads(line)["messages"]
         for part in (part for message in messages for part in message["content"] if "image" in part):
             part["image"] = Image.open(Path(data).parent / part["image"]).convert("RGB")
-        samples.append(encode(processor, messages, **json.loads(processor_kwargs)))
+        samples.append(encode(processor, messages))
     return samples
 
 

@@ -1,5 +1,6 @@
 """What the fork server imports, so that no rank has to."""
 
+import gc
 import importlib
 
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
@@ -20,3 +21,4 @@ for family, parts in {
         importlib.import_module(f"transformers.models.{family}.{part}_{family}")
 
 get_checkpoint_conversion_mapping("legacy")  # compiles a thousand patterns on its first call
+gc.freeze()  # or each rank's first collection would copy every page that it shares with the server

@@ -1,5 +1,6 @@
 """Starts the ranks of a job as CPU processes of this machine, without importing everything once a rank."""
 
+import gc
 import multiprocessing.connection
 import os
 import socket
@@ -24,8 +25,10 @@ def run_ranks(
     processes = [context.Process(target=_rank, args=(target, rank, ranks, port, logs)) for rank in range(ranks)]
     deadline = time.monotonic() + (timeout or float("inf"))
     try:
+        gc.freeze()  # or each rank's first collection would copy every page that it shares with this process
         for process in processes:
             process.start()
+        gc.unfreeze()
         while (running := [p.sentinel for p in processes if p.is_alive()]) and time.monotonic() < deadline:
             multiprocessing.connection.wait(running, timeout=1)
             if any(process.exitcode for process in processes):

@@ -1,0 +1,51 @@
+import dataclasses
+import functools
+
+import pytest
+
+from megamm import families
+from megamm.commands.main import main
+from tests.support.launch import command, launch, words
+
+TP2 = "--tensor-model-parallel-size 2"
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("qwen2_5_vl", f"{TP2} --sequence-parallel --pipeline-model-parallel-size 2 --loss-normalization sqrt"),
+        ("llava", "--use-torch-fsdp2 --freeze vision --bf16 --train-data-path on/the/cluster.jsonl --train-epochs 2"),
+        ("HuggingFaceTB/SmolVLM-256M-Instruct", "--context-parallel-size 2 --cp-comm-type a2a --max-pixels 262144"),
+    ],
+)
+def test_a_sound_layout_passes_with_a_table(tmp_path, tiny, model, flags):
+    run = command(tmp_path, "check --hf-model", model if "/" in model else tiny(model), flags).succeeded()
+    assert "plain HF loss" in run.outputs[0]
+    assert "layers.*.self_attn.q_proj" in run.outputs[0]
+    assert "WRONG" not in run.outputs[0]
+
+
+def check_with(table, key, changes, flags, folder):
+    entries = getattr(families, table)
+    entries[key] = dataclasses.replace(entries[key], **changes)
+    main(flags)
+
+
+def test_a_plan_that_silently_loses_gradients_fails_and_names_the_module(tmp_path, tiny):
+    """Without its entry, the projector's gradients are not summed over the ranks that share out the images."""
+    changes = {"components": {"vision": ("model.vision_model",)}}
+    flags = words("check --hf-model", tiny("idefics3"), TP2)
+    run = launch(functools.partial(check_with, "FAMILIES", "idefics3", changes, flags), tmp_path)
+    run.refused("WRONG", "most in model.connector.modality_projection.proj.weight")
+
+
+def test_a_plan_that_leaves_out_a_projection_fails_and_names_it(tmp_path, tiny):
+    flags = words("check --hf-model", tiny("llava"), TP2)
+    run = launch(
+        functools.partial(check_with, "DECODER_PLANS", "llama", {"mlp_inputs": ("gate_proj",)}, flags), tmp_path
+    )
+    run.refused("mlp.up_proj")
+
+
+def test_an_impossible_layout_is_refused(tmp_path, tiny):
+    command(tmp_path, "check --hf-model", tiny("llava"), "--tensor-model-parallel-size 8").refused("4 heads")

@@ -1,0 +1,52 @@
+"""The published SmolVLM-256M gives the numbers of plain Hugging Face."""
+
+import json
+
+import pytest
+
+from tests.support import oracle
+from tests.support.conversations import chat, noise_image, write_rows
+from tests.support.launch import train
+from tests.support.parity import assert_same_steps
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# Tiles of 64 pixels keep this quick. The first image is cut into five.
+SMALL_TILES = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}, "image_seq_len": 1}
+RECIPE = "--no-shuffle --lr 1e-5 --lr-decay-style constant --adam-eps 1e-5 --weight-decay 0.1 --num-workers 0"
+UNPACKED = "--no-packing --global-batch-size 2 --seq-length 64"
+PACKED = "--global-batch-size 1 --seq-length 64"
+
+
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    """Each step has a sample with an image, then one of text. The two fit one pack, and three do not."""
+    folder = tmp_path_factory.mktemp("real")
+    rows = [
+        chat("What is this?", "Coloured noise.", noise_image(folder / "a.png", (90, 80))),
+        chat("Name the capital of France.", "It is Paris."),
+        chat("Describe it.", "Dots, all over.", noise_image(folder / "b.png", (100, 40))),
+        chat("What is two and two, in one word?", "That would be four, of course."),
+    ]
+    data = write_rows(folder / "train.jsonl", rows)
+    samples = oracle.load_samples(MODEL, data, json.dumps(SMALL_TILES))
+    return data, oracle.train(MODEL, samples, [2] * 4, lr=1e-5, keep_gradients=[2])[0]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "steps", "flags"),
+    [
+        (1, 4, PACKED),
+        (2, 4, f"{UNPACKED} --use-distributed-optimizer"),
+        (2, 3, f"{PACKED} --tensor-model-parallel-size 2"),
+        (3, 3, f"{PACKED} --tensor-model-parallel-size 3 --sequence-parallel"),
+        (2, 3, f"{UNPACKED} --pipeline-model-parallel-size 2"),
+        (2, 3, f"{PACKED} --context-parallel-size 2"),
+    ],
+    ids=["packed", "dp2-with-a-text-only-rank", "tp2", "tp3", "pp2", "cp2"],
+)
+def test_real_weights_match_plain_hf(tmp_path, case, ranks, steps, flags):
+    data, expected = case
+    inputs = ("--hf-model", MODEL, "--train-data-path", data, f"--processor-kwargs '{json.dumps(SMALL_TILES)}'")
+    run = train(tmp_path, *inputs, RECIPE, flags, "--train-iters", steps, ranks=ranks, record=[2]).succeeded()
+    assert_same_steps(run, expected[:steps])
+    (run.folder / "gradients2.safetensors").unlink()

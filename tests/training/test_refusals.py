@@ -1,0 +1,146 @@
+"""Bad input ends every rank with a message that names it and the remedy."""
+
+import json
+import shutil
+import threading
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from megamm import UserError
+from megamm.training.arguments import parse_flags
+from megamm.training.flag_rules import check_flags
+from tests.support.conversations import chat, noise_image, write_rows
+from tests.support.launch import train, words
+
+from megatron.training.callbacks import Callback
+
+BASE = "--seq-length 140 --train-iters 4 --lr 1e-3"
+IN_ORDER = "--no-shuffle --no-packing --global-batch-size 2"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--fp16", "--fp16 is a Megatron flag that megamm does not honour. Use --bf16"),
+        ("--num-layers=2", "--num-layers is a Megatron flag .* config.json"),
+        ("--use-flash-attn", "--use-flash-attn is a Megatron flag"),
+        ("--train-epoch 2", "Did you mean --train-epochs"),
+        ("--train-epochs 2", "one of --train-iters and --train-epochs"),
+        ("--seq-length 0", "--seq-length is 0"),
+        ("--lr nan", "--lr is nan"),
+        ("--optimizer muon", "Use adam or sgd"),
+        ("--optimizer sgd --adam-eps 1e-5", "--adam-eps needs --optimizer adam"),
+        ("--cp-comm-type p2p", "Use a2a or all_gather"),
+        ("--recompute-num-layers 2", "needs --recompute-granularity full"),
+        ("--recompute-granularity selective --recompute-modules moe", "moe is not supported"),
+        ("--component-lr tower=1e-5", "tower=1e-5 is not PART=RATE"),
+        ("--processor-kwargs {do_resize:false}", "is not a JSON object"),
+        ("--use-torch-fsdp2 --use-distributed-optimizer", "does not apply under --use-torch-fsdp2"),
+        ("--split 9,1", "--split needs --data-path"),
+    ],
+)
+def test_a_flag_that_cannot_be_honoured_is_named(flags, message):
+    with pytest.raises(UserError, match=message):
+        check_flags(parse_flags(words("--hf-model m", BASE, flags)))
+
+
+def test_help_lists_only_flags_that_work(capsys):
+    with pytest.raises(SystemExit):
+        parse_flags(["--help"])
+    text = capsys.readouterr().out
+    assert text.index("--export-hf") < text.index("--tensor-model-parallel-size")
+    assert "--num-attention-heads " not in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrases"),
+    [
+        ("--train-data-path nowhere.jsonl", ["--train-data-path", "nowhere.jsonl"]),
+        ("--hf-model /nowhere/model", ["/nowhere/model is neither a folder"]),
+        ("--fp16", ["--fp16", "--bf16"]),
+        ("--freeze audio", ["--freeze audio", "vision, projector, language"]),
+        ("--freeze vision projector language", ["nothing to train"]),
+        ("--no-weight-decay lora", ["lora matches no parameter"]),
+        ("--processor-kwargs '{\"do_image_spliting\": false}'", ["Did you mean 'do_image_splitting'"]),
+        ("--processor-kwargs '{\"image_seq_len\": 3}' --no-shuffle", ["placeholder", "--processor-kwargs"]),
+        ("--lr-warmup-iters 4", ["Lower --lr-warmup-iters"]),
+        ("--eval-interval 2", ["needs validation data"]),
+        ("--metrics-file /dev/null/metrics.jsonl", ["--metrics-file", "cannot be written"]),
+        ("--global-batch-size 3", ["--global-batch-size 3", "Use 4"]),
+        ("--lr 1e30 --clip-grad 0", ["gradient norm", "Lower --lr"]),
+    ],
+)
+def test_a_bad_run_ends_both_ranks(tmp_path, tiny, data, flags, phrases):
+    train(tmp_path, "--hf-model", tiny("idefics3"), "--train-data-path", data, BASE, flags, ranks=2).refused(*phrases)
+
+
+@pytest.mark.parametrize(
+    ("row", "phrases"),
+    [
+        ('{"messages": [{"role": "user", ', ["not valid JSON"]),
+        (chat("what", "a cat", "absent.png"), ["absent.png does not exist", "--media-root"]),
+        (chat("what", "a cat " * 100), ["more than --seq-length 140"]),
+    ],
+)
+def test_a_bad_row_is_named_on_every_rank(tmp_path, tiny, row, phrases):
+    data = write_rows(tmp_path / "rows.jsonl", [chat("what", "a cat")] * 3)
+    data.write_text(data.read_text() + (row if isinstance(row, str) else json.dumps(row)))
+    run = train(tmp_path, "--hf-model", tiny("llava"), "--train-data-path", data, BASE, ranks=2)
+    run.refused("rows.jsonl, line 4", *phrases)
+
+
+@pytest.mark.parametrize("layout", ["", "--pipeline-model-parallel-size 2", "--tensor-model-parallel-size 2"])
+def test_an_image_that_fails_to_decode_on_one_rank_ends_all_at_its_step(tmp_path, tiny, layout):
+    image = noise_image(tmp_path / "half.jpg", (90, 90))
+    image.write_bytes(image.read_bytes()[:2000])
+    data = write_rows(tmp_path / "rows.jsonl", [*[chat("what", "a cat")] * 5, chat("what", "a dog", image)])
+    run = train(tmp_path, "--hf-model", tiny("llava"), "--train-data-path", data, BASE, IN_ORDER, layout, ranks=2)
+    assert len(run.refused("rows.jsonl, line 6", "half.jpg").steps) == 2
+
+
+def change_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def drop_a_tensor(folder):
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["lm_head.weight"]
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "phrases"),
+    [
+        (lambda f: change_config(f, lambda c: c.update(model_type="bert")), ["'bert' is not supported", "qwen2_5_vl"]),
+        (lambda f: change_config(f, lambda c: c["text_config"].update(intermediate_size=8)), ["has shape"]),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), ["pickled weights are never read"]),
+        (lambda f: (f / "model.safetensors").write_bytes(b"cut off"), ["model.safetensors cannot be read"]),
+        (lambda f: (f / "chat_template.jinja").unlink(), ["--chat-template"]),
+        (drop_a_tensor, ["lm_head.weight"]),
+    ],
+)
+def test_an_unusable_model_is_named(tmp_path, tiny, data, damage, phrases):
+    model = shutil.copytree(tiny("idefics3"), tmp_path / "model")
+    damage(model)
+    train(tmp_path, "--hf-model", model, "--train-data-path", data, BASE).refused(model, *phrases)
+
+
+class FailsOnRankOne(Callback):
+    """Rank 0 then waits for ever, as it would in an NCCL collective whose peer is on another node."""
+
+    def on_train_step_start(self, context):
+        if torch.distributed.get_rank() == 1:
+            raise RuntimeError("a fault of one rank")
+        threading.Event().wait()
+
+
+def test_an_unexpected_error_ends_a_rank_that_would_wait_for_ever(tmp_path, tiny, data):
+    inputs = ("--hf-model", tiny("llava"), "--train-data-path", data)
+    run = train(tmp_path, *inputs, BASE, ranks=2, callbacks=[FailsOnRankOne()])
+    assert run.codes == [1, 1]
+    assert "rank 1 failed: RuntimeError: a fault of one rank" in run.outputs[0]
+    assert "Traceback" in run.outputs[1]
