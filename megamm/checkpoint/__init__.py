@@ -1,1 +1,1 @@
-"""Weights on disk: Hugging Face folders in and out."""
+"""Weights and training state on disk: Hugging Face folders and Megatron checkpoints, in and out."""

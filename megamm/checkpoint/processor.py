@@ -63,7 +63,7 @@ def _apply_settings(processor: Any, settings: dict[str, Any]) -> Any:
         setattr(processor, name, settings.pop(name))
     try:
         images = _rebuilt(images, settings)
-        images(Image.new("RGB", (56, 56)), **{name: getattr(images, name, None) for name in settings})
+        images(Image.new("RGB", (56, 56)), **{name: images.to_dict().get(name) for name in settings})
     except Exception as error:  # Which one depends on the setting, and the setting is the user's.
         raise UserError(f"--processor-kwargs: the processor rejects {settings} ({error}). Fix it.") from None
     return images

@@ -2,11 +2,16 @@
 
 import functools
 import json
+import shutil
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import torch
+from huggingface_hub.utils import tqdm
 from transformers import AutoConfig
 
 from megamm.errors import UserError
@@ -31,9 +36,44 @@ class HFSource:
         """The whole model, without weights. Read it; do not change it."""
         return build_skeleton(self.config)
 
-    def weights_folder(self) -> Path:
-        """Downloads the weights if they are not here yet. Everything else is checked before that."""
-        return _locate(self.name, _WEIGHTS)
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.config.dtype or torch.float32
+
+    def describer(self, processor: Any) -> Callable[[Path], None]:
+        """A function that writes everything but the weights into a folder.
+
+        The configs keep their bytes, so that older releases still read them. They are read now, because their
+        folder may be a checkpoint that is pruned later.
+        """
+        paths = (self.folder / name for name in ("config.json", "generation_config.json"))
+        configs = {path.name: path.read_bytes() for path in paths if path.exists()}
+
+        def describe(folder: Path) -> None:
+            processor.save_pretrained(folder)
+            for name, content in configs.items():
+                (folder / name).write_bytes(content)
+
+        return describe
+
+
+def fetch_weights(name: str) -> Path:
+    """Downloads the weights if they are not here yet. Everything else is checked before that."""
+    return _locate(name, _WEIGHTS)
+
+
+def fetch_model(name: str) -> Path:
+    return _locate(name, _DESCRIPTION + _WEIGHTS)
+
+
+def copy_description(source: Path, folder: Path) -> None:
+    """Copies the configs and the processor's files as they are."""
+    for pattern in (*_DESCRIPTION, "additional_chat_templates/*.jinja"):
+        for path in source.glob(pattern):
+            if not path.name.startswith(("model.safetensors", "pytorch_model", "megamm_")):
+                copy = folder / path.relative_to(source)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
 
 
 def open_source(name: str, trust_remote_code: bool = False) -> HFSource:
@@ -54,11 +94,19 @@ def open_source(name: str, trust_remote_code: bool = False) -> HFSource:
         raise UserError(f"{name}: {error}") from None
 
 
+class _Silent(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **{**options, "disable": True})
+
+
 def _locate(name: str, patterns: list[str]) -> Path:
     if (folder := Path(name).expanduser()).is_dir():
         return folder
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        bars = None if _WEIGHTS[0] in patterns and sys.stderr.isatty() else _Silent
+        return Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=bars)
+        )
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UserError(

@@ -11,6 +11,9 @@ from megamm.errors import UserError
 
 # Name: (module, job). A module is imported only when its command runs, so that --help is instant.
 _COMMANDS = {
+    "export": ("export", "turn a Megatron checkpoint into a Hugging Face folder"),
+    "import": ("import_hf", "turn a Hugging Face model into a Megatron checkpoint for any layout"),
+    "assemble": ("assemble", "join a vision tower and a language model with a fresh projector"),
     "check": ("check.command", "run a layout on CPU processes and compare it with plain Hugging Face"),
 }
 

@@ -12,6 +12,8 @@ from typing import TextIO
 @contextlib.contextmanager
 def hidden_import_warnings() -> Iterator[None]:
     """Importing Megatron warns once per optional kernel that is absent. The summary names what is in use."""
+    root = logging.getLogger()
+    handlers, level = list(root.handlers), root.level
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():
@@ -19,6 +21,8 @@ def hidden_import_warnings() -> Iterator[None]:
             yield
     finally:
         logging.disable(logging.NOTSET)
+        root.handlers[:] = handlers  # It also sets every library's logging to INFO.
+        root.setLevel(level)
 
 
 def send_megatron_output_to(log: TextIO) -> None:
@@ -28,6 +32,7 @@ def send_megatron_output_to(log: TextIO) -> None:
             vars(module)["print"] = functools.partial(print, file=log)
     logger = logging.getLogger("megatron")
     logger.addHandler(logging.StreamHandler(log))
+    logger.setLevel(logging.INFO)
     logger.propagate = False
     for category in (UserWarning, FutureWarning):
         warnings.filterwarnings("ignore", category=category, module=r"megatron\.")

@@ -1,5 +1,6 @@
 """One pipeline stage of the stock model: embed and merge, run the decoder, score the supervised tokens."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,9 +13,9 @@ from megamm.families.family import Family
 from megamm.losses.cross_entropy import linear_cross_entropy
 from megamm.models.attention import Packing
 from megamm.parallel.layout import Layout
-from megamm.parallel.pieces import Piece, piece_of
+from megamm.parallel.pieces import Cut, Piece, piece_of
 from megamm.parallel.regions import enter_region, leave_region
-from megamm.parallel.tensor import Cut, look_up
+from megamm.parallel.tensor import look_up
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.mappings import all_to_all
@@ -106,18 +107,23 @@ class Stage(MegatronModule):
         paths = [path for paths in self.family.components.values() for path in paths if self.pre_process]
         return [parameter for path in paths for parameter in self.hf.get_submodule(path).parameters()]
 
-    def pieces(self) -> dict[str, Piece]:
+    def pieces(self) -> dict[str, list[Piece]]:
         """What this rank holds of each tensor, under its name in the stock model."""
         tensors = self.hf.state_dict(keep_vars=True)
         return {name: piece_of(tensor, self.cuts.get(name)) for name, tensor in tensors.items()}
 
-    def is_first_holder(self, name: str) -> bool:
-        """Of all ranks that hold the same piece of `name`, exactly one says yes."""
-        layout, replica = self.layout, self.pg_collection.dp_cp.rank()
-        if layout.fsdp and isinstance(self.hf.get_parameter_or_buffer(name), nn.Parameter):
-            replica //= self.pg_collection.dp_cp.size() // layout.fsdp_replicas
-        is_copy = name == f"{self.embedding_path}.weight" and not self.pre_process
-        return replica == 0 and not is_copy and (name in self.cuts or layout.tp.rank == 0)
+    def is_original(self, name: str) -> bool:
+        """False where this stage, or this tensor-parallel rank, holds only a copy of `name`."""
+        tied_copy = name == f"{self.embedding_path}.weight" and not self.pre_process
+        return not tied_copy and (name in self.cuts or self.layout.tp.rank == 0)
+
+    def answers_for(self, name: str) -> bool:
+        """Of all ranks that hold the same piece of `name`, exactly one says yes. Replicas share that work."""
+        group = self.pg_collection.dp_cp
+        sharded = self.layout.fsdp and isinstance(self.hf.get_parameter_or_buffer(name), nn.Parameter)
+        replicas = self.layout.fsdp_replicas if sharded else group.size()
+        replica = group.rank() * replicas // group.size()
+        return self.is_original(name) and replica == zlib.crc32(name.encode()) % replicas
 
     # What Megatron asks of a model.
 

@@ -17,18 +17,10 @@ from torch import nn
 from megamm.errors import UserError
 from megamm.families.family import DecoderPlan
 from megamm.families.skeleton import DecoderSizes
+from megamm.parallel.pieces import Cut
 from megamm.parallel.regions import Region
 
 from megatron.core.tensor_parallel.mappings import all_gather_last_dim_from_tensor_parallel_region
-
-
-@dataclass(frozen=True)
-class Cut:
-    """This rank's parameter begins with `held` of the `size` entries that the whole one has along `dim`."""
-
-    dim: int
-    held: range
-    size: int
 
 
 @dataclass

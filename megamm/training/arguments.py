@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import functools
 import json
 import math
 import sys
@@ -10,9 +11,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 from unittest import mock
 
+from megamm.checkpoint.hf_export import EXPORT_DTYPES
 from megamm.errors import UserError
 from megamm.families.family import COMPONENTS
 from megamm.losses.normalization import NORMALIZATIONS
+from megamm.training.config_file import flags_in, with_config_file
 from megamm.training.megatron_flags import DEFAULTS, HONOURED, INSTEAD
 
 from megatron.training.arguments import parse_args
@@ -21,8 +24,8 @@ AddFlags = Callable[[argparse.ArgumentParser], Any]
 
 
 def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None) -> argparse.Namespace:
-    """`given` on the result holds the flags that were typed."""
-    given = [word.partition("=")[0] for word in argv if word.startswith("--")]
+    """On the result, `argv` is the command line with `--config` written out, and `given` holds its flags."""
+    words = list(argv)
 
     def extend(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         refused = _hide_unhonoured(parser)
@@ -33,12 +36,15 @@ def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None
         parser.description = "Trains a stock Hugging Face multimodal model with Megatron."
         parser.usage = "%(prog)s --hf-model M --train-data-path F --seq-length N --train-iters N --lr X [flags]"
         vars(parser)["error"] = _refuse
-        _check_names(given, set(parser._option_string_actions) - refused, refused)
+        check = functools.partial(_check_name, set(parser._option_string_actions) - refused, refused)
+        sys.argv[1:] = words[:] = with_config_file(words, parser._option_string_actions, check)
+        for flag in flags_in(words):
+            check(flag)
         return parser
 
-    with mock.patch.object(sys, "argv", [sys.argv[0], *argv]):
+    with mock.patch.object(sys, "argv", sys.argv[:1]):
         args = parse_args(extend)
-    args.given = frozenset(given)
+    args.argv, args.given = words, frozenset(flags_in(words))
     return args
 
 
@@ -47,8 +53,21 @@ def _add_megamm_flags(parser: argparse.ArgumentParser) -> None:
     parser._action_groups.insert(2, parser._action_groups.pop())  # first in --help
     add = group.add_argument
     add("--hf-model", metavar="NAME_OR_DIR", help="The model to start from: a Hub name or a folder.")
+    add("--config", metavar="FILE", help="YAML of flag names and values. The command line wins.")
+    add("--random-init", action="store_true", help="Take only the config and the processor from --hf-model.")
+    add("--allow-missing-tensors", action="store_true", help="Initialise tensors that the weights lack.")
+    add("--allow-unexpected-tensors", action="store_true", help="Carry along tensors that the model lacks.")
+    add("--broadcast-weights", action="store_true", help="Only rank 0 reads the weights, and sends them on.")
+    add("--keep-last-checkpoints", type=int, metavar="N", help="Delete all but the last N (and the best).")
+    add("--keep-best-checkpoint", action="store_true", help="Save and keep the one of lowest validation loss.")
+    add(
+        "--on-changed-data",
+        choices=["error", "continue", "restart"],
+        default="error",
+        help="When resuming with other data: stop, keep the position, or start the data over.",
+    )
     add("--export-hf", type=Path, metavar="DIR", help="At the end, write the model for from_pretrained.")
-    add("--export-dtype", choices=["float32", "bfloat16", "float16"], help="Default: that of the source.")
+    add("--export-dtype", choices=EXPORT_DTYPES, help="Default: that of the source.")
     add(
         "--media-root",
         type=Path,
@@ -104,14 +123,13 @@ def _hide_unhonoured(parser: argparse.ArgumentParser) -> set[str]:
     return refused
 
 
-def _check_names(given: Sequence[str], accepted: set[str], refused: set[str]) -> None:
-    for flag in given:
-        if flag in refused:
-            remedy = INSTEAD.get(flag, "Remove it; --help lists the flags that work.")
-            raise UserError(f"{flag} is a Megatron flag that megamm does not honour. {remedy}")
-        if flag not in accepted:
-            close = difflib.get_close_matches(flag, accepted, 1)
-            raise UserError(f"{flag} is not a flag. " + (f"Did you mean {close[0]}?" if close else "See --help."))
+def _check_name(accepted: set[str], refused: set[str], flag: str) -> None:
+    if flag in refused:
+        remedy = INSTEAD.get(flag, "Remove it; --help lists the flags that work.")
+        raise UserError(f"{flag} is a Megatron flag that megamm does not honour. {remedy}")
+    if flag not in accepted:
+        close = difflib.get_close_matches(flag, accepted, 1)
+        raise UserError(f"{flag} is not a flag. " + (f"Did you mean {close[0]}?" if close else "See --help."))
 
 
 def _refuse(message: str) -> NoReturn:

@@ -12,6 +12,7 @@ _POSITIVE = """
     eval_interval tensorboard_log_interval recompute_num_layers tensor_model_parallel_size context_parallel_size
     pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank
     num_distributed_optimizer_instances distributed_timeout_minutes ddp_bucket_size lr_decay_iters adam_eps
+    save_interval keep_last_checkpoints exit_interval ckpt_step
 """
 _NOT_NEGATIVE = """
     lr min_lr weight_decay clip_grad num_workers eval_iters lr_warmup_iters lr_warmup_fraction sgd_momentum
@@ -25,7 +26,7 @@ def check_flags(args: Namespace) -> None:
 
 
 def _problems(args: Namespace) -> Iterator[str]:
-    for name in ("hf_model", "seq_length", "lr"):
+    for name in ("seq_length", "lr"):
         if getattr(args, name) is None:
             yield f"{_flag(name)} is required."
     if (args.train_iters is None) == (args.train_epochs is None):
@@ -73,6 +74,12 @@ def _conditions(args: Namespace) -> list[tuple[str, object, str]]:
         ("--split", args.data_path, "needs --data-path"),
         ("--train-data-path --valid-data-path --test-data-path", not args.data_path,
          "cannot be combined with --data-path. Use one or the other"),
+        ("--save-interval --no-save-optim --no-save-rng --async-save --keep-last-checkpoints --keep-best-checkpoint",
+         args.save, "needs --save"),
+        ("--no-load-optim --no-load-rng --ckpt-step --on-changed-data", args.load, "needs --load"),
+        ("--finetune", args.load or args.pretrained_checkpoint, "needs --load"),
+        ("--ckpt-format", args.ckpt_format == "torch_dist", "supports only torch_dist"),
+        ("--random-init", not args.pretrained_checkpoint, "contradicts --pretrained-checkpoint. Remove one"),
         ("--export-dtype", args.export_hf, "needs --export-hf"),
         ("--tensorboard-log-interval", args.tensorboard_dir, "needs --tensorboard-dir"),
         ("--manual-gc-interval", args.manual_gc, "needs --manual-gc"),

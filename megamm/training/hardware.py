@@ -21,13 +21,13 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     for name, flops in _DATA_SHEET.items():
         if dtype == torch.bfloat16 and device_name(device).endswith(name):
             return flops
-    size, best = 256, 0.0
-    while size <= 8192:
-        seconds = min(_time_matmul(torch.ones(size, size, device=device, dtype=dtype)) for _ in range(2))
+    best = 0.0
+    for size in (256, 512, 1024, 2048, 4096, 8192):
+        matrix = torch.ones(size, size, device=device, dtype=dtype)
+        seconds = min(_time_matmul(matrix) for _ in range(3))
         best = max(best, 2 * size**3 / seconds)
-        if seconds > 0.005:
+        if size >= 512 and seconds > 0.003:
             break
-        size *= 2
     return best
 
 

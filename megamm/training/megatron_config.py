@@ -28,6 +28,11 @@ _FIXED = {
     "check_for_nan_in_loss_and_grad": False,
     "rerun_mode": "disabled",
     "enable_one_logger": False,
+    # Megatron's loop says when to save. The writing and the loading are megamm's.
+    "load": None,
+    "pretrained_checkpoint": None,
+    "ckpt_step": None,
+    "async_save": False,
     # megamm reads these itself, and Megatron would check them against layers that it does not build.
     "recompute_granularity": None,
     "recompute_method": None,
@@ -62,6 +67,7 @@ def configure_megatron(flags: Namespace, sizes: DecoderSizes, stages: list[int],
         max_position_embeddings=args.seq_length + multiple,
         seq_length=-(-args.seq_length // multiple) * multiple,  # only checked; packs are padded as needed
         clip_grad=args.clip_grad or math.inf,  # at 0 Megatron would not compute the norm that we report
+        save_interval=args.save and (args.save_interval or counted["train_iters"]),
         **counted,
     )
     if len(stages) > 1:

@@ -32,6 +32,11 @@ _GROUPS = {
         --decoder-last-pipeline-num-layers --pipeline-model-parallel-layout
         --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split
     """,
+    "checkpoints": """
+        --save --save-interval --load --pretrained-checkpoint --ckpt-step --finetune --no-load-optim --no-load-rng
+        --no-save-optim --no-save-rng --async-save --exit-signal-handler --exit-interval --exit-duration-in-mins
+        --ckpt-format --dist-ckpt-optim-fully-reshardable --override-opt-param-scheduler
+    """,
     "logging": "--log-interval --tensorboard-dir --tensorboard-log-interval",
 }
 HONOURED = {flag: group for group, flags in _GROUPS.items() for flag in flags.split()}
@@ -53,6 +58,8 @@ INSTEAD = {
     "--freeze-all-layers": "Use --freeze.",
     "--decoupled-lr": "Use --component-lr.",
     "--use-megatron-fsdp": "Use --use-torch-fsdp2.",
+    "--save-retain-interval": "Use --keep-last-checkpoints.",
+    "--yaml-cfg": "Use --config.",
     "--full-validation": "The whole validation set is the default.",
     "--tokenizer-type": _FROM_PROCESSOR,
     "--tokenizer-model": _FROM_PROCESSOR,

@@ -6,7 +6,6 @@ import time
 from argparse import Namespace
 from collections import deque
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from megamm.parallel.agreement import AgreedError
 from megamm.training import hardware
 from megamm.training.feed import Feed
 from megamm.training.job import Job
+from megamm.training.outputs import append_text
 
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_tensorboard_writer
@@ -31,6 +31,8 @@ class Metrics(Callback):
 
     def __init__(self, args: Namespace, job: Job, group: dist.ProcessGroup, feed: Feed, flops: FlopCounter) -> None:
         self._args, self._job, self._group, self._feed, self._flops = args, job, group, feed, flops
+        self.validates = "valid" in feed.loaders
+        self.latest: dict[str, Any] = {}  # the last line, on every rank
         self._recent_seconds: deque[float] = deque(maxlen=50)
         self._peak_flops = job.size * hardware.peak_flops(job.device, torch.bfloat16 if args.bf16 else torch.float32)
 
@@ -57,7 +59,7 @@ class Metrics(Callback):
             "peak_memory_bytes": int(memory),
         }
         if not math.isfinite(line["loss"] + line["grad_norm"]):
-            raise AgreedError(
+            raise UserError(  # not agreed: these weights must not be saved
                 f"step {line['iteration']} has loss {line['loss']} and gradient norm {line['grad_norm']}. "
                 "Lower --lr, or check the model's weights."
             )
@@ -89,6 +91,7 @@ class Metrics(Callback):
         return shared[0]
 
     def _write(self, line: dict[str, Any]) -> None:
+        self.latest = line
         if self._job.rank == 0 and self._args.metrics_file is not None:
             append_text("--metrics-file", self._args.metrics_file, json.dumps(line) + "\n")
 
@@ -105,12 +108,3 @@ class Metrics(Callback):
                 f"{line['tokens_per_s']:,.0f} tokens/s | MFU {line['mfu']:.0%} | "
                 f"{line['peak_memory_bytes'] / 2**30:.1f} GiB | ETA {timedelta(seconds=round(left))}"
             )
-
-
-def append_text(flag: str, path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a") as file:
-            file.write(text)
-    except OSError as error:
-        raise UserError(f"{flag} {path} cannot be written ({error.strerror}). Choose another path.") from None

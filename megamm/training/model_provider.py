@@ -5,14 +5,17 @@ from argparse import Namespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from megamm.checkpoint.hf_weights import HFWeights
+from megamm.checkpoint.optimizer_state import OptimizerState, Pieces
 from megamm.checkpoint.source import HFSource
+from megamm.checkpoint.weights import Weights
 from megamm.compat.skipped_gradients import reduce_after_backward
 from megamm.models.build import ModelOptions, build_stage
 from megamm.models.recompute import Recompute
 from megamm.models.stage import Stage
 from megamm.parallel.layout import Axis, Layout
+from megamm.parallel.transfer import fill, fill_from_rank_0
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.training.callbacks import Callback, CallbackContext
@@ -36,10 +39,16 @@ def current_layout(args: Namespace) -> Layout:
 
 class ModelProvider(Callback):
     def __init__(
-        self, args: Namespace, source: HFSource, weights: HFWeights, layers: list[int], device: torch.device
+        self,
+        args: Namespace,
+        source: HFSource,
+        weights: Weights,
+        layers: list[int],
+        device: torch.device,
+        group: dist.ProcessGroup,
     ) -> None:
         self.stages: list[Stage] = []
-        self._args, self._weights, self._layers = args, weights, layers
+        self._args, self._weights, self._layers, self._group = args, weights, layers, group
         self._options = ModelOptions(
             hf_config=source.config,
             family=source.family,
@@ -66,15 +75,22 @@ class ModelProvider(Callback):
         chunk = (vp_stage or 0) * self.layout.pp.size + self.layout.pp.rank
         layers = range(sum(self._layers[:chunk]), sum(self._layers[: chunk + 1]))
         stage = build_stage(self._options, config, pg_collection, self.layout, layers, pre_process, post_process)
-        self._weights.load_into(stage.pieces())
+        self._load(stage.pieces())
         self.stages.append(stage)
-        # Megatron seeds a stage's ranks alike. Here no two ranks apply dropout to the same values.
-        torch.manual_seed(self._args.seed + torch.distributed.get_rank())
         return stage
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         for model, stage in zip(context.model, self.stages, strict=True):
             reduce_after_backward(model, stage.tower_parameters)
+        self.optimizer = OptimizerState(context.optimizer, self.stages)
+        if self._args.bf16:  # Megatron made the masters from rounded weights.
+            self._load(self.optimizer.masters_to_load())
+
+    def _load(self, pieces: Pieces) -> None:
+        if self._args.broadcast_weights:
+            fill_from_rank_0(pieces, self._weights.read, self._group)
+        else:
+            fill(pieces, self._weights.read)
 
 
 def _recompute(args: Namespace) -> Recompute:

@@ -4,28 +4,30 @@ from argparse import Namespace
 from collections import Counter
 
 from megamm import __version__
-from megamm.checkpoint.source import HFSource
 from megamm.data.chat import ChatTemplate
 from megamm.training import hardware
 from megamm.training.feed import Feed
 from megamm.training.job import Job
+from megamm.training.start import Start
 
 
 def summary(
     args: Namespace,
     job: Job,
-    source: HFSource,
+    start: Start,
     template: ChatTemplate,
     feed: Feed,
     stages: list[int],
     log: str,
 ) -> str:
+    source = start.source
     counts: Counter[str] = Counter()
     for name, parameter in source.skeleton.named_parameters():
         counts[source.family.component_of(name)] += parameter.numel()
     parts = [f"{name} {count / 1e6:,.1f}M" + " (frozen)" * (name in args.freeze) for name, count in counts.items()]
     rows = {
         "model": f"{source.name} ({type(source.skeleton).__name__})",
+        "start": str(start),
         "parts": ", ".join(parts),
         "ranks": f"{job.size} x {hardware.device_name(job.device)}; {describe_layout(args, stages)}",
         "compute": f"{'bf16' if args.bf16 else 'fp32'}, torch SDPA per sample, {args.optimizer}",

@@ -5,13 +5,12 @@ import importlib
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import pretrain_vlm
 from megamm.compat.grad_norm import _l2_norm
 from tests.support.launch import launch, words
 from tests.support.parity import BASE
-
-from megatron.core.utils import local_multi_tensor_l2_norm
 
 
 def train_without(module, patch, flags, folder):
@@ -27,11 +26,12 @@ def train_without(module, patch, flags, folder):
         ("megamm.compat.cpu_device", "run_megatron_on_cpu", ""),
         ("megamm.compat.startup", "skip_native_kernels", ""),
         ("megamm.compat.fsdp", "use_presharded_fsdp", "--use-torch-fsdp2"),
+        ("megamm.compat.saving", "save_with", "--save {folder}/saved"),
         ("megamm.training.model_provider", "reduce_after_backward", "--overlap-grad-reduce"),
     ],
 )
 def test_training_fails_without(tmp_path, tiny, data, module, patch, flags):
-    argv = words("--hf-model", tiny("llava"), "--train-data-path", data, BASE, flags)
+    argv = words("--hf-model", tiny("llava"), "--train-data-path", data, BASE, flags.format(folder=tmp_path))
     run = launch(functools.partial(train_without, module, patch, argv), tmp_path)
     assert run.codes == [1]
     assert "megatron/" in run.outputs[0]
@@ -42,10 +42,17 @@ def test_importing_megamm_patches_nothing():
     assert torch.zeros(1).type() == "torch.FloatTensor"
 
 
-def test_the_norm_of_a_large_gradient_is_accurate_where_megatrons_fallback_is_not(monkeypatch):
-    gradient = torch.randn(30_000_000, generator=torch.Generator().manual_seed(0))
-    exact = float(gradient.double().norm())
-    assert float(_l2_norm(0, None, [[gradient]])[0]) == pytest.approx(exact, rel=1e-6)
-    create = torch.tensor
-    monkeypatch.setattr(torch, "tensor", lambda data, device=None, **options: create(data, **options))
-    assert float(local_multi_tensor_l2_norm(0, None, [[gradient]], False)[0]) != pytest.approx(exact, rel=1e-4)
+class HostReads(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += function is torch.ops.aten._local_scalar_dense.default
+        return function(*args, **(kwargs or {}))
+
+
+def test_the_gradient_norm_is_accurate_and_never_waits_for_the_device():
+    gradients = [torch.randn(size, generator=torch.Generator().manual_seed(0)) for size in (30_000_001, 7, 4096)]
+    with HostReads() as reads:
+        norm, _ = _l2_norm(0, None, [gradients])
+    assert reads.count == 0
+    assert float(norm) == pytest.approx(float(torch.cat(gradients).double().norm()), rel=1e-6)

@@ -23,7 +23,8 @@ def test_losses_and_gradients_equal_those_of_full_logits(tokens):
     with LargestTensor() as largest:
         losses = linear_cross_entropy(hidden, weight, targets)
         gradients = torch.autograd.grad(losses, (hidden, weight), upstream)
-    wanted = torch.nn.functional.cross_entropy(hidden @ weight.T, targets, reduction="none")
-    torch.testing.assert_close(losses, wanted)
-    torch.testing.assert_close(gradients, torch.autograd.grad(wanted, (hidden, weight), upstream))
+    wanted = torch.nn.functional.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="none")
+    torch.testing.assert_close(losses, wanted.float())
+    for ours, exact in zip(gradients, torch.autograd.grad(wanted, (hidden, weight), upstream.double()), strict=True):
+        assert (ours - exact).norm() <= 1e-6 * exact.norm()
     assert largest.elements <= 2**21 < 1500 * 7001

@@ -95,11 +95,15 @@ def train(
     dtype=torch.float32,
     keep_gradients=None,
 ):
-    """Returns the steps and the trained model. Samples come in order, and start over at the end."""
+    """Returns the steps and the trained model. Samples come in order, and start over at the end.
+
+    In bf16 the optimizer updates fp32 copies of the weights, as mixed-precision training does.
+    """
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).train()
     for name, parameter in model.named_parameters():
         parameter.requires_grad = component(name) not in frozen
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    working = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    trained = {name: parameter.detach().float().clone() for name, parameter in working.items()}
     groups = [
         {
             "params": [parameter],
@@ -114,12 +118,14 @@ def train(
     steps, stream = [], itertools.cycle(samples)
     for count in samples_per_step:
         batch, loss = list(itertools.islice(stream, count)), 0.0
-        for parameter in trained.values():
+        for parameter in working.values():
             parameter.grad = torch.zeros_like(parameter)  # as in Megatron, an unused parameter still takes a step
         for term in weighted_losses(model, batch, normalization):
             loss += term.item()
             if term.requires_grad:
                 term.backward()
+        for name, parameter in trained.items():
+            parameter.grad = working[name].grad.float()
         norm = sum(float(parameter.grad.double().square().sum()) for parameter in trained.values()) ** 0.5
         if clip and norm > clip:
             for parameter in trained.values():
@@ -131,4 +137,6 @@ def train(
         steps.append(Step(loss, norm, gradients, tokens, supervised))
         update.step()
         scheduler.step()
+        for name, parameter in trained.items():
+            working[name].data.copy_(parameter)
     return steps, model

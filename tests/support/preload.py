@@ -1,5 +1,6 @@
 """What the fork server imports, so that no rank has to."""
 
+import atexit
 import gc
 import importlib
 
@@ -22,3 +23,4 @@ for family, parts in {
 
 get_checkpoint_conversion_mapping("legacy")  # compiles a thousand patterns on its first call
 gc.freeze()  # or each rank's first collection would copy every page that it shares with the server
+atexit.register(gc.unfreeze)

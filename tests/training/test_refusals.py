@@ -120,7 +120,7 @@ def drop_a_tensor(folder):
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), ["pickled weights are never read"]),
         (lambda f: (f / "model.safetensors").write_bytes(b"cut off"), ["model.safetensors cannot be read"]),
         (lambda f: (f / "chat_template.jinja").unlink(), ["--chat-template"]),
-        (drop_a_tensor, ["lm_head.weight"]),
+        (drop_a_tensor, ["lm_head.weight", "--allow-missing-tensors"]),
     ],
 )
 def test_an_unusable_model_is_named(tmp_path, tiny, data, damage, phrases):

@@ -27,6 +27,7 @@ from megamm.training.arguments import parse_flags
 from megamm.training.flag_rules import check_flags
 from megamm.training.layout_rules import layout_string, plan_stages
 from megamm.training.optimizer_groups import check_components
+from megamm.training.start import find_start
 from megamm.training.summary import describe_layout
 
 _STEPS = 3
@@ -37,7 +38,7 @@ def run(argv: Sequence[str]) -> None:
     torch.set_num_threads(1)  # The ranks are forked, and OpenMP's threads do not survive that.
     transformers.logging.disable_progress_bar()
     args = _parse(argv)
-    source = open_source(args.hf_model, args.trust_remote_code)
+    source = open_source(args.hf_model, args.trust_remote_code) if args.hf_model else find_start(args).source
     stages = plan_stages(args, DecoderSizes.of(source.config))
     check_components(args, source)
     processor = load_processor(

@@ -7,7 +7,8 @@ from typing import Any
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-from megamm.parallel.pieces import gather_tensors, piece_of
+from megamm.parallel.pieces import piece_of
+from megamm.parallel.transfer import gather_tensors
 
 from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback, CallbackContext
@@ -31,7 +32,7 @@ class GradientRecorder(Callback):
             _complete_gradients(model)
             stage = unwrap_model(model)
             for name, parameter in stage.hf.named_parameters():
-                if parameter.requires_grad and stage.is_first_holder(name):
+                if parameter.requires_grad and stage.answers_for(name):
                     pieces[name] = piece_of(parameter.main_grad, stage.cuts.get(name))
         everyone: list[list[str]] = [[]] * self._group.size()
         dist.all_gather_object(everyone, list(pieces), group=self._group)

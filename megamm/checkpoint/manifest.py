@@ -1,0 +1,56 @@
+"""megamm.json: what a checkpoint says about itself. docs/checkpoints.md lists the fields."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+from megamm import __version__
+from megamm.checkpoint.durable import write_atomically
+from megamm.errors import UserError
+
+FORMAT_VERSION = 1
+_FILE = "megamm.json"
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / _FILE).exists()
+
+
+def write_manifest(folder: Path, fields: dict[str, Any]) -> None:
+    fields = {"format_version": FORMAT_VERSION, "megamm_version": __version__, **fields}
+    write_atomically(folder / _FILE, json.dumps({**fields, "checksum": _checksum(fields)}, indent=1))
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads((folder / _FILE).read_bytes())
+        version, checksum = fields["format_version"], fields.pop("checksum", None)
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{folder} has checkpoint format {version}; this release reads up to {FORMAT_VERSION}. Upgrade megamm."
+            )
+    except FileNotFoundError:
+        raise damaged(folder, f"it has no {_FILE}, so it is incomplete or megamm did not write it") from None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise damaged(folder, f"{_FILE} cannot be read ({error!r})") from None
+    if checksum != _checksum(fields):
+        raise damaged(folder, f"{_FILE} has been changed")
+    return fields
+
+
+def file_checksum(path: Path) -> list[int]:
+    """The size and the CRC-32."""
+    size = crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            size, crc = size + len(block), zlib.crc32(block, crc)
+    return [size, crc]
+
+
+def damaged(folder: Path, reason: str) -> UserError:
+    return UserError(f"checkpoint {folder} is damaged: {reason}. Restore it, or load an earlier one with --ckpt-step.")
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())

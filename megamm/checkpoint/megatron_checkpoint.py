@@ -1,0 +1,164 @@
+"""One Megatron checkpoint: writing it so that it appears whole or not at all, and reading it back."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
+
+from megamm.checkpoint.durable import flush_to_disk
+from megamm.checkpoint.manifest import damaged, file_checksum, is_checkpoint, read_manifest, write_manifest
+from megamm.checkpoint.series import Series
+from megamm.checkpoint.store import Entry
+from megamm.compat import torch_dist
+from megamm.errors import UserError
+from megamm.parallel.agreement import errors_shared
+from megamm.parallel.pieces import Piece
+
+_DESCRIPTION = "hf"
+
+
+class Checkpoint:
+    """A `TensorStore`. Call `verify` before reading."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.description = folder, folder / _DESCRIPTION
+        self.manifest = read_manifest(folder)
+        self.iteration: int = self.manifest["iteration"]
+        tensors = self.manifest["tensors"]
+        self.entries = [Entry(t["key"], t["file"], tuple(t["shape"]), t["dtype"]) for t in tensors]
+        if any(Path(entry.file).name != entry.file for entry in self.entries):
+            raise damaged(folder, "it names a weight file in another folder")
+        self._check([name for name in self.manifest["files"] if name.startswith(f"{_DESCRIPTION}/")])
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Checks this rank's share of the files against their checksums."""
+        self._check(sorted(self.manifest["files"])[rank::ranks])
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._reader.tensors
+
+    def read(self, key: str, box: tuple[slice, ...] = ()) -> torch.Tensor:
+        try:
+            return self._reader.read(self.manifest["tied"].get(key, key), box)
+        except (CheckpointException, KeyError) as error:
+            raise damaged(self.folder, f"{key} cannot be read ({_cause(error)})") from None
+
+    @functools.cached_property
+    def _reader(self) -> torch_dist.Reader:
+        try:
+            return torch_dist.Reader(self.folder)
+        except Exception as error:  # A broken pickle can raise nearly anything.
+            raise damaged(self.folder, f"its .metadata cannot be read ({error})") from None
+
+    def _check(self, names: Sequence[str]) -> None:
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise damaged(self.folder, f"{name} is missing")
+            if file_checksum(self.folder / name) != self.manifest["files"][name]:
+                raise damaged(self.folder, f"{name} does not match its checksum")
+
+
+def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint | None:
+    """`path` is a `--save` folder or one checkpoint in it."""
+    if is_checkpoint(path) or (path / ".metadata").exists():
+        found = Checkpoint(path)
+        if step not in (None, found.iteration):
+            raise UserError(f"--ckpt-step {step}: {path} is the checkpoint of step {found.iteration}. Remove the flag.")
+        return found
+    series = Series(path)
+    if step is not None and step not in series.iterations():
+        raise UserError(f"--ckpt-step {step}: {path} has no such checkpoint. It has: {series.iterations()}.")
+    iteration = series.latest() if step is None else step
+    return None if iteration is None else Checkpoint(series.folder(iteration))
+
+
+def prepare_checkpoint(
+    series: Series,
+    iteration: int,
+    pieces: Mapping[str, Sequence[Piece]],
+    describe: Callable[[Path], None],
+    entries: Sequence[Entry],
+    fields: dict[str, Any],
+    group: dist.ProcessGroup,
+    fetch: Callable[[str], torch.Tensor] | None = None,
+) -> Callable[[], None]:
+    """A collective. The function that it returns writes and publishes; it talks only on `group`.
+
+    `pieces` are those that this rank alone answers for, by key. `fields` go into the manifest.
+    """
+    staging = series.staging(iteration)
+
+    def attempt(action: Callable[[], object]) -> None:
+        try:
+            with errors_shared(group), _naming_the_cause():
+                action()
+        except UserError as error:
+            if group.rank() == 0:
+                series.clear_leftovers()
+            raise UserError(f"saving {series.folder(iteration)} failed: {error}") from None
+
+    def open_folder() -> None:
+        if group.rank() == 0:
+            series.clear_leftovers()
+            (staging / _DESCRIPTION).mkdir(parents=True)
+            describe(staging / _DESCRIPTION)
+
+    attempt(open_folder)
+    shards = [
+        torch_dist.sharded(key, piece.data, tuple(part.start for part in piece.box), piece.whole_shape)
+        for key, held in pieces.items()
+        for piece in held
+    ]
+    with _naming_the_cause():
+        write = torch_dist.prepare_write({"tensors": shards, "iteration": iteration}, staging, group, fetch)
+    checksums: dict[str, list[int]] = {}
+
+    def sum_own_files() -> None:
+        own = set(staging.glob(f"__{group.rank()}_*.distcp"))
+        if group.rank() == 0:
+            own |= {path for path in staging.rglob("*") if path.is_file() and path.suffix != ".distcp"}
+        for path in own:
+            flush_to_disk(path)
+            checksums[str(path.relative_to(staging))] = file_checksum(path)
+
+    def publish(everyone: list[dict[str, list[int]]]) -> None:
+        files = dict(sorted(item for part in everyone for item in part.items()))
+        if unseen := [name for name in files if not (staging / name).exists()]:
+            raise UserError(f"rank 0 cannot see {staging / unseen[0]}. Put --save on storage that all nodes share.")
+        tensors = [dataclasses.asdict(entry) for entry in entries]
+        write_manifest(staging, {"iteration": iteration, **fields, "tensors": tensors, "files": files})
+        series.publish(iteration)
+
+    def finish() -> None:
+        attempt(write)
+        attempt(sum_own_files)
+        everyone: list[dict[str, list[int]]] = [{}] * group.size()
+        dist.all_gather_object(everyone, checksums, group=group)
+        attempt(lambda: group.rank() == 0 and publish(everyone))
+
+    return finish
+
+
+@contextlib.contextmanager
+def _naming_the_cause() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, CheckpointException) as error:
+        raise UserError(
+            f"{_cause(error)}. Earlier checkpoints are intact. Check that the folder has space and that all nodes "
+            "share it, then run the same command again."
+        ) from None
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    while not isinstance(error, OSError) and error.__context__ is not None:  # torch wraps a failed write
+        error = error.__context__
+    return str(error).splitlines()[0]

@@ -1,0 +1,101 @@
+"""The optimizer's master weights and moments as boxes of the model's whole tensors.
+
+In that form plain, distributed and FSDP optimizers read each other's checkpoints in any layout, and no rank
+gathers anything. Megatron's own optimizer state dicts do neither, and without Transformer Engine or Apex they
+come back with one step counter shared by all parameters.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megamm.models.stage import Stage
+from megamm.parallel.pieces import Piece, flat_pieces, piece_of
+
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
+Pieces = dict[str, list[Piece]]
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """What this rank's optimizer holds of one parameter."""
+
+    name: str
+    master: torch.Tensor
+    state: dict[str, torch.Tensor]
+    pieces: Callable[[torch.Tensor], list[Piece]]  # of any tensor that is laid out like `master`
+    is_copy: bool  # the model computes with a rounded copy of `master`
+    answers: bool  # no other rank saves the same values
+
+
+class OptimizerState:
+    def __init__(self, optimizer: Any, stages: Sequence[Stage]) -> None:
+        self._stages = stages
+        parts = getattr(optimizer, "chained_optimizers", [optimizer])
+        self._parts = [part for part in parts if not part.is_stub_optimizer]
+        self._slots = [slot for part in self._parts for stage in stages for slot in _slots(part, stage)]
+
+    def weights_to_save(self) -> Pieces:
+        """Trained tensors come from their fp32 masters."""
+        pieces = {slot.name: slot.pieces(slot.master) for slot in self._slots if slot.answers}
+        for stage in self._stages:
+            trained = {name for name, parameter in stage.hf.named_parameters() if parameter.requires_grad}
+            for name, held in stage.pieces().items():
+                if name not in trained and stage.answers_for(name):
+                    pieces[name] = held
+        return pieces
+
+    def masters_to_load(self) -> Pieces:
+        return _merged((slot.name, slot.pieces(slot.master)) for slot in self._slots if slot.is_copy)
+
+    def moments_to_save(self, moment: str) -> Pieces:
+        slots = (slot for slot in self._slots if slot.answers)
+        return {s.name: s.pieces(s.state[moment] if moment in s.state else torch.zeros_like(s.master)) for s in slots}
+
+    def moments_to_load(self, moment: str) -> Pieces:
+        for slot in self._slots:
+            slot.state[moment] = torch.zeros_like(slot.master)
+        return _merged((slot.name, slot.pieces(slot.state[moment])) for slot in self._slots)
+
+    def set_adam_steps(self, steps: int) -> None:
+        if all(isinstance(part.optimizer, torch.optim.Adam | torch.optim.AdamW) for part in self._parts):
+            for slot in self._slots:
+                slot.state["step"] = torch.tensor(float(steps), device=slot.master.device)
+        else:  # Transformer Engine and Apex count per group
+            for group in (group for part in self._parts for group in part.optimizer.param_groups):
+                group["step"] = steps
+
+
+def _slots(optimizer: Any, stage: Stage) -> Iterator[_Slot]:
+    for name, parameter in stage.hf.named_parameters():
+        if parameter.requires_grad and (slot := _slot(optimizer, stage, name, parameter)) is not None:
+            yield slot
+
+
+def _slot(optimizer: Any, stage: Stage, name: str, parameter: torch.nn.Parameter) -> _Slot | None:
+    inner, cut = optimizer.optimizer, stage.cuts.get(name)
+    is_copy = parameter.dtype != torch.float32
+    if not isinstance(optimizer, DistributedOptimizer):
+        master = getattr(parameter, "main_param", parameter)
+        return _Slot(name, master, inner.state[master], lambda x: piece_of(x, cut), is_copy, stage.answers_for(name))
+    if parameter not in optimizer.model_param_group_index_map:
+        return None
+    group, place = optimizer.model_param_group_index_map[parameter]
+    master = inner.param_groups[group]["params"][place]
+    start, shape = optimizer._get_model_param_range_map(parameter)["param"].start, tuple(parameter.shape)
+
+    def pieces(flat: torch.Tensor) -> list[Piece]:
+        return flat_pieces(flat, start, shape, cut)
+
+    return _Slot(name, master, inner.state[master], pieces, is_copy, stage.is_original(name))
+
+
+def _merged(items: Iterator[tuple[str, list[Piece]]]) -> Pieces:
+    merged: Pieces = {}
+    for name, pieces in items:
+        merged.setdefault(name, []).extend(pieces)
+    return merged

@@ -1,0 +1,38 @@
+"""Fresh weights by the model's own rules. Each tensor depends only on the seed and its name, not on the layout."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from megamm.errors import UserError
+from megamm.families.skeleton import build_skeleton
+
+
+class RandomInit:
+    def __init__(self, config: Any, seed: int) -> None:
+        self._model, self._seed = build_skeleton(config), seed
+
+    @torch.no_grad()
+    def __call__(self, name: str) -> torch.Tensor:
+        """Makes this one parameter real and runs the rules that could touch it. On the others they do nothing."""
+        *path, leaf = name.split(".")
+        modules = [self._model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+        original = getattr(modules[-1], leaf)
+        if not original.is_meta:  # a buffer, which the constructor has filled
+            return original
+        value = nn.Parameter(torch.full(original.shape, torch.nan))
+        modules[-1]._parameters[leaf] = value
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+            if hasattr(modules[-1], "reset_parameters"):
+                modules[-1].reset_parameters()
+            for depth in reversed(range(len(modules))):  # children first, as transformers does
+                owner = next(m for m in reversed(modules[: depth + 1]) if isinstance(m, PreTrainedModel))
+                owner._init_weights(modules[depth])
+        modules[-1]._parameters[leaf] = original
+        if value.isnan().any():
+            raise UserError(f"the model class has no rule to initialise {name}. Start from saved weights.")
+        return value.data

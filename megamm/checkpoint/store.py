@@ -1,0 +1,39 @@
+"""What a Hugging Face folder and a Megatron checkpoint have in common: tensors under the published keys."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor as an export lays it out."""
+
+    key: str
+    file: str
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it
+
+
+class TensorStore(Protocol):
+    folder: Path
+    entries: list[Entry]  # file by file
+
+    def read(self, key: str, box: tuple[slice, ...] = ()) -> torch.Tensor:
+        """The whole tensor, or only `box` of it."""

@@ -1,0 +1,47 @@
+"""Turns a Hugging Face model into a Megatron checkpoint that any layout loads, one tensor at a time."""
+
+import argparse
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from megamm.checkpoint.durable import check_writable
+from megamm.checkpoint.megatron_checkpoint import prepare_checkpoint
+from megamm.checkpoint.safetensors_folder import SafetensorsFolder
+from megamm.checkpoint.series import Series
+from megamm.checkpoint.source import copy_description, fetch_weights, open_source
+from megamm.checkpoint.store import DTYPES
+from megamm.checkpoint.weights import Weights
+from megamm.errors import UserError
+from megamm.parallel.pieces import piece_of
+
+
+def run(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="megamm import", description=__doc__)
+    parser.add_argument("--hf-model", required=True, metavar="NAME_OR_DIR", help="A Hub name or a folder.")
+    parser.add_argument("--output", type=Path, required=True, help="The folder to write, for --load.")
+    parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the model.")
+    parser.add_argument("--allow-missing-tensors", action="store_true", help="Leave them for training to initialise.")
+    parser.add_argument("--allow-unexpected-tensors", action="store_true", help="Carry them along.")
+    args = parser.parse_args(argv)
+
+    source, series = open_source(args.hf_model, args.trust_remote_code), Series(args.output)
+    if any(series.iterations()) or (args.output / "config.json").exists():
+        raise UserError(f"--output {args.output} holds a model or a run's checkpoints. Choose another folder.")
+    store = SafetensorsFolder(fetch_weights(args.hf_model))
+    Weights(store, source.skeleton, source.dtype, seed=0).check(
+        args.allow_missing_tensors, args.allow_unexpected_tensors
+    )
+    check_writable("--output", args.output)
+
+    # Megatron's writer wants a process group, even of one.
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    shapes = {e.key: piece_of(torch.empty(e.shape, dtype=DTYPES[e.dtype], device="meta")) for e in store.entries}
+    describe = functools.partial(copy_description, source.folder)
+    fields = {"flags": list(argv), "origin": store.fingerprint(), "tied": {}}
+    prepare_checkpoint(series, 0, shapes, describe, store.entries, fields, dist.new_group(), store.read)()
+    dist.destroy_process_group()
+    print(f"imported {args.hf_model} to {args.output}")

@@ -1,0 +1,85 @@
+"""Joins a pretrained tower and a pretrained language model into a stock LLaVA with a fresh projector."""
+
+from typing import Any
+
+import torch
+import transformers as tf
+
+from megamm.errors import UserError
+from megamm.families.skeleton import build_skeleton
+
+IMAGE_TOKEN = "<image>"
+# Tower type -> the tokens that it puts in front of the patches.
+CLASS_TOKENS = {"clip_vision_model": 1, "dinov2": 1, "siglip_vision_model": 0}
+
+# A language model's template expects text, so this turns each message's parts into text before it runs.
+_JOIN_PARTS = (
+    "{%- set joined = namespace(messages=[], text='') -%}"
+    "{%- for message in messages -%}"
+    "{%- set joined.text = message.content if message.content is string else '' -%}"
+    "{%- for part in ([] if message.content is string else message.content or []) -%}"
+    "{%- set joined.text = joined.text + ('" + IMAGE_TOKEN + "\\n' if part.type == 'image' else part.text) -%}"
+    "{%- endfor -%}"
+    "{%- set joined.messages = joined.messages + [dict(message, content=joined.text)] -%}"
+    "{%- endfor -%}"
+    "{%- set messages = joined.messages -%}"
+)
+_PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
+
+def tower_config(config: Any) -> Any:
+    """Of a tower on its own, or of the image half of a model such as CLIP."""
+    vision = getattr(config, "vision_config", config)
+    if vision.model_type not in CLASS_TOKENS:
+        raise UserError(
+            f"a tower of type {vision.model_type!r} is not supported. Use one of: {', '.join(CLASS_TOKENS)}."
+        )
+    return vision
+
+
+def join_processors(images: Any, tokenizer: Any, vision: Any) -> Any:
+    tokenizer.add_tokens([tf.AddedToken(IMAGE_TOKEN, normalized=False, special=True)], special_tokens=True)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    extra = CLASS_TOKENS[vision.model_type]
+    return tf.LlavaProcessor(
+        images,
+        tokenizer,
+        patch_size=vision.patch_size,
+        vision_feature_select_strategy="default" if extra else "full",
+        num_additional_image_tokens=extra,
+        chat_template=_JOIN_PARTS + (tokenizer.chat_template or _PLAIN_TEMPLATE),
+    )
+
+
+def join_models(tower: Any, language: Any, processor: Any) -> Any:
+    """Draws the projector from torch's global generator."""
+    _grow_vocabulary(language, len(processor.tokenizer))
+    config = tf.LlavaConfig(
+        vision_config=tower.config,
+        text_config=language.config,
+        image_token_index=processor.tokenizer.convert_tokens_to_ids(IMAGE_TOKEN),
+        vision_feature_select_strategy=processor.vision_feature_select_strategy,
+        tie_word_embeddings=language.config.tie_word_embeddings,
+    )
+    model = build_skeleton(config)
+    model.model.vision_tower, model.model.language_model, model.lm_head = tower, language.model, language.lm_head
+    projector = model.model.multi_modal_projector.to_empty(device="cpu")
+    projector.apply(model._init_weights).to(language.dtype)
+    model.generation_config = language.generation_config
+    for part in (model.config, model.config.text_config, model.config.vision_config):
+        part.dtype = language.dtype
+    return model
+
+
+@torch.no_grad()
+def _grow_vocabulary(language: Any, size: int) -> None:
+    """New rows are the mean of the old, so they are never the likeliest token."""
+    known = language.get_input_embeddings().num_embeddings
+    if size > known:
+        language.resize_token_embeddings(size, mean_resizing=False)
+        for module in (language.get_input_embeddings(), language.get_output_embeddings()):
+            module.weight[known:] = module.weight[:known].float().mean(0)

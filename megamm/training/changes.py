@@ -1,0 +1,91 @@
+"""Says what differs between a run and the checkpoint that it would continue."""
+
+import dataclasses
+import hashlib
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from megamm.checkpoint.megatron_checkpoint import Checkpoint
+from megamm.checkpoint.safetensors_folder import SafetensorsFolder
+from megamm.checkpoint.source import HFSource
+from megamm.data.dataset import Dataset
+from megamm.data.loader import Loader
+from megamm.errors import UserError
+
+_WRITER_FIELDS = ("transformers_version", "_name_or_path")
+_PROCESSOR_FLAGS = ("processor_kwargs", "max_pixels")
+
+
+def check_same_model(args: Namespace, source: HFSource, resumed: Checkpoint) -> None:
+    configs = (json.loads((folder / "config.json").read_bytes()) for folder in (resumed.description, source.folder))
+    changes = differences(*configs)
+    if not changes and (origin := resumed.manifest["origin"]) and _fingerprint(source.folder) not in (None, origin):
+        changes = ["its weights are not those that the run began with"]
+    if changes:
+        raise UserError(
+            f"--hf-model {args.hf_model} is not the model of {resumed.folder}: {_joined(changes)}. Leave --hf-model "
+            "out to resume the checkpoint's model, or start a new run in another --save folder."
+        )
+
+
+def inherit_processor_flags(args: Namespace, resumed: Checkpoint) -> None:
+    """The checkpoint's own processor has these built in, so leaving them out changes nothing."""
+    for name in _PROCESSOR_FLAGS:
+        if args.hf_model is None and getattr(args, name) is None:
+            setattr(args, name, resumed.manifest["data"].get(name))
+
+
+def describe_data(args: Namespace, dataset: Dataset, loader: Loader, processor: Any) -> dict[str, Any]:
+    """Everything that decides which samples a step gets."""
+    description = {
+        "sources": dataset.describe(),
+        **dataclasses.asdict(loader._options),
+        **{name: getattr(args, name) for name in ("global_batch_size", *_PROCESSOR_FLAGS)},
+        "chat_template": hashlib.sha256(str(processor.chat_template).encode()).hexdigest(),
+    }
+    return json.loads(json.dumps(description))
+
+
+def keeps_position(args: Namespace, data: dict[str, Any], resumed: Checkpoint) -> bool:
+    """Whether the run goes on from the checkpoint's place in the data."""
+    saved = resumed.manifest["data"]
+    # A setting that a later release adds is at its default in an earlier checkpoint.
+    changes = differences(
+        *({key: part[key] for key in saved.keys() & data.keys()} for part in map(_by_name, (saved, data)))
+    )
+    if changes and args.on_changed_data == "error":
+        raise UserError(
+            f"the data is not that of {resumed.folder}: {_joined(changes)}. Undo that, or pass --on-changed-data "
+            "continue to keep the position (right for a repaired row), or restart to read the data from its start."
+        )
+    return not changes or args.on_changed_data == "continue"
+
+
+def differences(before: Any, after: Any, path: str = "") -> list[str]:
+    if isinstance(before, dict) and isinstance(after, dict):
+        keys = sorted((before.keys() | after.keys()) - set(_WRITER_FIELDS))
+        return [line for key in keys for line in differences(before.get(key), after.get(key), f"{path} {key}".strip())]
+    if before == after:
+        return []
+    if path.endswith(("digest", "chat_template")):
+        return [f"{path.replace('digest', 'content')} changed"]
+    if isinstance(before or after, dict) and not (before and after):
+        return [f"{path} {'is gone' if before else 'is new'}"]
+    return [f"{path} was {before} and is {after}"]
+
+
+def _by_name(data: dict[str, Any]) -> dict[str, Any]:
+    return {**data, "sources": {f"{n}, {source['name']},": source for n, source in enumerate(data["sources"], 1)}}
+
+
+def _fingerprint(folder: Path) -> str | None:
+    try:
+        return SafetensorsFolder(folder).fingerprint()
+    except UserError:  # A resumed run does not need them, so they may be absent.
+        return None
+
+
+def _joined(changes: list[str]) -> str:
+    return "; ".join(changes[:6]) + (f"; and {len(changes) - 6} more" if len(changes) > 6 else "")

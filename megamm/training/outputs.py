@@ -1,0 +1,43 @@
+"""The files that a run writes, tried before it starts so that no run is lost to a bad path."""
+
+import os
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+from typing import TextIO
+
+from megamm.checkpoint.durable import check_writable
+from megamm.checkpoint.hf_export import check_destination
+from megamm.errors import UserError
+from megamm.training.job import Job
+from megamm.training.start import Start
+
+
+def open_outputs(args: Namespace, job: Job, start: Start) -> TextIO:
+    """Returns the file for Megatron's own output."""
+    if job.rank > 0:
+        return Path(os.devnull).open("w")
+    folders = {"--save": args.save, "--tensorboard-dir": args.tensorboard_dir}
+    for flag, folder in folders.items():
+        if folder is not None:
+            check_writable(flag, Path(folder))
+    if args.export_hf is not None:
+        check_destination("--export-hf", args.export_hf, start.folders)
+    if args.metrics_file is not None:
+        append_text("--metrics-file", args.metrics_file, "")
+    path = args.megatron_log or next((Path(f) / "megatron.log" for f in folders.values() if f is not None), None)
+    if path is None:
+        descriptor, name = tempfile.mkstemp(prefix="megatron-", suffix=".log")
+        os.close(descriptor)
+        path = Path(name)
+    append_text("--megatron-log", path, "")
+    return path.open("a")
+
+
+def append_text(flag: str, path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a") as file:
+            file.write(text)
+    except OSError as error:
+        raise UserError(f"{flag} {path} cannot be written ({error.strerror}). Choose another path.") from None

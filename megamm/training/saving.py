@@ -1,0 +1,116 @@
+"""Writes checkpoints, in the background under `--async-save`, and keeps the last and the best."""
+
+import contextlib
+import dataclasses
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from megamm.checkpoint.megatron_checkpoint import prepare_checkpoint
+from megamm.checkpoint.series import Series
+from megamm.errors import UserError
+from megamm.parallel.agreement import AgreedError
+from megamm.training.metrics import Metrics
+from megamm.training.run_state import RunState
+
+from megatron.training.callbacks import Callback, CallbackContext
+
+
+class Saver(Callback):
+    """Must follow the metrics among the callbacks."""
+
+    def __init__(
+        self, args: Namespace, state: RunState, metrics: Metrics, describe: Callable[[Path], None], **fields: Any
+    ) -> None:
+        """`fields` go into every manifest."""
+        if args.keep_best_checkpoint and not metrics.validates:
+            raise UserError("--keep-best-checkpoint needs validation data. Give --valid-data-path, or --split.")
+        self._args, self._state, self._metrics, self._describe, self._fields = args, state, metrics, describe, fields
+        self._series, self._job = Series(Path(args.save or "")), state.job
+        self._group = dist.new_group(backend="gloo")  # its own, as it may be used beside a training step
+        self._writer = ThreadPoolExecutor(1)
+        self._pending: list[Future] = []
+        self._best = self._series.best() if args.keep_best_checkpoint else None
+        self.steps_done = state.resumed.iteration if state.resumed else 0
+        here = state.resumed and state.resumed.folder.resolve() == self._series.folder(self.steps_done).resolve()
+        self._saved = self.steps_done if here else 0
+        if self._best and self._best[0] > self.steps_done:  # of steps that this run will take anew
+            self._best = None
+
+    def save(self, iteration: int, *args: Any, **kwargs: Any) -> None:
+        """Takes the arguments of Megatron's `save_checkpoint`."""
+        self.wait()
+        if iteration == self._saved:
+            return
+        self._saved, state = iteration, self._state
+        pieces = state.pieces()
+        if self._args.async_save:  # Training goes on to change the tensors.
+            pieces = {
+                k: [dataclasses.replace(p, data=p.data.to("cpu", copy=True)) for p in v] for k, v in pieces.items()
+            }
+        fields = {**self._fields, **state.fields()}
+        write = prepare_checkpoint(
+            self._series, iteration, pieces, self._describe, state.weights.entries, fields, self._group
+        )
+        self._in_turn(write)
+        self._then_on_rank_0(lambda: self._job.say(f"saved {self._series.folder(iteration)}"))
+
+    @contextlib.contextmanager
+    def saving_if_stopped(self) -> Iterator[None]:
+        """Around `pretrain()`. Finishes a write in the background, and saves first if bad data ends the run."""
+        try:
+            yield
+        except SystemExit as stop:  # how Megatron leaves after --exit-interval or a signal, having saved
+            if stop.code:
+                raise
+        except AgreedError as error:
+            if not (self._args.save and self.steps_done):
+                raise
+            self.save(self.steps_done)
+            self.wait()
+            raise UserError(f"{error}\nThe run is saved up to step {self.steps_done}.") from None
+        self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, []
+        for future in pending:
+            future.result()
+
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        self.steps_done += 1
+        if all(future.done() for future in self._pending):
+            self.wait()  # raises if a write in the background failed
+
+    def on_eval_end(self, context: CallbackContext) -> None:
+        iteration, loss = context.train_state.iteration, self._metrics.latest["valid_loss"]
+        if self._args.keep_best_checkpoint and (self._best is None or loss < self._best[1]):
+            self._best = (iteration, loss)
+            self.save(iteration)
+            self._then_on_rank_0(lambda: self._series.mark_best(iteration, loss))
+
+    def _then_on_rank_0(self, action: Callable[[], None]) -> None:
+        """Runs `action` once the write before it has succeeded, and prunes."""
+        earlier, latest, keep = list(self._pending), self._saved, self._args.keep_last_checkpoints
+
+        def run() -> None:
+            for future in earlier:
+                future.result()
+            try:
+                action()
+                if keep is not None:
+                    self._series.prune(latest, keep)
+            except OSError as error:
+                raise UserError(f"--save {self._series.root} cannot be updated ({error}). Check it.") from None
+
+        if self._job.rank == 0:
+            self._in_turn(run)
+
+    def _in_turn(self, action: Callable[[], None]) -> None:
+        if self._args.async_save:
+            self._pending.append(self._writer.submit(action))
+        else:
+            action()

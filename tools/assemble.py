@@ -1,0 +1,7 @@
+"""The same as `megamm assemble`."""
+
+import sys
+
+from megamm.commands.main import main
+
+main(["assemble", *sys.argv[1:]])
