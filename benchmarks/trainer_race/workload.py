@@ -8,7 +8,9 @@ from PIL import Image
 
 SAMPLES_A_STEP = 8
 LR, EPSILON = 1e-5, 1e-5
-PROCESSOR = {"do_image_splitting": False, "size": {"longest_edge": 512}}
+# One tile of 256 pixels an image, so that the whole benchmark takes minutes on two cores.
+_TILE = {"longest_edge": 256}
+PROCESSOR = {"do_image_splitting": False, "size": _TILE, "max_image_size": _TILE, "image_seq_len": 16}
 _WORDS = ["the", "a", "red", "bird", "sits", "on", "old", "wall", "near", "two", "green", "doors", "and", "sings"]
 
 
@@ -22,11 +24,11 @@ def write_workload(folder: Path, samples: int) -> Path:
 
     with (folder / "train.jsonl").open("w") as file:
         for index in range(samples):
-            question = [text(40)]
+            question = [text(24)]
             if index % SAMPLES_A_STEP % 3 == 0:
                 path = folder / f"{index}.jpg"
                 Image.frombytes("RGB", (16, 12), chance.randbytes(576)).resize((640, 480)).save(path)
                 question.insert(0, {"type": "image", "image": str(path)})
-            messages = [{"role": "user", "content": question}, {"role": "assistant", "content": [text(40)]}]
+            messages = [{"role": "user", "content": question}, {"role": "assistant", "content": [text(24)]}]
             file.write(json.dumps({"messages": messages}) + "\n")
     return folder / "train.jsonl"

@@ -15,12 +15,12 @@ from PIL import Image
 EXAMPLES = Path(__file__).resolve().parents[1]
 OUT = Path("out/quickstart")
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-# One tile of 128 x 128 pixels, which is 4 tokens, in place of 17 tiles of 512 x 512.
+# One tile of 256 x 256 pixels, which is 16 tokens, in place of 17 tiles of 512 x 512.
 SMALL_IMAGES = {
     "do_image_splitting": False,
-    "size": {"longest_edge": 128},
-    "max_image_size": {"longest_edge": 128},
-    "image_seq_len": 4,
+    "size": {"longest_edge": 256},
+    "max_image_size": {"longest_edge": 256},
+    "image_seq_len": 16,
 }
 DIGIT = re.compile(r"\b(\d|zero|one|two|three|four|five|six|seven|eight|nine)\b")
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
@@ -30,8 +30,8 @@ def train() -> None:
     command = [
         *(sys.executable, str(EXAMPLES.parent / "pretrain_vlm.py"), "--hf-model", MODEL),
         *("--train-data-path", f"{OUT}/data/train.jsonl", "--processor-kwargs", json.dumps(SMALL_IMAGES)),
-        *shlex.split("--seq-length 384 --global-batch-size 1 --train-iters 36 --freeze vision"),
-        *shlex.split("--lr 1e-4 --component-lr projector=3e-4 --lr-warmup-iters 3"),
+        *shlex.split("--seq-length 260 --train-iters 18 --freeze vision projector"),
+        *shlex.split("--lr 5e-5 --min-lr 1e-5"),
         *("--export-hf", f"{OUT}/model"),
     ]
     print(f"$ {shlex.join(command)}", flush=True)
@@ -51,7 +51,7 @@ def answers(name: str, processor: Any, rows: list[dict]) -> list[str]:
     inputs = processor.apply_chat_template(
         prompts, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     ).to(device)
-    generated = model.generate(**inputs, max_new_tokens=12, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+    generated = model.generate(**inputs, max_new_tokens=10, do_sample=False)[:, inputs["input_ids"].shape[1] :]
     return [text.strip() for text in processor.batch_decode(generated, skip_special_tokens=True)]
 
 

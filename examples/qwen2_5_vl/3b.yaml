@@ -1,0 +1,21 @@
+# For 1 node(s) of 8 GPU(s) with 80 GB each.
+model:
+  hf-model: Qwen/Qwen2.5-VL-3B-Instruct
+  max-pixels: 1003520  # 1,280 tokens an image
+  freeze: [vision]
+training:
+  bf16: true
+  seq-length: 8192
+  global-batch-size: 16
+  train-epochs: 1
+  lr: 1e-5
+  lr-decay-style: cosine
+  lr-warmup-fraction: 0.03
+layout:
+  use-distributed-optimizer: true
+  overlap-grad-reduce: true
+  overlap-param-gather: true
+checkpoints:
+  save-interval: 500
+  keep-last-checkpoints: 2
+  exit-signal-handler: true

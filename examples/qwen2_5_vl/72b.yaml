@@ -1,0 +1,24 @@
+# For 4 node(s) of 8 GPU(s) with 80 GB each.
+model:
+  hf-model: Qwen/Qwen2.5-VL-72B-Instruct
+  max-pixels: 1003520  # 1,280 tokens an image
+  freeze: [vision]
+training:
+  bf16: true
+  seq-length: 8192
+  global-batch-size: 32
+  train-epochs: 1
+  lr: 5e-6
+  lr-decay-style: cosine
+  lr-warmup-fraction: 0.03
+  recompute-granularity: full
+layout:
+  tensor-model-parallel-size: 8
+  sequence-parallel: true
+  pipeline-model-parallel-size: 4
+  decoder-first-pipeline-num-layers: 17
+  use-distributed-optimizer: true
+checkpoints:
+  save-interval: 500
+  keep-last-checkpoints: 2
+  exit-signal-handler: true
