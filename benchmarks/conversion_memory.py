@@ -23,7 +23,7 @@ def write_model(folder: Path, layers: int) -> None:
         if 2 * sum(shapes[other].numel() for other in shards[-1]) > 10**9:
             shards.append([])
         shards[-1].append(key)
-    files = {}
+    files: dict[str, str] = {}
     for number, keys in enumerate(shards):
         name = f"model-{number}.safetensors"
         save_file({key: torch.full(shapes[key], len(key), dtype=torch.bfloat16) for key in keys}, folder / name)

@@ -128,6 +128,8 @@ def prepare_checkpoint(
             checksums[str(path.relative_to(staging))] = file_checksum(path)
 
     def publish(everyone: list[dict[str, list[int]]]) -> None:
+        if group.rank() > 0:
+            return
         files = dict(sorted(item for part in everyone for item in part.items()))
         if unseen := [name for name in files if not (staging / name).exists()]:
             raise UserError(f"rank 0 cannot see {staging / unseen[0]}. Put --save on storage that all nodes share.")
@@ -140,7 +142,7 @@ def prepare_checkpoint(
         attempt(sum_own_files)
         everyone: list[dict[str, list[int]]] = [{}] * group.size()
         dist.all_gather_object(everyone, checksums, group=group)
-        attempt(lambda: group.rank() == 0 and publish(everyone))
+        attempt(lambda: publish(everyone))
 
     return finish
 

@@ -16,6 +16,7 @@ from megamm.checkpoint.source import copy_description, fetch_weights, open_sourc
 from megamm.checkpoint.store import DTYPES
 from megamm.checkpoint.weights import Weights
 from megamm.errors import UserError
+from megamm.parallel.agreement import host_group
 from megamm.parallel.pieces import piece_of
 
 
@@ -42,6 +43,6 @@ def run(argv: Sequence[str]) -> None:
     shapes = {e.key: piece_of(torch.empty(e.shape, dtype=DTYPES[e.dtype], device="meta")) for e in store.entries}
     describe = functools.partial(copy_description, source.folder)
     fields = {"flags": list(argv), "origin": store.fingerprint(), "tied": {}}
-    prepare_checkpoint(series, 0, shapes, describe, store.entries, fields, dist.new_group(), store.read)()
+    prepare_checkpoint(series, 0, shapes, describe, store.entries, fields, host_group(), store.read)()
     dist.destroy_process_group()
     print(f"imported {args.hf_model} to {args.output}")

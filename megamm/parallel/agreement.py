@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,13 @@ from megamm.errors import UserError
 
 class AgreedError(UserError):
     """Every rank raises this together, so collectives such as a last checkpoint are still safe."""
+
+
+def host_group(timeout: timedelta | None = None) -> dist.ProcessGroup:
+    """A new gloo group of all ranks, for messages that should not wait for the device."""
+    group = dist.new_group(backend="gloo", timeout=timeout)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
 
 
 @contextlib.contextmanager

@@ -50,11 +50,9 @@ def describe_data(args: Namespace, dataset: Dataset, loader: Loader, processor: 
 
 def keeps_position(args: Namespace, data: dict[str, Any], resumed: Checkpoint) -> bool:
     """Whether the run goes on from the checkpoint's place in the data."""
-    saved = resumed.manifest["data"]
-    # A setting that a later release adds is at its default in an earlier checkpoint.
-    changes = differences(
-        *({key: part[key] for key in saved.keys() & data.keys()} for part in map(_by_name, (saved, data)))
-    )
+    saved, now = _by_name(resumed.manifest["data"]), _by_name(data)
+    common = saved.keys() & now.keys()  # A setting that a later release adds was at its default before.
+    changes = differences({key: saved[key] for key in common}, {key: now[key] for key in common})
     if changes and args.on_changed_data == "error":
         raise UserError(
             f"the data is not that of {resumed.folder}: {_joined(changes)}. Undo that, or pass --on-changed-data "

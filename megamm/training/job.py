@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from megamm.errors import UserError
+from megamm.parallel.agreement import host_group
 
 _POLL_SECONDS = 1.0
 
@@ -47,7 +48,7 @@ class Job:
             threading.Thread(target=self._watch, daemon=True).start()
 
     def start_process_groups(self, backend: str | None, timeout: timedelta) -> dist.ProcessGroup:
-        """Returns a gloo group of all ranks, for small messages that should not wait for the device."""
+        """Returns a gloo group of all ranks."""
         device = self.device
         fitting = "nccl" if device.type == "cuda" else "gloo"
         if backend not in (None, fitting):
@@ -58,7 +59,7 @@ class Job:
             torch.cuda.set_device(device)
         store = dist.PrefixStore(f"{self._key}/groups", self._store)
         dist.init_process_group(fitting, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
-        return dist.new_group(backend="gloo", timeout=timeout)
+        return host_group(timeout)
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:

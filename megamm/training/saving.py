@@ -8,12 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from megamm.checkpoint.megatron_checkpoint import prepare_checkpoint
 from megamm.checkpoint.series import Series
 from megamm.errors import UserError
-from megamm.parallel.agreement import AgreedError
+from megamm.parallel.agreement import AgreedError, host_group
 from megamm.training.metrics import Metrics
 from megamm.training.run_state import RunState
 
@@ -31,7 +29,7 @@ class Saver(Callback):
             raise UserError("--keep-best-checkpoint needs validation data. Give --valid-data-path, or --split.")
         self._args, self._state, self._metrics, self._describe, self._fields = args, state, metrics, describe, fields
         self._series, self._job = Series(Path(args.save or "")), state.job
-        self._group = dist.new_group(backend="gloo")  # its own, as it may be used beside a training step
+        self._group = host_group()  # its own, as it may be used beside a training step
         self._writer = ThreadPoolExecutor(1)
         self._pending: list[Future] = []
         self._best = self._series.best() if args.keep_best_checkpoint else None

@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from safetensors.torch import save_file
 
+from megamm.parallel.agreement import host_group
 from megamm.parallel.pieces import piece_of
 from megamm.parallel.transfer import gather_tensors
 
@@ -21,7 +22,7 @@ class GradientRecorder(Callback):
         self._folder, self._steps = folder, steps
 
     def on_train_start(self, context: CallbackContext) -> None:
-        self._group = dist.new_group(backend="gloo")
+        self._group = host_group()
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         step = context.train_state.iteration + 1
