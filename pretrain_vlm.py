@@ -9,6 +9,7 @@ import torch
 
 from megamm.data.batch import Batch
 from megamm.training.datasets import datasets_from_flags
+from megamm.training.feed import reported_by_source
 from megamm.training.run import start_run
 
 from megatron.core.enums import ModelType
@@ -37,7 +38,7 @@ def loss_func(batch: Batch, token_losses: torch.Tensor) -> LossAndReport:
 
 def forward_step(loss_func: LossFunc, data_iterator: Iterator[Batch], model: torch.nn.Module) -> tuple[Any, Any]:
     batch = next(data_iterator)
-    return model(batch), partial(loss_func, batch)
+    return model(batch), partial(reported_by_source, loss_func, batch)
 
 
 def main(

@@ -1,6 +1,8 @@
 import functools
 import os
+import tempfile
 
+import huggingface_hub.constants
 import pytest
 import transformers
 
@@ -8,6 +10,10 @@ from tests.support import conversations, tiny_models
 
 # The ranks of a test share one machine and talk over gloo.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Indexes stay out of the user's cache. Models stay where they are.
+_CACHE = tempfile.TemporaryDirectory(prefix="megamm-cache-")
+os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
+os.environ["XDG_CACHE_HOME"] = _CACHE.name
 transformers.logging.disable_progress_bar()
 pytest.register_assert_rewrite("tests.support.parity", "tests.support.launch")
 

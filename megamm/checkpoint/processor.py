@@ -1,5 +1,6 @@
 """Loads the model's processor with the user's settings built in, so that saving it keeps them."""
 
+import contextlib
 import difflib
 import inspect
 import os
@@ -7,11 +8,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
 from transformers import AutoProcessor
+from transformers.video_utils import VideoMetadata
 
 from megamm.checkpoint.source import HFSource
 from megamm.errors import UserError
+
+_NOT_VIDEO_SETTINGS = {"return_tensors", "device", "do_sample_frames", "video_metadata", "return_metadata"}
 
 
 def load_processor(
@@ -28,8 +33,11 @@ def load_processor(
         raise UserError(
             f"{source.name}: its processor cannot be loaded ({error}). Save the processor beside the model."
         ) from None
+    settings = dict(settings or {})
+    if "video" in source.family.modalities:
+        _set_up_video(processor, source, settings.pop("videos_kwargs", {}), max_pixels)
     if settings:
-        images = _apply_settings(processor, dict(settings))
+        images = _apply_settings(processor, settings)
     if max_pixels is not None:
         try:
             images = _rebuilt(images, source.family.limit_pixels(images, max_pixels))
@@ -63,15 +71,37 @@ def _apply_settings(processor: Any, settings: dict[str, Any]) -> Any:
         setattr(processor, name, settings.pop(name))
     try:
         images = _rebuilt(images, settings)
-        images(Image.new("RGB", (56, 56)), **{name: images.to_dict().get(name) for name in settings})
+        images(Image.new("RGB", (56, 56)), **{name: settings[name] for name in settings if "_pixels" not in name})
     except Exception as error:  # Which one depends on the setting, and the setting is the user's.
         raise UserError(f"--processor-kwargs: the processor rejects {settings} ({error}). Fix it.") from None
     return images
 
 
+def _set_up_video(processor: Any, source: HFSource, settings: Any, max_pixels: int | None) -> None:
+    videos = processor.video_processor
+    known = set(videos.valid_kwargs.__annotations__) - _NOT_VIDEO_SETTINGS
+    if not isinstance(settings, dict) or settings.keys() - known:
+        raise UserError(f"--processor-kwargs: videos_kwargs is {settings}. It takes: {', '.join(sorted(known))}.")
+    if settings:
+        sampling = {"do_sample_frames": True} if settings.keys() & {"fps", "num_frames"} else {}
+        try:
+            videos = _rebuilt(videos, {**settings, **sampling})
+            minute = {"total_num_frames": 1800, "fps": 30.0, "duration": 60.0}
+            if sampling and not len(videos.sample_frames(VideoMetadata(**minute))):
+                raise ValueError("no frame is taken")
+            videos(torch.zeros(2, 3, 56, 56, dtype=torch.uint8), do_sample_frames=False)
+        except Exception as error:  # Which one depends on the setting, and the setting is the user's.
+            raise UserError(f"--processor-kwargs: the processor rejects {settings} ({error}). Fix it.") from None
+    if max_pixels is not None:
+        with contextlib.suppress(UserError):  # Images meet the same floor, and report it.
+            videos = _rebuilt(videos, source.family.limit_pixels(videos, max_pixels))
+    processor.video_processor = videos
+
+
 def _rebuilt(images: Any, settings: Mapping[str, Any]) -> Any:
     """Through the constructor, which alone understands every spelling of a size."""
     current = {name: value for name, value in images.to_dict().items() if not name.endswith("_pixels")}
+    current.pop("video_sampling", None)  # an older spelling, which would override the rate and the size
     return type(images)(**{**current, **settings})
 
 

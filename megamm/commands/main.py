@@ -15,6 +15,7 @@ _COMMANDS = {
     "import": ("import_hf", "turn a Hugging Face model into a Megatron checkpoint for any layout"),
     "assemble": ("assemble", "join a vision tower and a language model with a fresh projector"),
     "check": ("check.command", "run a layout on CPU processes and compare it with plain Hugging Face"),
+    "inspect": ("inspect.command", "write an HTML page of what the model will see and be trained on"),
 }
 
 

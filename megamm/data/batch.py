@@ -46,6 +46,7 @@ class Batch:
     weights: torch.Tensor  # [N] fp32, by --loss-normalization
     num_tokens: torch.Tensor  # N, as the integer scalar that Megatron adds up
     work: Work
+    source: str = ""  # in a validation or test set of several sources, the one that the step is from
 
     def to(self, device: torch.device) -> "Batch":
         return self if device.type == "cpu" else _moved(self, device)

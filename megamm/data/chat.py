@@ -1,19 +1,30 @@
-"""Renders a conversation with the model's chat template and finds what the model must generate.
+"""Renders a sample with the model's chat template and finds what the model must generate.
 
 Replies are located by rendering variants of the conversation and comparing, never by searching for role
 names, which a user's text may contain too.
 """
 
+import functools
 import os
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
-from megamm.data.sample import Turn
+from megamm.data.sample import Media, Sample, Turn
 from megamm.errors import BadSample, UserError
 
 _MARK = "\ue000"  # a private-use character: a reply that no template treats specially
+_THINKING = re.compile(r"</?think>")
+
+Range = tuple[int, int]
+
+
+class Rendered(NamedTuple):
+    text: str
+    supervised: list[Range]  # of characters
+    notice: str = ""  # what the template left out
 
 
 class ChatTemplate:
@@ -29,37 +40,76 @@ class ChatTemplate:
         added = [token for token in processor.tokenizer.get_added_vocab() if tail.startswith(token)]
         # The token that ends a turn. LLaVA-1.5's template has none.
         self.end_token = max(added, key=len, default="")
+        bos = processor.tokenizer.bos_token
+        self._opening = bos if bos and probe.startswith(bos) else ""
+        self._media_text = functools.cache(self._find_media_text)
 
-    def render(self, turns: Sequence[Turn]) -> tuple[str, list[tuple[int, int]]]:
-        """The text, and the character range of each reply: from the generation prompt through the end token."""
-        text = self._render(turns)
-        replies = [index for index, turn in enumerate(turns) if turn.role == "assistant" and index > 0]
-        return text, [self._reply_range(text, turns, index) for index in replies]
+    def render(self, sample: Sample) -> Rendered:
+        """A reply runs from the generation prompt through the end token."""
+        turns = sample.turns
+        if turns[0].role == "document":
+            return self._render_document(turns[0])
+        text = self._render(turns, sample.tools)
+        replies = [index for index, turn in enumerate(turns) if turn.role == "assistant" and turn.trained and index]
+        return Rendered(text, [self._reply_range(text, sample, index) for index in replies], self._notice(text, sample))
 
-    def _reply_range(self, text: str, turns: Sequence[Turn], index: int) -> tuple[int, int]:
-        marked = self._render([*turns[:index], Turn("assistant", (_MARK,)), *turns[index + 1 :]])
-        content_start = len(os.path.commonprefix([text, marked]))
-        after = os.path.commonprefix([text[content_start:][::-1], marked[content_start:][::-1]])
-        stop = len(text) - len(after)
+    def _render_document(self, turn: Turn) -> Rendered:
+        """No roles and no frame: only media is written the way the template writes it."""
+        text, ranges = self._opening, []
+        for part in (*turn.parts, self._processor.tokenizer.eos_token or ""):
+            if isinstance(part, str):
+                ranges.append((len(text), len(text) + len(part)))
+            text += part if isinstance(part, str) else self._media_text(part.kind)
+        has_text = any(part.strip() for part in turn.parts if isinstance(part, str))
+        return Rendered(text, ranges if has_text and turn.trained else [])
+
+    def _find_media_text(self, kind: str) -> str:
+        plain, shown = (self._render([Turn("user", (*media, _MARK))]) for media in ((), (Media(kind, b""),)))
+        return shown[slice(*_difference(shown, plain))]
+
+    def _reply_range(self, text: str, sample: Sample, index: int) -> Range:
+        turns = sample.turns
+        marked = self._render([*turns[:index], Turn("assistant", (_MARK,)), *turns[index + 1 :]], sample.tools)
+        content_start, stop = _difference(text, marked)
         if self.end_token and text[stop:].lstrip().startswith(self.end_token):
             stop = text.index(self.end_token, stop) + len(self.end_token)
 
-        prompt = self._render(turns[:index], add_generation_prompt=True)
+        prompt = self._render(turns[:index], sample.tools, add_generation_prompt=True)
         # A template that rewrites earlier turns makes the prompt no prefix of the whole.
-        return len(prompt) if text.startswith(prompt) else content_start, stop
+        start = len(prompt) if text.startswith(prompt) else content_start
+        if any(call["function"]["name"] not in text[start:stop] for call in turns[index].tool_calls):
+            raise BadSample("has a tool call, and the chat template cannot write one. Pass one with --chat-template.")
+        return start, stop
 
-    def _render(self, turns: Sequence[Turn], add_generation_prompt: bool = False) -> str:
-        messages = [
-            {
-                "role": turn.role,
-                "content": [
-                    {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
-                    for part in turn.parts
-                ],
-            }
-            for turn in turns
-        ]
+    def _notice(self, text: str, sample: Sample) -> str:
+        for turn in sample.turns:
+            for part in (*turn.parts, dict(turn.extras).get("reasoning_content", "")):
+                if isinstance(part, str) and any(piece.strip() not in text for piece in _THINKING.split(part)):
+                    thought = part not in turn.parts or "</think>" in part
+                    what = "the reasoning (<think>) of a reply" if thought else f"text of a {turn.role} message"
+                    return f"the chat template drops {what}, so the model never sees it"
+        if sample.tools and text == self._render(sample.turns):
+            return "the chat template drops the `tools`, so the model never sees them"
+        return ""
+
+    def _render(self, turns: Sequence[Turn], tools: Sequence[Any] = (), add_generation_prompt: bool = False) -> str:
         try:
-            return self._processor.apply_chat_template(messages, add_generation_prompt=add_generation_prompt)
-        except (jinja2.TemplateError, TypeError) as error:
+            return self._processor.apply_chat_template(
+                [_message(turn) for turn in turns],
+                tools=list(tools) or None,
+                add_generation_prompt=add_generation_prompt,
+            )
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise BadSample(f"is rejected by the chat template ({error}).") from None
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in turn.parts]
+    calls = {"tool_calls": list(turn.tool_calls)} if turn.tool_calls else {}
+    return {"role": turn.role, "content": content, **calls, **dict(turn.extras)}
+
+
+def _difference(text: str, other: str) -> Range:
+    """The part of `text` between what both start with and what both end with."""
+    start = len(os.path.commonprefix([text, other]))
+    return start, len(text) - len(os.path.commonprefix([text[start:][::-1], other[start:][::-1]]))

@@ -1,8 +1,8 @@
 """The two jobs of a data worker: measuring rows, and building this rank's `Batch` from rows."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,8 @@ import torch
 from megamm.data.batch import Batch, MediaBatch, Work
 from megamm.data.dataset import Dataset
 from megamm.data.encode import EncodedSample, Encoder
+from megamm.data.findings import Finding, Kind, Measure
+from megamm.data.sample import KINDS
 from megamm.errors import BadSample
 from megamm.losses.normalization import token_weight
 from megamm.parallel.layout import Layout
@@ -21,19 +23,75 @@ _FILLER = EncodedSample(torch.zeros(1, dtype=torch.long), torch.zeros(1, dtype=t
 
 
 @dataclass(frozen=True)
+class Order:
+    """What one micro-batch is to hold."""
+
+    dataset: str
+    rows: tuple[tuple[int, int], ...]  # (row, its measured length)
+    kinds: tuple[str, ...] = ()  # of the media anywhere in its step
+    source: str = ""
+
+
+@dataclass(frozen=True)
 class Collator:
     datasets: Mapping[str, Dataset]
     encoder: Encoder
     seq_length: int
     normalization: str
     dtype: torch.dtype
+    truncate: bool = False
+    cost: Callable[[Work], float] = operator.attrgetter("tokens")  # what ranks are balanced by
 
-    def measure(self, name: str, rows: Sequence[int]) -> list[int]:
-        return [len(self._encode(self.datasets[name], row)) for row in rows]
+    def measure(self, name: str, rows: Sequence[int]) -> tuple[list[Measure], list[Finding]]:
+        measures, findings = [], []
+        for row in rows:
+            sample, found = self.encode(name, row)
+            findings += found
+            if sample is None:
+                measures.append(Measure())
+            else:
+                kinds = sum({1 << KINDS.index(item.media.kind) for item in sample.media})
+                measures.append(Measure(len(sample), self.cost(self._work(sample)), kinds))
+        return measures, findings
 
-    def collate(self, name: str, rows: Sequence[int], layout: Layout) -> Batch:
-        dataset = self.datasets[name]
-        real = [self._encode(dataset, row) for row in rows]
+    def encode(self, name: str, row: int) -> tuple[EncodedSample | None, list[Finding]]:
+        """The sample as it is trained, or None if it cannot be."""
+        try:
+            sample = self.encoder.encode(self.datasets[name][row])
+        except BadSample as error:
+            return None, [self.finding(name, row, "bad", error)]
+        findings = [self.finding(name, row, "notice", sample.notice)] if sample.notice else []
+        if len(sample) <= self.seq_length:
+            return sample, findings
+        media_tokens = sum(len(item.tokens) for item in sample.media)
+        excess = f"has {len(sample)} tokens ({media_tokens} for media), more than --seq-length {self.seq_length}"
+        if self.truncate and (cut := sample.cut(self.seq_length)):
+            return cut, [*findings, self.finding(name, row, "truncated", f"{excess}, and is cut to {len(cut)}.")]
+        excess += ", and no supervised one among those that fit" * self.truncate
+        remedy = "Raise --seq-length, lower --max-pixels, or shorten the row."
+        return None, [self.finding(name, row, "long", f"{excess}. {remedy}")]
+
+    def finding(self, name: str, row: int, kind: Kind, cause: object) -> Finding:
+        return Finding(row, kind, self.datasets[name].where(row), str(cause))
+
+    def collate(self, order: Order, layout: Layout) -> Batch | list[Finding]:
+        """Either the batch, or every row that this rank found it cannot be built with."""
+        real, failures = [], []
+        for row, length in order.rows:
+            sample, found = self.encode(order.dataset, row)
+            if sample is None:
+                failures.append(found[-1]._replace(kind="changed"))
+            elif len(sample) != length:
+                cause = f"has {len(sample)} tokens, and had {length} when it was measured. Start the run again."
+                failures.append(self.finding(order.dataset, row, "changed", cause))
+            else:
+                real.append(sample)
+        if failures:
+            return failures
+        batch = self._batch(order, real, layout, failures)
+        return failures or batch
+
+    def _batch(self, order: Order, real: list[EncodedSample], layout: Layout, failures: list[Finding]) -> Batch:
         samples = real or [_FILLER]
         multiple = layout.tp.size if layout.sequence_parallel else 1
         split = split_tokens([len(sample) for sample in samples], *layout.cp, multiple)
@@ -49,7 +107,7 @@ class Collator:
         targets = local([sample.input_ids.roll(-1) for sample in samples])
         weights = local([torch.full((len(sample),), self._weight(sample)) for sample in samples])
         kinds = self.encoder.family.modalities if layout.pp.rank == 0 else ()
-        media = (self._media_batch(kind, dataset, rows, real, split, layout) for kind in kinds)
+        media = (self._media_batch(kind, order, real, split, layout, failures) for kind in kinds)
         return Batch(
             input_ids=local([sample.input_ids for sample in samples]),
             position_ids=local([self.encoder.positions(sample) for sample in samples]).unsqueeze(-2),
@@ -60,44 +118,38 @@ class Collator:
             weights=weights[predicting],
             num_tokens=torch.tensor(len(predicting), dtype=torch.int),
             work=Work(*map(sum, zip(Work(), *map(self._work, real), strict=True))),
+            source=order.source,
         )
-
-    def _encode(self, dataset: Dataset, row: int) -> EncodedSample:
-        with _naming(dataset, row):
-            sample = self.encoder.encode(dataset[row])
-            if len(sample) > self.seq_length:
-                media_tokens = sum(len(item.tokens) for item in sample.media)
-                raise BadSample(
-                    f"has {len(sample)} tokens ({media_tokens} for media), more than --seq-length "
-                    f"{self.seq_length}. Raise --seq-length, lower --max-pixels, or shorten the row."
-                )
-            return sample
 
     def _media_batch(
         self,
         kind: str,
-        dataset: Dataset,
-        rows: Sequence[int],
+        order: Order,
         samples: Sequence[EncodedSample],
         split: TokenSplit,
         layout: Layout,
+        failures: list[Finding],
     ) -> MediaBatch | None:
         starts = itertools.accumulate(split.lengths, initial=0)
         items = [
             (row, item, item.tokens + start)
-            for row, sample, start in zip(rows, samples, starts, strict=False)
+            for (row, _), sample, start in zip(order.rows, samples, starts, strict=False)
             for item in sample.media
             if item.media.kind == kind
         ]
-        if not items and not layout.fsdp:
+        # FSDP gathers a tower's weights as it runs, so every rank runs it. The first one always, for its gradients.
+        in_step = layout.fsdp and (kind in order.kinds or kind == next(iter(self.encoder.family.modalities)))
+        if not items and not in_step:
             return None
         tokens = [places for _, _, places in items]
         mine, route = spread_media([item.plan.patches for _, item, _ in items], tokens, split, layout)
         decoded = []
         for row, item, _ in (items[index] for index in mine):
-            with _naming(dataset, row):
+            try:
                 decoded.append(self.encoder.tower_inputs(item.media))
-        if not decoded and layout.fsdp:  # FSDP gathers the tower's weights as it runs, so every rank runs it.
+            except BadSample as error:
+                failures.append(self.finding(order.dataset, row, "bad", error))
+        if not decoded and in_step:
             decoded.append(self.encoder.tower_inputs(self.encoder.blank(kind)))
 
         dim = self.encoder.family.modalities[kind].concat_dim
@@ -121,11 +173,3 @@ class Collator:
             patches=sum(item.plan.patches for item in sample.media),
             patches_attended=sum(item.plan.attended for item in sample.media),
         )
-
-
-@contextlib.contextmanager
-def _naming(dataset: Dataset, row: int) -> Iterator[None]:
-    try:
-        yield
-    except BadSample as error:
-        raise BadSample(f"{dataset.where(row)}: {error}") from None

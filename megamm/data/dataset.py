@@ -1,82 +1,107 @@
-"""Finds data files and numbers their rows."""
+"""Numbers the rows of several sources, and divides them into splits."""
 
 import bisect
-import glob
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from megamm.data.formats import parse_row
-from megamm.data.json_rows import open_json
+from megamm.data.cache import name_for
+from megamm.data.containers import Rows
+from megamm.data.formats.locate import Locator
+from megamm.data.formats.rows import parse_row
 from megamm.data.sample import Sample
-from megamm.errors import UserError
 
-_SUFFIXES = (".json", ".jsonl")
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-class Rows(Protocol):
-    name: str
-    digest: str  # changes with the content; empty where that cannot be known
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int) -> Any: ...
-    def where(self, index: int) -> str: ...
-
-
 @dataclass(frozen=True)
-class Source:
+class File:
     rows: Rows
-    media_root: Path
+    locator: Locator
+    phase: float = 0  # where its rows start in the sequence that assigns splits
     selected: np.ndarray | None = None  # the rows that this split takes; None for all
 
     def __len__(self) -> int:
         return len(self.rows if self.selected is None else self.selected)
 
 
+@dataclass(frozen=True)
+class Source:
+    """What one path on the command line names."""
+
+    name: str
+    files: tuple[File, ...]
+    weight: float | None = None
+    share: tuple[float, float] = (0, 1)  # the part of [0, 1) that this split takes
+
+    def __len__(self) -> int:
+        return sum(map(len, self.files))
+
+
 class Dataset:
     """The samples of several sources, one after the other."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
-        self.sources = list(sources)
-        self._starts = [0, *itertools.accumulate(map(len, sources))]
+        self.sources = [source for source in sources if len(source)]
+        self._files = [file for source in self.sources for file in source.files]
+        self._starts = [0, *itertools.accumulate(map(len, self._files))]
+        bounds = itertools.accumulate(map(len, self.sources), initial=0)
+        self.ranges = list(itertools.starmap(range, itertools.pairwise(bounds)))  # each source's rows
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Sample:
-        source, row = self._locate(index)
-        return parse_row(source.rows[row], source.media_root)
+        file, row = self._locate(index)
+        return parse_row(file.rows[row], file.locator)
 
     def where(self, index: int) -> str:
-        source, row = self._locate(index)
-        return source.rows.where(row)
+        file, row = self._locate(index)
+        return file.rows.where(row)
+
+    @property
+    def weights(self) -> list[float] | None:
+        """Each source's share, if the user gave weights."""
+        weights = [source.weight or 0 for source in self.sources]
+        return [weight / sum(weights) for weight in weights] if any(weights) else None
 
     def describe(self) -> list[dict[str, Any]]:
         """What a checkpoint keeps to notice changed data. Moving the files changes nothing here."""
-        return [{"name": s.rows.name, "rows": len(s), "digest": s.rows.digest} for s in self.sources]
+        return [
+            {"name": source.files[0].rows.name, "rows": len(source), "digest": _digest(source), "weight": weight}
+            for source, weight in zip(self.sources, self.weights or itertools.repeat(None), strict=False)
+        ]
 
     def split(self, shares: Sequence[float]) -> list["Dataset"]:
-        """A row's split depends only on its number, so appending rows moves none.
+        """A row's split depends only on its number in its file, so appending rows or files moves none."""
+        bounds = [0, *(np.cumsum(shares) / np.cumsum(shares)[-1]).tolist()]
+        return [Dataset([_part(source, *share) for source in self.sources]) for share in itertools.pairwise(bounds)]
 
-        Multiples of the golden ratio spread evenly over [0, 1) and line up with no period in the file.
-        """
-        bounds = np.cumsum(shares)[:-1] / sum(shares)
-        parts: list[list[Source]] = [[] for _ in shares]
-        for source in self.sources:
-            choice = np.searchsorted(bounds, np.arange(len(source.rows)) * _GOLDEN_RATIO % 1, side="right")
-            for index, part in enumerate(parts):
-                part.append(Source(source.rows, source.media_root, np.flatnonzero(choice == index)))
-        return [Dataset(part) for part in parts]
-
-    def _locate(self, index: int) -> tuple[Source, int]:
+    def _locate(self, index: int) -> tuple[File, int]:
         number = bisect.bisect_right(self._starts, index) - 1
-        source, row = self.sources[number], index - self._starts[number]
-        return source, row if source.selected is None else int(source.selected[row])
+        file, row = self._files[number], index - self._starts[number]
+        return file, row if file.selected is None else int(file.selected[row])
+
+
+def _part(source: Source, low: float, high: float) -> Source:
+    """Multiples of the golden ratio spread evenly over [0, 1) and line up with no period in the file."""
+    if (low, high) == (0, 1):
+        return source
+    files = []
+    for file in source.files:
+        places = (file.phase + np.arange(len(file.rows)) * _GOLDEN_RATIO) % 1
+        files.append(dataclasses.replace(file, selected=np.flatnonzero((low <= places) & (places < high))))
+    return dataclasses.replace(source, files=tuple(files), share=(low, high))
+
+
+def _digest(source: Source) -> str:
+    digests = [file.rows.digest for file in source.files]
+    split = [] if source.share == (0, 1) else [source.share, [file.phase for file in source.files]]
+    return name_for(digests, *split) if all(digests) else ""
 
 
 @dataclass
@@ -95,32 +120,5 @@ class _ProvidedRows:
         return f"{self.name}, item {index}"
 
 
-def dataset_of_rows(rows: Sequence[Any], name: str, media_root: Path | None) -> Dataset:
-    return Dataset([Source(_ProvidedRows(name, rows), media_root or Path())])
-
-
-def open_dataset(flag: str, patterns: Sequence[str], media_root: Path | None) -> Dataset:
-    sources = []
-    for path in itertools.chain.from_iterable(_files(flag, pattern) for pattern in patterns):
-        try:
-            rows = open_json(path)
-        except OSError as error:
-            raise UserError(f"{flag}: cannot read {path} ({error.strerror}). Check its permissions.") from None
-        if not len(rows):
-            raise UserError(f"{flag}: {path} has no rows. Fill it or leave it out.")
-        sources.append(Source(rows, media_root or path.parent))
-    return Dataset(sources)
-
-
-def _files(flag: str, pattern: str) -> list[Path]:
-    path = Path(pattern).expanduser()
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        found = [file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES]
-        found = [file for file in found if not file.name.startswith(".")]
-    else:
-        found = [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-    if files := sorted(file for file in found if file.is_file()):
-        return files
-    raise UserError(f"{flag}: no data file at {pattern}. Give a JSON or JSONL file, a folder of them or a glob.")
+def dataset_of_rows(rows: Sequence[Any], name: str, locator: Locator) -> Dataset:
+    return Dataset([Source(name, (File(_ProvidedRows(name, rows), locator),))])

@@ -1,15 +1,16 @@
 """Turns a `Sample` into tokens and labels from its text and its media's headers, and media into tensors."""
 
+import contextlib
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
-from megamm.data.chat import ChatTemplate
-from megamm.data.images import decode_image, read_header
+from megamm.data.chat import ChatTemplate, Range
+from megamm.data.media.kinds import READERS
 from megamm.data.sample import Media, Sample
 from megamm.errors import BadSample
 from megamm.families.family import Family, MediaPlan
@@ -27,9 +28,19 @@ class EncodedSample:
     input_ids: torch.Tensor  # [n]
     supervised: torch.Tensor  # [n] bool: the tokens that the model must generate
     media: tuple[PlacedMedia, ...] = ()
+    notice: str = ""
 
     def __len__(self) -> int:
         return len(self.input_ids)
+
+    def cut(self, most: int) -> "EncodedSample | None":
+        """Ends at the last supervised token that fits, and so never inside media. None if there is none."""
+        kept = self.supervised[:most].nonzero()
+        if not len(kept):
+            return None
+        stop = int(kept[-1]) + 1
+        media = tuple(item for item in self.media if item.tokens[-1] < stop)
+        return EncodedSample(self.input_ids[:stop], self.supervised[:stop], media, self.notice)
 
 
 class Encoder:
@@ -39,78 +50,89 @@ class Encoder:
         self._backbone = skeleton.get_submodule(family.backbone)
         self._tokenizer = processor.tokenizer
         self._placeholders = {kind: getattr(processor, m.token) for kind, m in family.modalities.items()}
-        self._any_placeholder = re.compile("|".join(map(re.escape, self._placeholders.values())))
+        self._filled = {getattr(processor, m.fills or m.token) for m in family.modalities.values()}
+        self._filled_ids = self._tokenizer.convert_tokens_to_ids(list(self._filled))
 
     def encode(self, sample: Sample) -> EncodedSample:
-        text, replies = self.template.render(sample.turns)
         media = sample.media
-        plans = [self._plan(item) for item in media]
-        text, replies = self._expand(text, replies, media, plans)
+        for item in media:
+            if item.kind not in self._placeholders:
+                takes = " and ".join(self._placeholders)
+                raise BadSample(f"has {item}, and this model takes only {takes}. Remove the row, or change the model.")
+        text, replies, notice = self.template.render(sample)
+        plans = [self._plan(item)[1] for item in media]
+        text, replies, expansions = self._expand(text, replies, media, plans)
         input_ids, offsets = self._tokenize(text)
 
         supervised = np.zeros(len(input_ids), dtype=bool)
         for start, stop in replies:  # Any overlap counts: a reply's first space may merge with the header.
-            supervised |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
-        placed = self._place(input_ids, media, plans)
-        for item in placed:
-            supervised[item.tokens.numpy()] = False
-        supervised[0] = False
+            supervised |= (offsets[:, 1] > start) & (offsets[:, 0] < stop) & (start < stop)
+        placed = []
+        for item, plan, (start, stop) in zip(media, plans, expansions, strict=True):
+            inside = (offsets[:, 1] > start) & (offsets[:, 0] < stop)
+            features = inside & np.isin(input_ids, self._filled_ids)
+            supervised &= ~features & ~(inside & (offsets[:, 0] >= start) & (offsets[:, 1] <= stop))
+            placed.append(PlacedMedia(item, plan, torch.from_numpy(np.flatnonzero(features))))
+            if not features.any():
+                raise BadSample(f"{item} is too small to give a token. Remove the row.")
+        supervised[:1] = False
         if not supervised.any():
             raise BadSample("has no assistant reply to learn from. Add one or remove the row.")
-        return EncodedSample(input_ids, torch.from_numpy(supervised), placed)
+        return EncodedSample(torch.from_numpy(input_ids), torch.from_numpy(supervised), tuple(placed), notice)
 
     def positions(self, sample: EncodedSample) -> torch.Tensor:
         return self.family.positions(self._backbone, sample.input_ids, [item.plan for item in sample.media])
 
     def tower_inputs(self, media: Media) -> dict[str, torch.Tensor]:
         """Decodes the media and runs the processor, which must do what the plan said it would."""
-        plan, image = self._plan(media), decode_image(media)
-        try:
-            output = self.processor(
-                text=self._placeholders[media.kind],
-                images=[image],
-                add_special_tokens=False,
-                return_tensors="pt",
-            )
-        except (ValueError, RuntimeError) as error:
-            raise BadSample(f"{media} is rejected by the processor ({error}). Remove the row.") from None
-        planned = self._tokenizer(plan.text, add_special_tokens=False)["input_ids"]
+        header, plan = self._plan(media)
+        content = READERS[media.kind].content(media, header)
+        with _rejecting(media):
+            text = self._placeholders[media.kind]
+            output = self.processor(text=text, **content, add_special_tokens=False, return_tensors="pt")
+        planned = self._tokenizer(plan.text, add_special_tokens=False, verbose=False)["input_ids"]
         if output["input_ids"][0].tolist() != planned or not all(
-            torch.equal(output[name], value) for name, value in plan.geometry.items()
+            torch.equal(torch.as_tensor(output[name]), value) for name, value in plan.geometry.items()
         ):
-            raise BadSample(f"{media} decodes to another size than its header gives. Save it again.")
+            raise BadSample(f"{media} is processed to another size than its header gives. Save it again, or cut it.")
         return {name: output[name] for name in self.family.modalities[media.kind].inputs}
 
     def blank(self, kind: str) -> Media:
-        return Media(kind, Image.new("RGB", (56, 56), "white"))
+        return READERS[kind].blank
 
-    def _plan(self, media: Media) -> MediaPlan:
-        header = read_header(media)
-        try:
-            return self.family.modalities[media.kind].plan(self.processor, self._backbone.config, header)
-        except ValueError as error:
-            raise BadSample(f"{media} is rejected by the processor ({error}). Remove the row.") from None
+    def _plan(self, media: Media) -> tuple[Any, MediaPlan]:
+        with _rejecting(media):
+            header = READERS[media.kind].header(self.processor, media)
+            return header, self.family.modalities[media.kind].plan(self.processor, self._backbone.config, header)
 
     def _expand(
-        self, text: str, replies: list[tuple[int, int]], media: list[Media], plans: list[MediaPlan]
-    ) -> tuple[str, list[tuple[int, int]]]:
-        found = list(self._any_placeholder.finditer(text))
-        if [match.group() for match in found] != [self._placeholders[item.kind] for item in media]:
-            token = found[0].group() if found else self._placeholders[media[0].kind]
+        self, text: str, replies: list[Range], media: Sequence[Media], plans: Sequence[MediaPlan]
+    ) -> tuple[str, list[Range], list[Range]]:
+        """The text with its placeholders written out, and where the replies and the media are in it."""
+        expected = [self._placeholders[item.kind] for item in media]
+        found = list(re.finditer("|".join(map(re.escape, {*expected, *self._filled})), text))
+        written = [match.group() for match in found]
+        if written != expected:
+            token = next((t for t in (*written, *expected) if written.count(t) != expected.count(t)), None)
+            if token is None:
+                raise BadSample("has media that the chat template reorders. Give each kind its own message.")
             raise BadSample(
-                f"has {len(media)} media item(s), but its rendered text has {len(found)} of the model's "
-                f"{token} token. Remove that token from the text, and put media in user turns."
+                f"has {expected.count(token)} media item(s), but its rendered text has {written.count(token)} of "
+                f"the model's {token} token. Remove that token from the text, and put media in user turns."
             )
 
         def moved(offset: int) -> int:
             growth = (len(p.text) - len(m.group()) for m, p in zip(found, plans, strict=True) if m.end() <= offset)
             return offset + sum(growth)
 
-        remaining = iter(plans)
-        expanded = self._any_placeholder.sub(lambda match: next(remaining).text, text)
-        return expanded, [(moved(start), moved(stop)) for start, stop in replies]
+        expanded, expansions, done = "", [], 0
+        for match, plan in zip(found, plans, strict=True):
+            expanded += text[done : match.start()] + plan.text
+            expansions.append((len(expanded) - len(plan.text), len(expanded)))
+            done = match.end()
+        return expanded + text[done:], [(moved(start), moved(stop)) for start, stop in replies], expansions
 
-    def _tokenize(self, text: str) -> tuple[torch.Tensor, np.ndarray]:
+    def _tokenize(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -122,10 +144,12 @@ class Encoder:
             return_offsets_mapping=True,
             verbose=False,
         )
-        return torch.tensor(tokens["input_ids"]), np.array(tokens["offset_mapping"])
+        return np.array(tokens["input_ids"], dtype=np.int64), np.array(tokens["offset_mapping"]).reshape(-1, 2)
 
-    def _place(self, input_ids: torch.Tensor, media: list[Media], plans: list[MediaPlan]) -> tuple[PlacedMedia, ...]:
-        token_ids = self._tokenizer.convert_tokens_to_ids(list(self._placeholders.values()))
-        places = torch.isin(input_ids, torch.tensor(token_ids)).nonzero()[:, 0]
-        counts = [len(self._any_placeholder.findall(plan.text)) for plan in plans]
-        return tuple(map(PlacedMedia, media, plans, places.split(counts) if media else ()))
+
+@contextlib.contextmanager
+def _rejecting(media: Media) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RuntimeError, ZeroDivisionError) as error:
+        raise BadSample(f"{media} is rejected by the processor ({error}). Remove the row.") from None

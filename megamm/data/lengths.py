@@ -1,60 +1,119 @@
-"""The token count of each row, measured once, by all workers of all ranks together."""
+"""The token count and cost of each row, measured once, by all workers of all ranks together."""
 
+import contextlib
 from collections.abc import Iterator
 from concurrent.futures import Future
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
+from megamm.data.cache import published
+from megamm.data.collate import Collator
+from megamm.data.findings import Finding
+from megamm.data.ledger import Ledger
 from megamm.data.workers import Workers
-from megamm.parallel.agreement import errors_shared
+from megamm.errors import UserError
+from megamm.parallel.agreement import errors_shared, gather_lists
 
-_UNKNOWN, _REQUESTED = -1, -2
+_UNKNOWN, _REQUESTED, _KNOWN = range(3)
+_RECORD = np.dtype([("length", "<i4"), ("cost", "<f4"), ("kinds", "u1"), ("state", "u1")])
 _ROWS_A_TASK = 32
 _ROWS_A_ROUND = 1024  # per rank, between two updates of the progress bar
+_SPOT_CHECKS = 256
 
 
 class Lengths:
     """Every rank of `group` must make the same calls in the same order."""
 
-    def __init__(self, name: str, workers: Workers, group: dist.ProcessGroup) -> None:
-        self._name, self._workers, self._group = name, workers, group
-        self._lengths = np.full(len(workers.collator.datasets[name]), _UNKNOWN, dtype=np.int32)
+    def __init__(
+        self, name: str, workers: Workers, group: dist.ProcessGroup, ledger: Ledger, stored: Path | None = None
+    ) -> None:
+        """`stored` is where a pass over all rows is kept. Its name must stand for all that lengths depend on."""
+        self._name, self._workers, self._group, self._ledger = name, workers, group, ledger
+        self.records = np.zeros(len(workers.collator.datasets[name]), dtype=_RECORD)
+        self._stored = stored if len(self.records) > 2 * _SPOT_CHECKS else None
+        self.findings: dict[int, Finding] = {}  # why a row is left out or cut
         self._requests: list[tuple[np.ndarray, list[Future]]] = []
 
     def __call__(self, rows: np.ndarray) -> list[int]:
-        self.request(rows)
-        while (self._lengths[rows] == _REQUESTED).any():
-            self._collect(*self._requests[0])
-            del self._requests[0]
-        return self._lengths[rows].tolist()
+        """0 for a row that is left out. Raises if the policy is to stop at such a row."""
+        self._measure(rows)
+        lengths = self.records["length"][rows]
+        self._ledger.refuse([self.findings[row] for row in rows[lengths == 0].tolist()])
+        return lengths.tolist()
 
     def request(self, rows: np.ndarray) -> None:
         """Starts measuring this rank's share of the rows that are not known yet."""
-        rows = rows[self._lengths[rows] == _UNKNOWN]
+        rows = rows[self.records["state"][rows] == _UNKNOWN]
         if len(rows):
-            self._lengths[rows] = _REQUESTED
+            self.records["state"][rows] = _REQUESTED
             share = np.array_split(rows, self._group.size())[self._group.rank()]
-            tasks = [self._workers.submit("measure", self._name, part.tolist()) for part in _parts(share)]
+            tasks = [self._workers.submit(Collator.measure, self._name, part.tolist()) for part in _parts(share)]
             self._requests.append((rows, tasks))
 
     def measure_all(self) -> None:
-        total, quiet = len(self._lengths), self._group.rank() > 0
+        total, quiet = len(self.records), self._group.rank() > 0
+        is_stored = self._load()
         with tqdm(total=total, desc=f"measuring {self._name} rows", delay=2, disable=quiet) as progress:
-            for rows in _parts(np.arange(total), _ROWS_A_ROUND * self._group.size()):
-                self(rows)
+            for start in range(0, total, size := _ROWS_A_ROUND * self._group.size()):
+                self(rows := np.arange(start, min(start + size, total)))
                 progress.update(len(rows))
+        if self._stored is not None and not is_stored and self._group.rank() == 0:
+            records = self.records.copy()
+            records["state"][list(self.findings)] = _UNKNOWN  # They may be mended before the next run.
+            with contextlib.suppress(UserError, OSError), published(self._stored) as file:
+                file.write(records.data)
+
+    def forget_stored(self) -> None:
+        if self._stored is not None:
+            with contextlib.suppress(OSError):
+                self._stored.unlink()
+
+    def _load(self) -> bool:
+        """Media files are not part of the name, so some rows are measured again to see whether they changed."""
+        if self._stored is None:
+            return False
+        stored, found = np.zeros_like(self.records), torch.tensor(0)
+        if self._group.rank() == 0:
+            with contextlib.suppress(OSError), self._stored.open("rb") as file:
+                found += file.readinto(stored.view(np.uint8)) == stored.nbytes
+        dist.broadcast(found, group=self._group, group_src=0)
+        if not found:
+            return False
+        dist.broadcast(torch.from_numpy(stored.view(np.uint8)), group=self._group, group_src=0)
+        spots = np.linspace(0, len(stored) - 1, _SPOT_CHECKS, dtype=np.int64)
+        self._measure(spots)
+        spots = spots[stored["state"][spots] == _KNOWN]
+        if (stored[spots] != self.records[spots]).any():
+            return False
+        np.copyto(self.records, stored, where=self.records["state"] == _UNKNOWN)
+        return True
+
+    def _measure(self, rows: np.ndarray) -> None:
+        self.request(rows)
+        while (self.records["state"][rows] == _REQUESTED).any():
+            self._collect(*self._requests[0])
+            del self._requests[0]
 
     def _collect(self, rows: np.ndarray, tasks: list[Future]) -> None:
-        lengths = np.zeros(len(rows), dtype=np.int32)
+        measures = np.zeros((len(rows), 3))
         with errors_shared(self._group):
-            share = np.array_split(lengths, self._group.size())[self._group.rank()]
-            share[:] = [length for task in tasks for length in task.result()]
-        dist.all_reduce(torch.from_numpy(lengths), group=self._group)
-        self._lengths[rows] = lengths
+            results = [task.result() for task in tasks]
+        share = np.array_split(measures, self._group.size())[self._group.rank()]
+        share[:] = np.reshape([measure for measured, _ in results for measure in measured], (-1, 3))
+        dist.all_reduce(torch.from_numpy(measures), group=self._group)
+        for field, column in zip(("length", "cost", "kinds"), measures.T, strict=True):
+            self.records[field][rows] = column
+        self.records["state"][rows] = _KNOWN
+        for finding in gather_lists([finding for _, found in results for finding in found], self._group):
+            if finding.kind == "notice":
+                self._ledger.notice(finding)
+            else:
+                self.findings[finding.row] = finding
 
 
-def _parts(rows: np.ndarray, size: int = _ROWS_A_TASK) -> Iterator[np.ndarray]:
-    return (rows[start : start + size] for start in range(0, len(rows), size))
+def _parts(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[start : start + _ROWS_A_TASK] for start in range(0, len(rows), _ROWS_A_TASK))

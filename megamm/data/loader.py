@@ -5,25 +5,34 @@ import itertools
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from megamm.data.batch import Batch, Work
+from megamm.data.collate import Collator, Order
+from megamm.data.findings import Finding
+from megamm.data.ledger import Counts, Ledger, Policy
 from megamm.data.lengths import Lengths
-from megamm.data.stream import PackStream, Position, StreamOptions
+from megamm.data.mixture import Mixture, Progress, Step, StepShape
+from megamm.data.packing import deal_by_cost
+from megamm.data.sample import KINDS
+from megamm.data.stream import NothingUsable, Position, StreamOptions
 from megamm.data.workers import Workers
-from megamm.parallel.agreement import AgreedError, errors_shared
+from megamm.errors import UserError
+from megamm.parallel.agreement import AgreedError, errors_shared, gather_lists
 from megamm.parallel.layout import Layout
 
+_STATE_VERSION = 1
 
-@dataclass(frozen=True)
-class StepShape:
-    packs: int  # over all ranks
-    packs_per_micro_batch: int
-    whole_epochs: bool  # a step stops at the end of an epoch instead of running on into the next
+
+class _Planned(NamedTuple):
+    step: Step
+    orders: list[Order]  # this rank's micro-batches
+    tasks: list[Future]
 
 
 class Loader:
@@ -34,55 +43,75 @@ class Loader:
     """
 
     def __init__(
-        self, name: str, workers: Workers, options: StreamOptions, shape: StepShape, group: dist.ProcessGroup
+        self,
+        name: str,
+        workers: Workers,
+        options: StreamOptions,
+        shape: StepShape,
+        group: dist.ProcessGroup,
+        policy: Policy = Policy(),  # noqa: B008
+        stored_lengths: Path | None = None,
     ) -> None:
-        self.name, self.shape = name, shape
-        self.rows = len(workers.collator.datasets[name])
-        self.position = Position()  # of the first pack that no started step has taken
+        self.name, self.shape, self.options = name, shape, options
+        self.dataset = workers.collator.datasets[name]
+        self.rows = len(self.dataset)
+        self.ledger = Ledger(name, self.rows, policy)
         self.work = Work()  # of the current step, over all ranks
-        self._workers, self._options, self._group = workers, options, group
-        self._lengths = Lengths(name, workers, group)
+        self._workers, self._group = workers, group
+        self._lengths = Lengths(name, workers, group, self.ledger, stored_lengths)
         self._batches: list[Batch] = []
+        self.position: tuple[Progress, ...] = ()  # of the first packs that no started step has taken
         self.begin(Layout(), 0)
 
     def count_steps(self, epochs: int, at_most: int | None = None) -> int:
         if at_most is None:
             self._lengths.measure_all()
-        stream, steps = PackStream(self.rows, self._lengths, self._options), 0
-        while stream.position.epoch < epochs and steps != at_most:
-            stream.take(self.shape.packs, stop_at_epoch_end=True)
+        mixture, steps = Mixture(self.dataset, self._lengths, self.options, self.shape), 0
+        while mixture.epoch < epochs and steps != at_most:
+            self._next_step(mixture)
             steps += 1
         return steps
 
     def state(self) -> dict[str, Any]:
         """Where the stream stands, as JSON for a checkpoint. Later releases must still read it."""
-        return self.position._asdict()
+        streams = [{**one.position._asdict(), "packs": one.packs} for one in self.position]
+        return {"version": _STATE_VERSION, "streams": streams, "rows": self.ledger.counts._asdict()}
 
     def restore(self, state: dict[str, Any]) -> None:
         """The next `begin` at `self.position` continues exactly where `state` was taken, in any layout."""
-        self.position = Position(**state)
+        if state.get("version") != _STATE_VERSION:
+            raise UserError("the saved data position is from another release of megamm. Resume with that release.")
+        if len(state["streams"]) != len(self.position):
+            raise UserError("the saved data position is of another mixture. Give the same sources and weights.")
+        self.position = tuple(
+            Progress(Position(one["epoch"], one["window"], one["offset"]), one["packs"]) for one in state["streams"]
+        )
+        self.ledger.counts = Counts(**state["rows"])
 
-    def begin(self, layout: Layout, steps: int, position: Position = Position()) -> None:  # noqa: B008
-        """Gets ready to hand out `steps` steps from `position` on."""
-        self.position, self._layout, self._steps_to_plan = position, layout, steps
-        self._stream = PackStream(self.rows, self._lengths, self._options, position)
-        self._planned: deque[tuple[list[Future], Position] | AgreedError] = deque()
+    def begin(self, layout: Layout, steps: int, position: tuple[Progress, ...] = ()) -> None:
+        """Gets ready to hand out `steps` steps from `position` on, or from the start."""
+        if not position:
+            self.ledger.counts = Counts()
+        self._layout, self._steps_to_plan = layout, steps
+        self._mixture = Mixture(self.dataset, self._lengths, self.options, self.shape, position)
+        self.position = self._mixture.progress
+        self._planned: deque[_Planned | AgreedError] = deque()
 
     def start_step(self, rescale_weights: bool) -> None:
         """With `rescale_weights` they add up to the supervised tokens, which Megatron divides gradients by."""
         self._batches = []
         if not self._planned:
             self._plan_step()
-        step = self._planned.popleft()
-        if isinstance(step, AgreedError):
-            raise step
-        tasks, position = step
-        with errors_shared(self._group):
-            batches = [task.result() for task in tasks]
-        self.position, self.work = position, self._total_work(batches)
-        scale = self.work.supervised_tokens / self.work.weight if rescale_weights and self.work.weight else 1
+        planned = self._planned.popleft()
+        if isinstance(planned, AgreedError):
+            raise planned
+        batches, failures = self._collect(planned)
+        work, known, entered = self._total_work(batches), self._lengths.findings, planned.step.entered.tolist()
+        self.ledger.add_step(len(entered), [known[row] for row in entered if row in known] + failures, not work.weight)
+        self.position, self.work = planned.step.after, work
+        scale = work.supervised_tokens / work.weight if rescale_weights and work.weight else 1
         self._batches = [dataclasses.replace(batch, weights=batch.weights * scale) for batch in batches]
-        self._read_ahead(len(tasks))
+        self._read_ahead(len(batches))
 
     def micro_batches(self, device: torch.device) -> Iterator[Batch]:
         """Each chunk of an interleaved pipeline takes its own iterator over the same micro-batches."""
@@ -91,27 +120,57 @@ class Loader:
                 yield self._batches[index].to(device)
             assert self._batches, "no step has started"
 
+    def _collect(self, planned: _Planned) -> tuple[list[Batch], list[Finding]]:
+        """Only the rank that decodes an item sees it fail. All then build that micro-batch again without its row."""
+        orders, tasks = planned.orders, planned.tasks
+        failed: dict[int, Finding] = {}
+        while True:
+            with errors_shared(self._group):
+                results = [task.result() for task in tasks]
+            found = gather_lists([one for result in results if isinstance(result, list) for one in result], self._group)
+            if not found:
+                return results, [failed[row] for pack in planned.step.packs for row in pack if row in failed]
+            if any(finding.kind == "changed" for finding in found):
+                self._lengths.forget_stored()
+            self.ledger.refuse(sorted(found))
+            failed |= {finding.row: finding for finding in found}
+            for index, order in enumerate(orders):
+                if (rows := tuple(row for row in order.rows if row[0] not in failed)) != order.rows:
+                    orders[index] = dataclasses.replace(order, rows=rows)
+                    tasks[index] = self._workers.submit(Collator.collate, orders[index], self._layout)
+
     def _read_ahead(self, micro_batches: int) -> None:
         steps = -(-self._workers.count // micro_batches)  # enough to keep every worker busy
         while self._steps_to_plan and len(self._planned) < steps:
             self._plan_step()
         if self._steps_to_plan and self._workers.count:
-            self._lengths.request(self._stream.upcoming_rows())
+            self._lengths.request(self._mixture.upcoming_rows())
 
     def _plan_step(self) -> None:
         self._steps_to_plan -= 1
         try:
-            packs = self._stream.take(self.shape.packs, self.shape.whole_epochs)
+            step = self._next_step(self._mixture)
         except AgreedError as error:  # The steps before this one are sound, so it waits for its turn.
             self._planned.append(error)
             self._steps_to_plan = 0
             return
-        dp = self._layout.dp
-        tasks = [
-            self._workers.submit("collate", self.name, list(itertools.chain(*together)), self._layout)
-            for together in itertools.batched(packs[dp.rank :: dp.size], self.shape.packs_per_micro_batch)
-        ]
-        self._planned.append((tasks, self._stream.position))
+        records, dp = [self._lengths.records[list(pack)] for pack in step.packs], self._layout.dp
+        present = np.bitwise_or.reduce(np.concatenate(records)["kinds"])
+        kinds = tuple(kind for bit, kind in enumerate(KINDS) if present >> bit & 1)
+        hand = deal_by_cost([float(pack["cost"].sum()) for pack in records], dp.size)[dp.rank]
+        orders = []
+        for together in itertools.batched(hand, self.shape.packs_per_micro_batch):
+            rows = (zip(step.packs[pack], records[pack]["length"].tolist(), strict=True) for pack in together)
+            orders.append(Order(self.name, tuple(itertools.chain(*rows)), kinds, step.source))
+        tasks = [self._workers.submit(Collator.collate, order, self._layout) for order in orders]
+        self._planned.append(_Planned(step, orders, tasks))
+
+    def _next_step(self, mixture: Mixture) -> Step:
+        try:
+            return mixture.step()
+        except NothingUsable as error:
+            finding = self._lengths.findings[error.args[0]]
+            raise AgreedError(f"every {self.name} row that was tried is skipped, such as {finding}") from None
 
     def _total_work(self, batches: list[Batch]) -> Work:
         layout = self._layout

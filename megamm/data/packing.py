@@ -1,6 +1,7 @@
 """Groups whole samples into packs of at most `capacity` tokens. Packs hold indexes into `lengths`."""
 
 import bisect
+import itertools
 from collections.abc import Sequence
 
 
@@ -29,3 +30,19 @@ def pack_tightly(lengths: Sequence[int], capacity: int) -> list[list[int]]:
         packs[pack].append(index)
         bisect.insort(rooms, (room - lengths[index], pack))
     return packs
+
+
+def deal_by_cost(costs: Sequence[float], ranks: int) -> list[list[int]]:
+    """Gives each rank equally many packs, of nearly equal cost in total and at each turn.
+
+    Each turn matters too: ranks that share parameters wait for each other in every micro-batch.
+    """
+    if ranks == 1:
+        return [list(range(len(costs)))]
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0.0] * ranks
+    for turn in itertools.batched(sorted(range(len(costs)), key=lambda index: -costs[index]), ranks):
+        for index, rank in zip(turn, sorted(range(ranks), key=loads.__getitem__), strict=True):
+            hands[rank].append(index)
+            loads[rank] += costs[index]
+    return [hand[::-1] for hand in hands]

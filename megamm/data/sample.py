@@ -1,31 +1,61 @@
 """The one type that every data format becomes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
+
+KINDS = ("image", "video", "audio")
+
+
+@dataclass(frozen=True)
+class Url:
+    address: str
+    downloads: Path
+
+    def __str__(self) -> str:
+        return self.address
+
+
+@dataclass(frozen=True)
+class LmdbKey:
+    database: Path
+    key: str
+
+    def __str__(self) -> str:
+        return f"{self.key} of {self.database}"
 
 
 @dataclass(frozen=True)
 class Media:
-    """A reference to an image. Nothing is read until its header or its content is needed."""
+    """A reference to an image, a video or a sound. Nothing is read until its header or its content is needed."""
 
     kind: str
-    source: Path | bytes | Image.Image
+    source: "Path | Url | LmdbKey | bytes | Image.Image | tuple[Media, ...]"  # a tuple: a video's frames
+    fps: float | None = None  # of frames that are given one by one
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.source}" if isinstance(self.source, Path) else f"an inline {self.kind}"
+        if isinstance(self.source, Path | Url | LmdbKey):
+            return f"{self.kind} {self.source}"
+        return f"an inline {self.kind}"
 
 
 @dataclass(frozen=True)
 class Turn:
-    role: str  # system, user or assistant
+    role: str  # system, user, assistant or tool; or document, for text that no chat template frames
     parts: tuple[str | Media, ...]
+    trained: bool = True  # only replies and documents ever are
+    tool_calls: tuple[Mapping[str, Any], ...] = ()  # as chat templates take them, with arguments as objects
+    extras: tuple[tuple[str, str], ...] = ()  # other fields that templates read, such as reasoning_content
 
 
 @dataclass(frozen=True)
 class Sample:
     turns: tuple[Turn, ...]
+    tools: tuple[Mapping[str, Any], ...] = ()
+    label: Any = None  # a class, as the row gives it
 
     @property
     def media(self) -> list[Media]:

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any
 
@@ -16,7 +17,7 @@ _collator: Collator  # in a worker
 
 
 class Workers:
-    """Runs `Collator` methods. With no workers it runs them in this process."""
+    """Runs functions of a `Collator`. With no workers it runs them in this process."""
 
     def __init__(self, collator: Collator, count: int) -> None:
         """Forks at once. Call it before the model loads and before CUDA or a process group starts."""
@@ -30,12 +31,12 @@ class Workers:
             self._pool.submit(int).result()
             self._processes = set(multiprocessing.active_children()) - before
 
-    def submit(self, method: str, *args: Any) -> Future:
+    def submit(self, job: Callable[..., Any], *args: Any) -> Future:
         if self._pool is not None:
-            return self._pool.submit(_call, method, *args)
+            return self._pool.submit(_call, job, *args)
         future: Future = Future()
         try:
-            future.set_result(getattr(self.collator, method)(*args))
+            future.set_result(job(self.collator, *args))
         except Exception as error:
             future.set_exception(error)
         return future
@@ -66,5 +67,5 @@ def _exit_with(parent: int) -> None:
     os._exit(0)
 
 
-def _call(method: str, *args: Any) -> Any:
-    return getattr(_collator, method)(*args)
+def _call(job: Callable[..., Any], *args: Any) -> Any:
+    return job(_collator, *args)

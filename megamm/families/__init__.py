@@ -10,7 +10,7 @@ _PLANS = (DecoderPlan(model_types=("llama", "mistral", "qwen2", "qwen3", "qwen2_
 
 FAMILIES = {
     model_type: family
-    for family in (idefics3.FAMILY, llava.FAMILY, qwen2_5_vl.FAMILY)
+    for family in (idefics3.FAMILY, idefics3.WITH_VIDEO, llava.FAMILY, qwen2_5_vl.FAMILY)
     for model_type in family.model_types
 }
 DECODER_PLANS = {model_type: plan for plan in _PLANS for model_type in plan.model_types}

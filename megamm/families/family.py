@@ -23,10 +23,12 @@ class MediaPlan:
 class Modality:
     """How one kind of media reaches the decoder. The defaults are Hugging Face's conventions for images."""
 
-    plan: Callable[[Any, Any, Any], MediaPlan]  # (processor, config, header)
+    # (processor, config, header). A video's header is a `VideoMetadata` whose frames are already chosen.
+    plan: Callable[[Any, Any, Any], MediaPlan]
     inputs: tuple[str, ...] = ("pixel_values",)  # processor outputs that the tower takes
     concat_dim: int = 0  # the dimension along which several items' inputs join
     token: str = "image_token"  # names the placeholder on the processor
+    fills: str | None = None  # names the token that features replace, if the placeholder expands to another
     features: str = "get_image_features"  # runs tower and projector on the backbone
 
 

@@ -1,5 +1,6 @@
 """Idefics3 and SmolVLM: an image becomes a grid of square tiles plus one overview tile."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -33,6 +34,13 @@ def plan_image(processor: Any, config: Any, header: Any) -> MediaPlan:
     return MediaPlan(text, patches=tiles * per_tile, attended=tiles * per_tile**2)
 
 
+def plan_video(processor: Any, config: Any, header: Any) -> MediaPlan:
+    """Each frame is one tile, after its timestamp as text."""
+    tiles, per_tile = len(header.frames_indices), processor.image_seq_len * config.scale_factor**2
+    text = processor.replace_video_token({"video_metadata": [header]}, 0)
+    return MediaPlan(text, patches=tiles * per_tile, attended=tiles * per_tile**2)
+
+
 def limit_pixels(images: Any, pixels: int) -> dict[str, Any]:
     tile = images.max_image_size["longest_edge"]
     if pixels < tile**2:
@@ -42,11 +50,19 @@ def limit_pixels(images: Any, pixels: int) -> dict[str, Any]:
 
 
 FAMILY = Family(
-    model_types=("idefics3", "smolvlm"),
+    model_types=("idefics3",),
     decoder="model.text_model",
     components={"vision": ("model.vision_model",), "projector": ("model.connector",)},
     # pixel_values is [1, tiles, 3, h, w]. Joining along the tiles needs no padding tile.
     modalities={"image": Modality(plan_image, concat_dim=1)},
     limit_pixels=limit_pixels,
     shrink=shrink_vit,
+)
+WITH_VIDEO = dataclasses.replace(
+    FAMILY,
+    model_types=("smolvlm",),
+    modalities={
+        **FAMILY.modalities,
+        "video": Modality(plan_video, concat_dim=1, token="video_token", fills="image_token"),
+    },
 )

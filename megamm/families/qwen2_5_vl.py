@@ -1,4 +1,4 @@
-"""Qwen2.5-VL: images keep their own size, and positions have three axes (M-RoPE)."""
+"""Qwen2.5-VL: images and videos keep their own size, and positions have three axes (M-RoPE)."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,22 +12,46 @@ from megamm.families.shrink import HEAD_DIM
 
 
 def plan_image(processor: Any, config: Any, header: Any) -> MediaPlan:
-    images, vision = processor.image_processor, config.vision_config
-    height, width = header.height, header.width
-    if images.do_resize:
-        limits = images.size["shortest_edge"], images.size["longest_edge"]
-        height, width = smart_resize(height, width, images.patch_size * images.merge_size, *limits)
-    rows, columns = height // images.patch_size, width // images.patch_size
-    geometry = {"image_grid_thw": torch.tensor([[1, rows, columns]])}
+    images = processor.image_processor
+    geometry = {"image_grid_thw": _grid(images, header, 1, images.size["longest_edge"])}
+    return _plan(processor.replace_image_token(geometry, 0), config, geometry)
+
+
+def plan_video(processor: Any, config: Any, header: Any) -> MediaPlan:
+    videos, frames = processor.video_processor, len(header.frames_indices)
+    most, depth = videos.size["longest_edge"], videos.temporal_patch_size
+    if videos.cap_pixels_per_frame:  # Frames then share a budget for the whole video.
+        budget = int(videos.max_video_tokens * (videos.patch_size * videos.merge_size) ** 2 * 0.9)
+        most = max(min(most, budget * depth // frames), int(videos.size["shortest_edge"] * 1.05))
+    geometry = {
+        "video_grid_thw": _grid(videos, header, -(-frames // depth), most),
+        "second_per_grid_ts": torch.tensor([depth / header.sampled_fps]),
+    }
+    return _plan(processor.replace_video_token(geometry, 0), config, geometry)
+
+
+def _grid(resizer: Any, header: Any, slices: int, most_pixels: int) -> torch.Tensor:
+    height, width, patch = header.height, header.width, resizer.patch_size
+    if resizer.do_resize:
+        height, width = smart_resize(
+            height, width, patch * resizer.merge_size, resizer.size["shortest_edge"], most_pixels
+        )
+    return torch.tensor([[slices, height // patch, width // patch]])
+
+
+def _plan(text: str, config: Any, geometry: dict[str, torch.Tensor]) -> MediaPlan:
+    """The tower attends within one slice of time, and in most layers within a window of it."""
+    vision, (slices, rows, columns) = config.vision_config, next(iter(geometry.values()))[0].tolist()
     patches, full = rows * columns, len(vision.fullatt_block_indexes) / vision.depth
     keys = full * patches + (1 - full) * min(patches, (vision.window_size // vision.patch_size) ** 2)
-    return MediaPlan(processor.replace_image_token(geometry, 0), patches, int(patches * keys), geometry)
+    return MediaPlan(text, slices * patches, int(slices * patches * keys), geometry)
 
 
 def positions(backbone: Any, input_ids: torch.Tensor, media: Sequence[MediaPlan]) -> torch.Tensor:
-    grids = torch.cat([plan.geometry["image_grid_thw"] for plan in media]) if media else None
-    is_image = (input_ids == backbone.config.image_token_id).int()
-    return backbone.get_rope_index(input_ids[None], is_image[None], image_grid_thw=grids)[0][:, 0]
+    names = {name for plan in media for name in plan.geometry}
+    geometry = {name: torch.cat([plan.geometry[name] for plan in media if name in plan.geometry]) for name in names}
+    kinds = (input_ids == backbone.config.image_token_id) + 2 * (input_ids == backbone.config.video_token_id)
+    return backbone.get_rope_index(input_ids[None], kinds[None].int(), **geometry)[0][:, 0]
 
 
 def limit_pixels(images: Any, pixels: int) -> dict[str, Any]:
@@ -51,7 +75,12 @@ FAMILY = Family(
     model_types=("qwen2_5_vl",),
     decoder="model.language_model",
     components={"vision": ("model.visual",), "projector": ("model.visual.merger",)},
-    modalities={"image": Modality(plan_image, inputs=("pixel_values", "image_grid_thw"))},
+    modalities={
+        "image": Modality(plan_image, inputs=("pixel_values", "image_grid_thw")),
+        "video": Modality(
+            plan_video, ("pixel_values_videos", "video_grid_thw"), token="video_token", features="get_video_features"
+        ),
+    },
     limit_pixels=limit_pixels,
     shrink=shrink,
     positions=positions,

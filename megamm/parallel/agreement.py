@@ -35,3 +35,13 @@ def errors_shared(group: dist.ProcessGroup) -> Iterator[None]:
         shared = [message]
         dist.broadcast_object_list(shared, group=group, group_src=int(first))
         raise AgreedError(shared[0])
+
+
+def gather_lists[T](items: list[T], group: dist.ProcessGroup) -> list[T]:
+    """Every rank's items, in the order of ranks. Cheap when there are none, as is usual."""
+    count = torch.tensor(len(items))
+    dist.all_reduce(count, group=group)
+    gathered: list[list[T]] = [[] for _ in range(group.size())]
+    if count:
+        dist.all_gather_object(gathered, items, group=group)
+    return [item for held in gathered for item in held]

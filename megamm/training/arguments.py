@@ -74,8 +74,25 @@ def _add_megamm_flags(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="Where relative media paths start. Default: by the file.",
     )
+    add("--lmdb-path", type=Path, metavar="PATH", help="The LMDB that rows' image_id points into, or a folder of them.")
+    add("--fetch-urls", action="store_true", help="Download media that rows give as http(s) URLs.")
+    add("--on-bad-sample", choices=["error", "skip"], default="error", help="For a row that cannot be read.")
+    add(
+        "--on-long-sample",
+        choices=["error", "skip", "truncate"],
+        default="error",
+        help="For a row of more than --seq-length tokens.",
+    )
+    add("--skipped-file", type=Path, metavar="FILE", help="Lists skipped and truncated rows. Default: by the metrics.")
+    add(
+        "--max-skipped-fraction",
+        type=float,
+        default=0.1,
+        metavar="X",
+        help="End the run when more than this share of the rows read is skipped.",
+    )
     add("--processor-kwargs", type=_json_object, metavar="JSON", help="Processor settings; exported too.")
-    add("--max-pixels", type=int, metavar="N", help="Scale images down to at most N pixels.")
+    add("--max-pixels", type=int, metavar="N", help="Scale images and frames down to at most N pixels.")
     add("--train-epochs", type=int, metavar="N", help="In place of --train-iters: each sample N times.")
     add("--no-shuffle", dest="shuffle", action="store_false", help="Take rows in file order.")
     add("--no-packing", dest="packing", action="store_false", help="One sample a pack.")

@@ -41,7 +41,7 @@ def describe_data(args: Namespace, dataset: Dataset, loader: Loader, processor: 
     """Everything that decides which samples a step gets."""
     description = {
         "sources": dataset.describe(),
-        **dataclasses.asdict(loader._options),
+        **dataclasses.asdict(loader.options),
         **{name: getattr(args, name) for name in ("global_batch_size", *_PROCESSOR_FLAGS)},
         "chat_template": hashlib.sha256(str(processor.chat_template).encode()).hexdigest(),
     }

@@ -4,9 +4,13 @@ import math
 import re
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from megamm.data.dataset import Dataset, dataset_of_rows, open_dataset
+from megamm.data.containers.energon import is_energon
+from megamm.data.dataset import Dataset, dataset_of_rows
+from megamm.data.paths import ReadOptions, open_dataset, weighted_paths
 from megamm.errors import UserError
 
 SPLITS = ("train", "valid", "test")
@@ -14,19 +18,26 @@ DatasetProvider = Callable[[Namespace], Sequence[Any]]
 
 
 def datasets_from_flags(args: Namespace) -> list[Dataset | None]:
-    if args.media_root is not None and not args.media_root.is_dir():
-        raise UserError(f"--media-root {args.media_root} is not a folder. Check the path.")
+    options = _read_options(args)
     if args.data_path:
-        shares = _shares(args.split or "1")
-        parts = open_dataset("--data-path", args.data_path, args.media_root).split(shares)
+        whole = open_dataset("--data-path", args.data_path, options)
+        if args.split is None:  # Only an Energon dataset brings splits of its own.
+            own = [path for _, path in weighted_paths("--data-path", args.data_path) if is_energon(Path(path))]
+            return [whole, *(open_dataset("--data-path", own, options, name) or None for name in SPLITS[1:])]
+        shares = _shares(args.split)
+        train, *held_out = whole.split(shares)
+        # The weights are the training mixture's. Validation counts each sample once.
+        parts = [train, *(Dataset([replace(source, weight=None) for source in part.sources]) for part in held_out)]
         for name, share, part in zip(SPLITS, shares, parts, strict=False):
-            if share and not len(part):
+            if (share and not len(part)) or (part.weights and len(part.sources) < len(whole.sources)):
                 raise UserError(f"--split {args.split} leaves no row for {name}. Raise its share, or add rows.")
         return [part if share else None for share, part in zip(shares, parts, strict=True)]
     if not args.train_data_path:
         raise UserError("give the data with --train-data-path, or with --data-path and --split.")
-    paths = {f"--{name}-data-path": getattr(args, f"{name}_data_path") for name in SPLITS}
-    return [open_dataset(flag, given, args.media_root) if given else None for flag, given in paths.items()]
+    paths = {name: getattr(args, f"{name}_data_path") for name in SPLITS}
+    return [
+        open_dataset(f"--{name}-data-path", given, options, name) if given else None for name, given in paths.items()
+    ]
 
 
 def provide_datasets(provider: DatasetProvider, args: Namespace) -> dict[str, Dataset]:
@@ -37,13 +48,35 @@ def provide_datasets(provider: DatasetProvider, args: Namespace) -> dict[str, Da
     for name, rows in zip(SPLITS, provided, strict=False):
         if rows is None:
             continue
+        if not len(rows) and isinstance(rows, Dataset):
+            raise UserError(f"the {name} set is empty: the Energon dataset's split.yaml lists no shard for it.")
         if not len(rows):
             raise UserError(f"the dataset provider's {name} set is empty. Return rows, or None for no set.")
-        is_ours = isinstance(rows, Dataset)
-        datasets[name] = rows if is_ours else dataset_of_rows(rows, f"the provided {name} set", args.media_root)
+        if not isinstance(rows, Dataset):
+            rows = dataset_of_rows(rows, f"the provided {name} set", _read_options(args).locator(Path()))
+        datasets[name] = rows
+    if args.train_epochs is not None and len(datasets["train"].weights or ()) > 1:
+        raise UserError("a weighted mixture has no epochs: its sources repeat at their own pace. Use --train-iters.")
+    for name in datasets.keys() - {"train"}:
+        if 0 < (args.eval_iters or 0) < (sources := len(datasets[name].sources)):
+            raise UserError(
+                f"--eval-iters {args.eval_iters} is less than a step for each {name} source. Use {sources}."
+            )
     if "valid" not in datasets and (flags := args.given & {"--eval-interval", "--start-eval-at-iter"}):
         raise UserError(f"{min(flags)} needs validation data. Give --valid-data-path, or a share in --split.")
     return datasets
+
+
+def _read_options(args: Namespace) -> ReadOptions:
+    if args.media_root is not None and not args.media_root.is_dir():
+        raise UserError(f"--media-root {args.media_root} is not a folder. Check the path.")
+    if args.lmdb_path is not None and not args.lmdb_path.exists():
+        raise UserError(f"--lmdb-path {args.lmdb_path} does not exist. Check the path.")
+    return ReadOptions(args.media_root, args.lmdb_path, args.fetch_urls, given_cache(args))
+
+
+def given_cache(args: Namespace) -> Path | None:
+    return Path(args.data_cache_path).expanduser() if args.data_cache_path else None
 
 
 def _shares(split: str) -> list[float]:

@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 
 from megamm.data.batch import Batch
-from megamm.data.loader import Loader, StepShape
-from megamm.data.stream import StreamOptions
+from megamm.data.ledger import Policy
+from megamm.data.loader import Loader
 from megamm.data.workers import Workers
 from megamm.parallel.layout import Layout
+from megamm.training.data_setup import stored_lengths, stream_settings
 
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_run_config
@@ -25,6 +26,7 @@ class Feed(Callback):
         group: dist.ProcessGroup,
         device: torch.device,
         layout: Callable[[], Layout],
+        policy: Policy,
     ) -> None:
         """A collective: it counts the packs of every set that is read whole."""
         self._device, self._layout = device, layout
@@ -36,10 +38,9 @@ class Feed(Callback):
             training = name == "train"
             if not training and args.eval_iters == 0:
                 continue
-            options = StreamOptions(args.seq_length, args.seed, args.shuffle and training, args.packing)
-            whole_epochs = not training or args.train_epochs is not None
-            shape = StepShape(args.global_batch_size, args.micro_batch_size, whole_epochs)
-            loader = self.loaders[name] = Loader(name, workers, options, shape, group)
+            options, shape = stream_settings(args, name)
+            stored = stored_lengths(args, workers.collator, name) if shape.whole_epochs else None
+            loader = self.loaders[name] = Loader(name, workers, options, shape, group, policy, stored)
             if training:
                 self.steps[name] = args.train_iters or loader.count_steps(args.train_epochs)
             else:
@@ -92,3 +93,11 @@ class Feed(Callback):
     def _switch_to_test(self) -> None:
         """Megatron has one step count for both sets."""
         get_run_config().validation.eval_iters = self.steps.get("test", 0)
+
+
+def reported_by_source(loss_func: Callable[..., Any], batch: Batch, output: torch.Tensor) -> Any:
+    """Megatron adds up each key of the report over the steps that have it."""
+    loss, count, report = loss_func(batch, output)
+    if batch.source and "lm loss" in report:
+        report = {**report, f"loss/{batch.source}": report["lm loss"]}
+    return loss, count, report

@@ -38,6 +38,8 @@ def _problems(args: Namespace) -> Iterator[str]:
                 yield f"{_flag(name)} is {value}. It must be {bound}."
     if (args.min_lr or 0) > args.lr:
         yield f"--min-lr {args.min_lr} is above --lr {args.lr}. Lower it."
+    if not 0 <= args.max_skipped_fraction <= 1:
+        yield f"--max-skipped-fraction is {args.max_skipped_fraction}. It must be from 0 to 1."
     if args.optimizer not in ("adam", "sgd"):
         yield f"--optimizer {args.optimizer} is not supported. Use adam or sgd."
     if args.optimizer == "sgd" and args.use_distributed_optimizer:
@@ -80,6 +82,8 @@ def _conditions(args: Namespace) -> list[tuple[str, object, str]]:
         ("--finetune", args.load or args.pretrained_checkpoint, "needs --load"),
         ("--ckpt-format", args.ckpt_format == "torch_dist", "supports only torch_dist"),
         ("--random-init", not args.pretrained_checkpoint, "contradicts --pretrained-checkpoint. Remove one"),
+        ("--skipped-file --max-skipped-fraction", {args.on_bad_sample, args.on_long_sample} != {"error"},
+         "needs --on-bad-sample skip, or --on-long-sample skip or truncate"),
         ("--export-dtype", args.export_hf, "needs --export-hf"),
         ("--tensorboard-log-interval", args.tensorboard_dir, "needs --tensorboard-dir"),
         ("--manual-gc-interval", args.manual_gc, "needs --manual-gc"),

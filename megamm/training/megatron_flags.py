@@ -3,7 +3,7 @@
 _GROUPS = {
     "data": """
         --train-data-path --valid-data-path --test-data-path --data-path --split --seq-length --num-workers
-        --chat-template --trust-remote-code
+        --chat-template --trust-remote-code --data-cache-path
     """,
     "steps": """
         --micro-batch-size --global-batch-size --train-iters --seed --bf16 --eval-interval --eval-iters

@@ -15,6 +15,7 @@ from megamm.errors import UserError
 from megamm.models.flops import FlopCounter
 from megamm.parallel.agreement import AgreedError
 from megamm.training import hardware
+from megamm.training.data_setup import skipped_file
 from megamm.training.feed import Feed
 from megamm.training.job import Job
 from megamm.training.outputs import append_text
@@ -23,6 +24,7 @@ from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_tensorboard_writer
 
 _MAIN_LOSS = "lm loss"
+_ROW_COUNTS = ("skipped_rows", "truncated_rows")
 _OWN_SCALARS = ("samples", "tokens", "supervised_tokens", "tokens_per_s", "mfu", "peak_memory_bytes")
 
 
@@ -45,9 +47,10 @@ class Metrics(Callback):
         memory = torch.tensor(hardware.peak_memory(self._job.device))
         dist.all_reduce(memory, dist.ReduceOp.MAX, group=self._group)
         seconds, work = time.perf_counter() - self._started, self._feed.loaders["train"].work
-        line = {
+        losses = self._losses(context.loss_dict)
+        line: dict[str, Any] = {
             "iteration": context.train_state.iteration + 1,
-            **self._losses(context.loss_dict),
+            **losses,
             "grad_norm": float(context.grad_norm or 0),
             "lr": self._lr,
             "samples": int(work.samples),
@@ -58,7 +61,12 @@ class Metrics(Callback):
             "mfu": self._flops(work) / seconds / self._peak_flops,
             "peak_memory_bytes": int(memory),
         }
-        if not math.isfinite(line["loss"] + line["grad_norm"]):
+        if skipped_file(self._args):
+            counts = self._feed.loaders["train"].ledger.counts
+            line |= {"skipped_rows": counts.skipped, "truncated_rows": counts.truncated}
+        if not work.weight:
+            line |= dict.fromkeys(losses)
+        elif not math.isfinite(line["loss"] + line["grad_norm"]):
             raise UserError(  # not agreed: these weights must not be saved
                 f"step {line['iteration']} has loss {line['loss']} and gradient norm {line['grad_norm']}. "
                 "Lower --lr, or check the model's weights."
@@ -76,7 +84,12 @@ class Metrics(Callback):
     def _report_set(self, name: str, context: CallbackContext) -> None:
         iteration = context.train_state.iteration
         losses = {f"{name}_{key}": value for key, value in self._losses(context.total_loss_dict).items()}
-        self._write({"iteration": iteration, **losses})
+        dataset = self._feed.loaders[name].dataset
+        if dataset.weights and len(dataset.sources) > 1:
+            parts = [losses[f"{name}_loss/{source.name}"] for source in dataset.sources]
+            losses[f"{name}_loss"] = math.sumprod(dataset.weights, parts)
+        # NaN: every sample was skipped.
+        self._write({"iteration": iteration, **{key: None if math.isnan(x) else x for key, x in losses.items()}})
         self._job.say(f"step {iteration} | " + " | ".join(f"{key} {value:.4f}" for key, value in losses.items()))
         if writer := get_tensorboard_writer():
             writer.flush()
@@ -100,11 +113,14 @@ class Metrics(Callback):
         if (writer := get_tensorboard_writer()) and iteration % self._args.tensorboard_log_interval == 0:
             for key in _OWN_SCALARS:  # Megatron writes the losses, the rate and the norm.
                 writer.add_scalar(key, line[key], iteration)
-        if iteration % self._args.log_interval == 0 or iteration == total:
+        if line["loss"] is None:
+            self._job.say(f"step {iteration}/{total} | no loss: every sample of this step was skipped")
+        elif iteration % self._args.log_interval == 0 or iteration == total:
             left = (total - iteration) * sum(self._recent_seconds) / len(self._recent_seconds)
             self._job.say(
                 f"step {iteration:>{len(str(total))}}/{total} | loss {line['loss']:.4f} | "
                 f"grad norm {line['grad_norm']:.3f} | lr {line['lr']:.2e} | {line['samples']} samples | "
-                f"{line['tokens_per_s']:,.0f} tokens/s | MFU {line['mfu']:.0%} | "
+                + "".join(f"{line[key]:,} {key.replace('_', ' ')} | " for key in _ROW_COUNTS if line.get(key))
+                + f"{line['tokens_per_s']:,.0f} tokens/s | MFU {line['mfu']:.0%} | "
                 f"{line['peak_memory_bytes'] / 2**30:.1f} GiB | ETA {timedelta(seconds=round(left))}"
             )

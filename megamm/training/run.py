@@ -12,13 +12,13 @@ import torch
 
 from megamm.checkpoint.processor import load_processor
 from megamm.compat import cpu_device, fsdp, grad_norm, output, param_groups, saving, startup
-from megamm.data.collate import Collator
 from megamm.data.encode import Encoder
 from megamm.data.workers import Workers
 from megamm.families.skeleton import DecoderSizes
 from megamm.models.flops import FlopCounter
 from megamm.training import changes
 from megamm.training.arguments import AddFlags, parse_flags
+from megamm.training.data_setup import build_collator, skip_policy
 from megamm.training.datasets import DatasetProvider, provide_datasets
 from megamm.training.export import export_run
 from megamm.training.feed import Feed
@@ -75,17 +75,14 @@ def start_run(
         )
         encoder = Encoder(processor, source.family, source.skeleton)
         datasets = provide_datasets(dataset_provider, args)
-        dtype = torch.bfloat16 if args.bf16 else torch.float32
-        workers = Workers(
-            Collator(datasets, encoder, args.seq_length, args.loss_normalization, dtype), args.num_workers
-        )
+        workers = Workers(build_collator(args, source, encoder, datasets), args.num_workers)
         job.before_failing.append(workers.kill)
 
         group = job.start_process_groups(args.distributed_backend, timeout)
         args.distributed_backend = torch.distributed.get_backend()
         weights, origin = open_weights(start, args, group)
         models = ModelProvider(args, source, weights, stages, job.device, group)
-        feed = Feed(args, workers, group, job.device, lambda: models.layout)
+        feed = Feed(args, workers, group, job.device, lambda: models.layout, skip_policy(args, job.rank, job.say))
         data = changes.describe_data(args, datasets["train"], feed.loaders["train"], processor)
         keeps_position = resumed is not None and changes.keeps_position(args, data, resumed)
 

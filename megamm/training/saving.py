@@ -85,7 +85,7 @@ class Saver(Callback):
 
     def on_eval_end(self, context: CallbackContext) -> None:
         iteration, loss = context.train_state.iteration, self._metrics.latest["valid_loss"]
-        if self._args.keep_best_checkpoint and (self._best is None or loss < self._best[1]):
+        if self._args.keep_best_checkpoint and loss is not None and (self._best is None or loss < self._best[1]):
             self._best = (iteration, loss)
             self.save(iteration)
             self._then_on_rank_0(lambda: self._series.mark_best(iteration, loss))

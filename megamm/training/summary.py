@@ -6,6 +6,7 @@ from collections import Counter
 from megamm import __version__
 from megamm.data.chat import ChatTemplate
 from megamm.training import hardware
+from megamm.training.data_setup import skipped_file
 from megamm.training.feed import Feed
 from megamm.training.job import Job
 from megamm.training.start import Start
@@ -35,6 +36,11 @@ def summary(
         "steps": f"{feed.steps['train']:,}, of {args.global_batch_size} pack(s) of up to {args.seq_length:,} tokens",
         "log": log,
     }
+    if (train := feed.loaders["train"].dataset).weights:
+        shares = zip(train.sources, train.weights, strict=True)
+        rows["mixture"] = ", ".join(f"{weight:.1%} {source.name} ({len(source):,} rows)" for source, weight in shares)
+    if listing := skipped_file(args):
+        rows["skipped"] = f"rows are listed in {listing}"
     if not template.end_token:
         rows["notice"] = "the chat template ends replies with no token, so the model will not learn to stop"
     return "\n".join([f"megamm {__version__}", *(f"  {label:<8} {text}" for label, text in rows.items())])

@@ -7,7 +7,7 @@ from PIL import Image
 
 from tests.support.tiny_models import WORDS
 
-# Every odd row is text, so the second of two ranks gets no image when packing is off.
+# With packing off, every other micro-batch is text, and in the third step one of two ranks gets no image.
 MIXED = (1, 0, 2, 0, 1, 0, 3, 0, 0, 0, 1, 0)
 
 

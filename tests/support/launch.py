@@ -3,6 +3,7 @@
 import functools
 import json
 import multiprocessing
+import os
 import shlex
 import tempfile
 from dataclasses import dataclass
@@ -69,6 +70,11 @@ def train(parent, *flags, ranks=1, record=(), callbacks=(), timeout=300, **hooks
 
 def command(parent, *flags):
     return launch(functools.partial(_command, words(*flags)), parent)
+
+
+def loss_naming_media(batch, token_losses):
+    os.write(1, f"has media: {any(len(media.placeholders) for media in batch.media)}\n".encode())
+    return pretrain_vlm.loss_func(batch, token_losses)
 
 
 def _train(flags, record, callbacks, hooks, folder):

@@ -28,10 +28,11 @@ def component(name):
     return "vision" if any(part in name for part in ("vision_model", "visual", "vision_tower")) else "language"
 
 
-def encode(processor, messages):
+def encode(processor, messages, **settings):
     """A reply runs from the end of its generation prompt through the next end token."""
 
     def tokenize(messages, **options):
+        options["processor_kwargs"] = dict(settings)
         return processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt", **options)
 
     inputs = tokenize(messages)

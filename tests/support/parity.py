@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
+import pretrain_vlm
 from tests.support import oracle
 from tests.support.launch import train
 
@@ -14,11 +15,11 @@ BASE = (
 )
 
 
-def assert_parity(parent, model, data, flags="", ranks=1, base=BASE, **recipe):
+def assert_parity(parent, model, data, flags="", ranks=1, base=BASE, loss_func=pretrain_vlm.loss_func, **recipe):
     """`recipe` tells the oracle what `flags` tell megamm. The export must match the oracle's weights too."""
     export = parent / "export"
     inputs = ("--hf-model", model, "--train-data-path", data, "--export-hf", export)
-    run = train(parent, *inputs, base, flags, ranks=ranks, record=range(1, STEPS + 1)).succeeded()
+    run = train(parent, *inputs, base, flags, ranks=ranks, record=range(1, STEPS + 1), loss_func=loss_func).succeeded()
     assert [line["iteration"] for line in run.steps] == list(range(1, STEPS + 1))
     expected, trained = expect(model, data, tuple(line["samples"] for line in run.steps), **recipe)
     assert_same_steps(run, expected)

@@ -11,7 +11,7 @@ from tests.support import launch, tiny_models  # noqa: F401
 
 for family, parts in {
     "idefics3": ("modeling", "processing", "image_processing"),
-    "smolvlm": ("modeling", "processing", "image_processing"),
+    "smolvlm": ("modeling", "processing", "image_processing", "video_processing"),
     "qwen2_5_vl": ("modeling", "processing"),
     "llava": ("modeling", "processing"),
     "llama": ("modeling",),

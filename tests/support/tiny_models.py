@@ -25,6 +25,7 @@ WORDS = [
 def _parts(image):
     return (
         "{% for part in message.content %}{% if part.type == 'image' %}" + image
+        + "{% elif part.type == 'video' %}" + image.replace("image", "video")
         + "{% else %}{{ part.text }}{% endif %}{% endfor %}"
     )  # fmt: skip
 
@@ -105,7 +106,8 @@ def idefics3(**decoder):
 
 def smolvlm(**decoder):
     def make(sizes, tokens, **settings):
-        return tf.SmolVLMProcessor(tf.SmolVLMImageProcessor(**sizes), tokens, tf.SmolVLMVideoProcessor(), **settings)
+        videos = tf.SmolVLMVideoProcessor(**sizes, fps=1, num_frames=4)
+        return tf.SmolVLMProcessor(tf.SmolVLMImageProcessor(**sizes), tokens, videos, **settings)
 
     return _tiled(tf.SmolVLMConfig, make, attention_bias=True, mlp_bias=True, **decoder)
 
@@ -144,7 +146,8 @@ def qwen2_5_vl(**decoder):
     image = "<|vision_start|><|image_pad|><|vision_end|>"
     template = _template("", "<|im_start|>{{ message.role }}\n", image, "<|im_end|>\n", "<|im_start|>assistant\n")
     images = tf.Qwen2VLImageProcessor(size={"shortest_edge": 56 * 56, "longest_edge": 140 * 140})
-    return config, tf.Qwen2_5_VLProcessor(images, tokens, tf.Qwen2VLVideoProcessor(), chat_template=template)
+    videos = tf.Qwen2VLVideoProcessor(size={"shortest_edge": 28 * 28, "longest_edge": 84 * 84})
+    return config, tf.Qwen2_5_VLProcessor(images, tokens, videos, chat_template=template)
 
 
 def llava(model_type="llama", **decoder):

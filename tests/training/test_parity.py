@@ -1,9 +1,11 @@
 """One rank and data parallelism give the numbers of plain Hugging Face."""
 
 import math
+import re
 
 import pytest
 
+from tests.support.launch import loss_naming_media
 from tests.support.parity import BASE, STEPS, assert_parity
 
 FAMILIES = ["idefics3", "qwen2_5_vl", "llava"]
@@ -15,7 +17,6 @@ OVERLAPPED = f"{SHARDED} --overlap-grad-reduce --overlap-param-gather --ddp-buck
 @pytest.mark.parametrize("packing", ["", "--no-packing"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_matches_plain_hf(tmp_path, tiny, data, family, packing, ranks):
-    """Unpacked on two ranks, the second gets only text."""
     run = assert_parity(tmp_path, tiny(family), data, packing, ranks)
     assert all(line["samples"] == 4 if packing else line["samples"] > 4 for line in run.steps)
 
@@ -34,7 +35,9 @@ def test_other_model_types_match_with_workers_and_larger_micro_batches(tmp_path,
     ],
 )
 def test_sharded_and_overlapped_reduction_survives_a_text_only_rank(tmp_path, tiny, data, family, flags):
-    assert_parity(tmp_path, tiny(family), data, f"--no-packing {flags}", ranks=2)
+    run = assert_parity(tmp_path, tiny(family), data, f"--no-packing {flags}", ranks=2, loss_func=loss_naming_media)
+    third_step = [re.findall(r"has media: (\w+)", output)[4:6] for output in run.outputs]
+    assert sorted(third_step) == [["False", "False"], ["False", "True"]]
 
 
 @pytest.mark.parametrize("normalization", ["sample", "sqrt"])

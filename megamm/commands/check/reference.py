@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText
 
-from megamm.data.dataset import open_dataset
 from megamm.data.encode import Encoder
+from megamm.data.paths import open_dataset
 from megamm.errors import UserError
 
 # At Adam's usual epsilon of 1e-8, rounding noise in a near-zero gradient becomes a full-size update.

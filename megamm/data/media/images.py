@@ -1,13 +1,16 @@
 """Reads an image's size from its header, and decodes it to upright RGB."""
 
 import contextlib
-import io
+import struct
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
 
+from megamm.data import limits
+from megamm.data.media.access import open_media
 from megamm.data.sample import Media
 from megamm.errors import BadSample
 
@@ -22,6 +25,8 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_TOO_LARGE = f"has more than {limits.IMAGE_PIXELS:,} pixels. Scale it down or remove the row."
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our own limit refuses instead
 
 
 class ImageHeader(NamedTuple):
@@ -29,7 +34,7 @@ class ImageHeader(NamedTuple):
     height: int
 
 
-def read_header(media: Media) -> ImageHeader:
+def read_image_header(media: Media) -> ImageHeader:
     with _opened(media) as image:
         return ImageHeader(*(image.size[::-1] if _orientation(image) >= 5 else image.size))
 
@@ -43,17 +48,24 @@ def decode_image(media: Media) -> Image.Image:
 
 @contextlib.contextmanager
 def _opened(media: Media) -> Iterator[Image.Image]:
-    source = media.source
     try:
-        if isinstance(source, Image.Image):
-            yield source
-        else:
-            with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
-                yield image
-    except FileNotFoundError:
-        raise BadSample(f"{media} does not exist. Fix the path, or set --media-root.") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        if isinstance(media.source, Image.Image):
+            yield media.source
+            return
+        with open_media(media) as file, Image.open(file, formats=_FORMATS) as image:
+            check_pixels(media, image.width * image.height)
+            yield image
+    except Image.DecompressionBombError:
+        raise BadSample(f"{media} {_TOO_LARGE}") from None
+    except Image.UnidentifiedImageError:
+        raise BadSample(f"{media} cannot be read (not an image). Replace the file or remove the row.") from None
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
         raise BadSample(f"{media} cannot be read ({error}). Replace the file or remove the row.") from None
+
+
+def check_pixels(media: Media, pixels: int) -> None:
+    if pixels > limits.IMAGE_PIXELS:
+        raise BadSample(f"{media} {_TOO_LARGE}")
 
 
 def _orientation(image: Image.Image) -> int:

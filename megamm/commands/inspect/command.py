@@ -1,0 +1,65 @@
+"""Reads the data as a run with these flags would, and writes one HTML page of what the model will see."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from megamm.checkpoint.processor import load_processor
+from megamm.checkpoint.source import open_source
+from megamm.commands.inspect.page import render_page
+from megamm.commands.inspect.survey import survey_set
+from megamm.data.encode import Encoder
+from megamm.data.workers import Workers
+from megamm.errors import UserError
+from megamm.training.arguments import parse_flags
+from megamm.training.data_setup import build_collator, stream_settings
+from megamm.training.datasets import datasets_from_flags, provide_datasets
+from megamm.training.flag_rules import check_flags
+from megamm.training.outputs import append_text
+
+
+def run(argv: Sequence[str]) -> None:
+    torch.set_num_threads(1)  # The workers are forked, and OpenMP's threads do not survive that.
+    args = _parse(argv)
+    source = open_source(args.hf_model, args.trust_remote_code)
+    processor = load_processor(
+        source, args.processor_kwargs, args.max_pixels, args.chat_template, args.trust_remote_code
+    )
+    datasets = provide_datasets(datasets_from_flags, args)
+    _check_output(args.output)
+    encoder = Encoder(processor, source.family, source.skeleton)
+    workers = Workers(build_collator(args, source, encoder, datasets), args.num_workers)
+    try:
+        surveys = [survey_set(name, workers, stream_settings(args, name)[0], args.all) for name in datasets]
+    finally:
+        workers.kill()
+    args.output.write_text(render_page(args, surveys, encoder.template), encoding="utf-8", errors="replace")
+    for survey in surveys:
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in survey.problem_counts.items())
+        print(f"{survey.name}: {survey.examined:,} of {len(survey.dataset):,} rows examined; {counts}")
+    print(f"wrote {args.output}")
+
+
+def _parse(argv: Sequence[str]) -> Namespace:
+    def add_flags(parser: ArgumentParser) -> None:
+        parser.usage = "megamm inspect --hf-model M --train-data-path F --seq-length N --output FILE [--all] [flags]"
+        parser.description = __doc__
+        parser.add_argument("--output", type=Path, default=Path("report.html"), metavar="FILE", help="The page.")
+        parser.add_argument("--all", action="store_true", help="Examine every row, and decode all its media.")
+        parser.set_defaults(lr=1.0)
+
+    args = parse_flags(argv, add_flags)
+    if args.hf_model is None:
+        raise UserError("--hf-model is required: its processor makes the tokens.")
+    if args.train_epochs is None and args.train_iters is None:
+        args.train_iters = 1
+    check_flags(args)
+    return args
+
+
+def _check_output(path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):  # Nor can a slip then overwrite the data.
+        raise UserError(f"--output {path} is not an HTML file. Give a name that ends in .html.")
+    append_text("--output", path, "")

@@ -1,0 +1,118 @@
+"""Measures and packs a set with the code that training uses, but stops at no bad row."""
+
+import bisect
+import contextlib
+import itertools
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import numpy as np
+from tqdm import tqdm
+
+from megamm.commands.inspect.view import SampleView, view_sample
+from megamm.data.collate import Collator
+from megamm.data.dataset import Dataset
+from megamm.data.findings import Finding
+from megamm.data.mixture import source_streams
+from megamm.data.stream import NothingUsable, StreamOptions
+from megamm.data.workers import Workers
+from megamm.errors import BadSample
+
+# `tokens` is before any cut, and `length` is what is packed: 0 for a row that is left out.
+_RECORD = np.dtype([(name, "i4") for name in ("length", "tokens", "supervised", "media_tokens")] + [("seen", "?")])
+_ROWS_A_TASK = 32
+_SHOWN = 24
+_WINDOWS = 1
+
+
+@dataclass
+class Survey:
+    name: str
+    dataset: Dataset
+    records: np.ndarray
+    pack_tokens: list[int] = field(default_factory=list)
+    problems: dict[int, Finding] = field(default_factory=dict)
+    notices: dict[str, Finding] = field(default_factory=dict)  # the first row of each
+    samples: list[SampleView] = field(default_factory=list)
+
+    @property
+    def examined(self) -> int:
+        return int(self.records["seen"].sum())
+
+    @property
+    def problem_counts(self) -> dict[str, int]:
+        kinds = Counter(finding.kind for finding in self.problems.values())
+        return {"bad": kinds["bad"], "over-long": kinds["long"] + kinds["truncated"]}
+
+
+def survey_set(name: str, workers: Workers, options: StreamOptions, whole: bool) -> Survey:
+    """Unless `whole`, it examines the start of each stream and decodes only what is shown."""
+    dataset = workers.collator.datasets[name]
+    survey = Survey(name, dataset, np.zeros(len(dataset), _RECORD))
+
+    def lengths(rows: np.ndarray) -> list[int]:
+        _examine_all(survey, workers, rows[~survey.records["seen"][rows]], decode=whole)
+        return survey.records["length"][rows].tolist()
+
+    if whole:
+        lengths(np.arange(len(dataset)))
+    shown: list[list[int]] = [[] for _ in dataset.sources]
+    starts, each = [rows.start for rows in dataset.ranges], -(-_SHOWN // len(shown))
+    for stream in source_streams(dataset, lengths, options, by_source=name != "train"):
+        with contextlib.suppress(NothingUsable):  # Its rows are among the problems.
+            while stream.position.epoch == 0 and (whole or stream.position.window < _WINDOWS):
+                (pack,) = stream.take(1, stop_at_epoch_end=True)
+                stream.entered.clear()
+                survey.pack_tokens.append(int(survey.records["length"][list(pack)].sum()))
+                for row in pack:
+                    if len(rows := shown[bisect.bisect_right(starts, row) - 1]) < each:
+                        rows.append(row)
+    for task in [workers.submit(view_sample, name, row) for row in itertools.chain(*shown)]:
+        if isinstance(view := task.result(), Finding):
+            survey.problems[view.row] = view
+        else:
+            survey.samples.append(view)
+    return survey
+
+
+def _examine_all(survey: Survey, workers: Workers, rows: np.ndarray, decode: bool) -> None:
+    parts = [rows[start : start + _ROWS_A_TASK] for start in range(0, len(rows), _ROWS_A_TASK)]
+    tasks = (workers.submit(_examine, survey.name, part.tolist(), decode) for part in parts)
+    with tqdm(total=len(rows), desc=f"examining {survey.name} rows", delay=2) as progress:
+        for part, task in zip(parts, _ahead(tasks, 2 * workers.count), strict=True):
+            survey.records[part], findings = task.result()
+            for finding in findings:
+                if finding.kind == "notice":
+                    survey.notices.setdefault(finding.cause, finding)
+                else:
+                    survey.problems[finding.row] = finding
+            progress.update(len(part))
+
+
+def _ahead(tasks: Iterator[Future], count: int) -> Iterator[Future]:
+    started = deque(itertools.islice(tasks, count))
+    for task in tasks:
+        started.append(task)
+        yield started.popleft()
+    yield from started
+
+
+def _examine(collator: Collator, name: str, rows: Sequence[int], decode: bool) -> tuple[np.ndarray, list[Finding]]:
+    records, findings = np.zeros(len(rows), _RECORD), []
+    records["seen"] = True
+    for place, row in enumerate(rows):
+        packed, found = collator.encode(name, row)
+        findings += found
+        with contextlib.suppress(BadSample):
+            is_long = any(finding.kind in ("long", "truncated") for finding in found)
+            if whole := collator.encoder.encode(collator.datasets[name][row]) if is_long else packed:
+                media_tokens = sum(len(item.tokens) for item in whole.media)
+                records[place] = len(packed or ()), len(whole), int(whole.supervised.sum()), media_tokens, True
+        try:
+            for item in packed.media if packed and decode else ():
+                collator.encoder.tower_inputs(item.media)
+        except BadSample as error:
+            findings.append(collator.finding(name, row, "bad", error))
+    return records, findings

@@ -1,0 +1,87 @@
+"""One sample as the page shows it: its tokens, and thumbnails of its decoded media."""
+
+import base64
+import io
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+from tokenizers.decoders import DecodeStream
+
+from megamm.data.collate import Collator
+from megamm.data.encode import EncodedSample, PlacedMedia
+from megamm.data.findings import Finding
+from megamm.data.media.kinds import READERS
+from megamm.errors import BadSample
+
+_THUMBNAIL = (224, 224)
+_FRAMES = 4
+
+
+class Token(NamedTuple):
+    text: str
+    style: str  # prompt, supervised or media
+    repeats: int = 1  # in a run of media tokens
+
+
+class MediaView(NamedTuple):
+    caption: str
+    thumbnails: list[str]  # base64 JPEG
+
+
+class SampleView(NamedTuple):
+    where: str
+    length: int
+    supervised: int
+    tokens: list[Token]
+    media: list[MediaView]
+
+
+def view_sample(collator: Collator, name: str, row: int) -> SampleView | Finding:
+    sample, findings = collator.encode(name, row)
+    if sample is None:
+        return findings[-1]
+    processor = collator.encoder.processor
+    try:
+        media = [_view_media(processor, item) for item in sample.media]
+    except BadSample as error:
+        return collator.finding(name, row, "bad", error)
+    tokens = _tokens(processor.tokenizer.backend_tokenizer, sample)
+    return SampleView(collator.datasets[name].where(row), len(sample), int(sample.supervised.sum()), tokens, media)
+
+
+def _tokens(tokenizer: Any, sample: EncodedSample) -> list[Token]:
+    """A character that takes several tokens appears at the last of them."""
+    styles = ["supervised" if supervised else "prompt" for supervised in sample.supervised.tolist()]
+    for place in itertools.chain.from_iterable(item.tokens.tolist() for item in sample.media):
+        styles[place] = "media"
+    stream = DecodeStream(skip_special_tokens=False)
+    texts = (stream.step(tokenizer, token) or "" for token in sample.input_ids.tolist())
+    tokens: list[Token] = []
+    for style, run in itertools.groupby(map(Token, texts, styles), lambda token: token.style):
+        members = list(run)
+        tokens += [members[-1]._replace(repeats=len(members))] if style == "media" else members
+    return tokens
+
+
+def _view_media(processor: Any, item: PlacedMedia) -> MediaView:
+    reader = READERS[item.media.kind]
+    header = reader.header(processor, item.media)
+    content, facts = reader.content(item.media, header), [str(item.media)]
+    images = content.get("images", [])
+    if "videos" in content:
+        (frames,) = content["videos"]
+        chosen = np.unique(np.linspace(0, len(frames) - 1, _FRAMES, dtype=int))
+        images = [Image.fromarray(frames[index].permute(1, 2, 0).numpy()) for index in chosen]
+        times = ", ".join(f"{header.timestamps[index]:.1f}" for index in chosen)
+        facts.append(f"{len(frames)} frames at {header.sampled_fps:.3g} fps, shown at {times} s")
+    if images:
+        facts.append(f"{header.width} x {header.height}")
+    return MediaView("; ".join([*facts, f"{len(item.tokens):,} tokens"]), [_thumbnail(image) for image in images])
+
+
+def _thumbnail(image: Image.Image) -> str:
+    image.thumbnail(_THUMBNAIL)
+    image.save(file := io.BytesIO(), "JPEG", quality=80)
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,60 @@
+"""The folder for what is worked out once: indexes, unpacked copies, lengths and downloads."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from megamm.errors import UserError
+
+_VERSION = "v1"  # of everything in the folder
+
+
+def cache_folder(given: Path | None = None) -> Path:
+    """Never beside the data, whose folder may be read-only or shared."""
+    if given is not None:
+        return given / _VERSION
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())
+    for folder in (home / "megamm", Path(tempfile.gettempdir()) / f"megamm-{os.getuid()}"):
+        with contextlib.suppress(OSError):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            if folder.stat().st_uid == os.getuid() and os.access(folder, os.W_OK):
+                return folder / _VERSION
+    raise UserError(f"{home} cannot be written. Give a folder for indexes with --data-cache-path.")
+
+
+def name_for(*facts: Any) -> str:
+    return hashlib.sha256(json.dumps(facts, default=str, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@contextlib.contextmanager
+def published(path: Path) -> Iterator[IO[bytes]]:
+    """A file that appears at `path` whole or not at all, however many processes write it."""
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    with writing_to(path.parent):
+        file = draft.open("w+b")
+    try:
+        yield file
+        with writing_to(path.parent):
+            file.close()
+            draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            file.close()
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UserError(
+            f"the cache at {folder} cannot be written ({error.strerror}). Choose another --data-cache-path."
+        ) from None

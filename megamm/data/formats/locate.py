@@ -1,0 +1,73 @@
+"""Turns the ways in which rows name their media into `Media`."""
+
+import base64
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from megamm.data.sample import LmdbKey, Media, Url
+from megamm.errors import BadSample
+
+_EXTENSIONS = {
+    "image": "jpg jpeg png webp bmp tif tiff avif ppm pgm jp2 gif jpgs pngs",
+    "video": "mp4 m4v mov mkv webm avi mpg mpeg flv wmv",
+    "audio": "wav mp3 flac ogg opus m4a aac",
+}
+_KINDS = {extension: kind for kind, extensions in _EXTENSIONS.items() for extension in extensions.split()}
+_BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]{256,}={0,2}\s*")  # longer than a file name can be, and without a dot
+
+
+def kind_of(name: str) -> str | None:
+    return _KINDS.get(name.rpartition(".")[2].lower())
+
+
+@dataclass(frozen=True)
+class Locator:
+    root: Path = Path()
+    lmdb: Path | None = None
+    downloads: Path | None = None  # None: URLs are refused
+
+    def media(self, kind: str, given: Any, fps: Any = None) -> Media:
+        if kind == "video":
+            if fps is not None and not (isinstance(fps, int | float) and 0 < fps < math.inf):
+                raise BadSample(f"has fps {fps!r}. Give a number above 0.")
+            if isinstance(given, list | tuple) and given:
+                return Media(kind, tuple(self.media("image", frame) for frame in given), fps)
+        return Media(kind, self._source(kind, given), fps if kind == "video" else None)
+
+    def by_id(self, image_id: Any, source: Any) -> Media:
+        """`source` names one of several databases in a folder."""
+        database = self.lmdb or self.root
+        if isinstance(source, str) and not (database / "data.mdb").exists() and database.is_dir():
+            database /= source
+        return Media("image", LmdbKey(database, str(image_id).zfill(8)))
+
+    def _source(self, kind: str, given: Any) -> Any:
+        if isinstance(given, Mapping):  # a table's {bytes, path}; OpenAI's {url} and {data, format}
+            if isinstance(given.get("data"), str):
+                return _from_base64(kind, given["data"].rpartition(",")[2])
+            given = given.get("bytes") or given.get("path") or given.get("url") or given
+        if isinstance(given, bytes) or (isinstance(given, Image.Image) and kind == "image"):
+            return given
+        if not isinstance(given, str | Path):
+            raise BadSample(f"has its {kind} given as {type(given).__name__}. Give a path.")
+        text = str(given).strip()
+        if text.startswith("data:") or _BASE64.fullmatch(text):
+            return _from_base64(kind, text.rpartition(",")[2])
+        if re.match(r"https?://", text, re.IGNORECASE):
+            if self.downloads is None:
+                raise BadSample(f"has its {kind} given as a URL. Pass --fetch-urls, or save it and give its path.")
+            return Url(text, self.downloads)
+        return self.root / text.removeprefix("file://").replace("\\", "/")
+
+
+def _from_base64(kind: str, text: str) -> bytes:
+    try:
+        return base64.b64decode(text + "==")
+    except ValueError:
+        raise BadSample(f"has an inline {kind} that is not valid base64. Encode it again.") from None

@@ -1,0 +1,89 @@
+"""The bytes of a media item, from a file, the row itself, an LMDB or a URL."""
+
+import functools
+import http.client
+import io
+import os
+import stat
+import time
+import urllib.parse
+import urllib.request
+from pathlib import Path
+from typing import IO
+
+import lmdb
+
+from megamm.data import limits
+from megamm.data.cache import name_for, published
+from megamm.data.sample import LmdbKey, Media, Url
+from megamm.errors import BadSample
+
+_SILENCE_SECONDS = 20
+_databases: dict[Path, tuple[int, lmdb.Environment]] = {}  # with the process that opened each
+
+
+def open_media(media: Media) -> IO[bytes]:
+    source = media.source
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    if isinstance(source, LmdbKey):
+        return io.BytesIO(_look_up(source))
+    path = _download(source) if isinstance(source, Url) else source
+    assert isinstance(path, Path)
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
+            raise BadSample(f"{media} is not a file. Fix the path.")
+        return path.open("rb")
+    except FileNotFoundError:
+        raise BadSample(f"{media} does not exist. Fix the path, or set --media-root.") from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise BadSample(f"{str(media)[:300]} cannot be opened ({reason}). Fix the path or its permissions.") from None
+
+
+def _look_up(source: LmdbKey) -> bytes:
+    path = source.database.resolve()
+    try:
+        if path in _databases and _databases[path][0] != os.getpid():  # A handle does not survive a fork.
+            _databases.pop(path)[1].close()
+        if path not in _databases:
+            opened = lmdb.open(str(path), subdir=path.is_dir(), readonly=True, lock=False, readahead=False)
+            _databases[path] = os.getpid(), opened
+        with _databases[path][1].begin() as transaction:
+            content = transaction.get(source.key.encode())
+    except lmdb.Error as error:
+        raise BadSample(f"has an image_id, but no LMDB can be read ({error}). Set --lmdb-path.") from None
+    if content is None:
+        raise BadSample(f"image {source} does not exist. Fix the image_id, or --lmdb-path.")
+    return bytes(content)
+
+
+def _download(url: Url) -> Path:
+    """Kept in the cache, so that the header and the content are those of one file."""
+    name = name_for(url.address)
+    path = url.downloads / name[:2] / name
+    if path.exists():
+        return path
+    deadline = time.monotonic() + limits.READ_SECONDS
+    address = urllib.parse.quote(url.address, safe="%/:=&?~#+!$,;'@()*[]", errors="replace")
+    try:
+        with _opener().open(address, timeout=_SILENCE_SECONDS) as response, published(path) as file:
+            while chunk := response.read1(2**20):
+                file.write(chunk)
+                if file.tell() > limits.MEDIA_BYTES or time.monotonic() > deadline:
+                    raise OSError(f"over {limits.MEDIA_BYTES >> 20} MiB or {limits.READ_SECONDS} s")
+            if response.length:
+                raise OSError("the connection ended early")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise BadSample(f"{url} cannot be fetched ({error}). Fix the URL or remove the row.") from None
+    return path
+
+
+@functools.cache
+def _opener() -> urllib.request.OpenerDirector:
+    """Without the default handlers for files and FTP, so that a redirect cannot reach those."""
+    opener = urllib.request.OpenerDirector()
+    for name in ("Proxy", "Unknown", "HTTP", "HTTPS", "HTTPDefaultError", "HTTPRedirect"):
+        opener.add_handler(getattr(urllib.request, f"{name}Handler")())
+    opener.add_handler(urllib.request.HTTPErrorProcessor())
+    return opener

@@ -1,0 +1,63 @@
+"""Measures a sound from its header, and decodes it whole, as one channel at the model's rate."""
+
+import io
+import itertools
+import wave
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+
+from megamm.data import limits
+from megamm.data.media.ffmpeg import read_stream
+from megamm.data.sample import Media
+from megamm.errors import BadSample
+
+_SLACK_SECONDS = 0.25  # Lossy codecs pad both ends, and their headers count that in or out.
+
+
+class AudioHeader(NamedTuple):
+    samples: int
+    rate: int  # the model's, not the file's
+
+
+def read_audio_header(media: Media, rate: int) -> AudioHeader:
+    seconds = read_stream(media, _seconds)
+    if not 0 < seconds <= limits.AUDIO_SECONDS:
+        raise BadSample(f"{media} lasts {seconds:.0f} s, not up to {limits.AUDIO_SECONDS}. Cut it or remove the row.")
+    return AudioHeader(max(1, round(seconds * rate)), rate)
+
+
+def decode_audio(media: Media, header: AudioHeader) -> np.ndarray:
+    """[header.samples] fp32."""
+
+    def decode(container: Any, stream: Any) -> np.ndarray:
+        resampler = av.AudioResampler(format="fltp", rate=header.rate)
+        pieces: list[np.ndarray] = [np.zeros(0, np.float32)]
+        count, slack = 0, _SLACK_SECONDS * header.rate
+        for frame in itertools.chain(container.decode(stream), [None]):  # None drains the resampler
+            for resampled in resampler.resample(frame):
+                pieces.append(resampled.to_ndarray().mean(0))  # FFmpeg's own mix is louder, and may clip.
+                count += resampled.samples
+            if count > header.samples + slack:
+                break
+        if abs(count - header.samples) > slack:
+            raise ValueError(f"it does not last the {header.samples / header.rate:.1f} s that its header gives")
+        return np.pad(np.concatenate(pieces)[: header.samples], (0, max(0, header.samples - count)))
+
+    return read_stream(media, decode)
+
+
+def silence(seconds: int) -> bytes:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, 16_000, 0, "NONE", ""))
+        writer.writeframes(bytes(2 * 16_000 * seconds))
+    return file.getvalue()
+
+
+def _seconds(container: Any, stream: Any) -> float:
+    ticks = stream.duration
+    if not ticks or container.format.name in ("mp3", "aac"):  # Theirs may be a guess from the bit rate.
+        ticks = sum(packet.duration or 0 for packet in container.demux(stream))
+    return float(ticks * stream.time_base)

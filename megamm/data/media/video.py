@@ -1,0 +1,111 @@
+"""Chooses a video's frames from its header, and decodes those. A video is a file, or frames given one by one."""
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.video_utils import VideoMetadata
+
+from megamm.data import limits
+from megamm.data.formats.locate import kind_of
+from megamm.data.media.ffmpeg import read_stream
+from megamm.data.media.images import check_pixels, decode_image, read_image_header
+from megamm.data.sample import Media
+from megamm.errors import BadSample
+
+DEFAULT_FPS = 2.0  # where neither the processor nor the row gives a rate
+_SEEK_SECONDS = 10  # Over a shorter gap, decoding on is cheaper than going back to a key frame.
+
+
+def read_video_header(media: Media, videos: Any) -> VideoMetadata:
+    """`videos` is the model's video processor, whose rule picks the frames of a file. Listed frames are all kept."""
+    if frames := _listed_frames(media):
+        count, fps, (width, height) = len(frames), media.fps or DEFAULT_FPS, read_image_header(frames[0])
+    else:
+        count, fps, width, height = read_stream(media, functools.partial(_probe, media))
+    header = VideoMetadata(total_num_frames=count, fps=fps, width=width, height=height, duration=count / fps)
+    if frames or count == 1:
+        header.frames_indices = list(range(count))
+    else:
+        rate = {} if videos.fps or videos.num_frames else {"fps": DEFAULT_FPS}
+        header.frames_indices = [min(int(index), count - 1) for index in videos.sample_frames(header, **rate)]
+    if len(header.frames_indices) * width * height > limits.VIDEO_PIXELS:
+        raise BadSample(
+            f"{media} has more than {limits.VIDEO_PIXELS:,} pixels in its {len(header.frames_indices)} chosen frames. "
+            "Scale it down, or lower the fps with --processor-kwargs."
+        )
+    return header
+
+
+def decode_video(media: Media, header: VideoMetadata) -> torch.Tensor:
+    """[frames, 3, height, width], upright RGB bytes."""
+    if frames := _listed_frames(media):
+        pictures = [np.asarray(decode_image(frames[index])) for index in header.frames_indices]
+    else:
+        pictures = read_stream(media, lambda container, stream: list(_pictures(container, stream, header)))
+    if any(picture.shape[:2] != (header.height, header.width) for picture in pictures):
+        raise BadSample(f"{media} has frames of different sizes. Scale them to one size.")
+    return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2).contiguous()
+
+
+def _listed_frames(media: Media) -> Sequence[Media]:
+    source = media.source
+    if isinstance(source, tuple):
+        return source
+    try:
+        files = [file for file in source.iterdir() if kind_of(file.name) == "image"] if isinstance(source, Path) else []
+    except (OSError, ValueError):  # not a folder
+        return ()
+    files.sort(key=lambda file: re.sub(r"\d+", lambda number: number.group().zfill(20), file.name))  # 2 before 10
+    return [Media("image", file) for file in files if not file.name.startswith(".")]
+
+
+def _probe(media: Media, container: Any, stream: Any) -> tuple[int, float, int, int]:
+    check_pixels(media, stream.codec_context.width * stream.codec_context.height)
+    first = next(container.decode(stream), None)  # Only a frame tells the rotation.
+    if first is None:
+        raise ValueError("it has no frame")
+    count, seconds = stream.frames, float((stream.duration or 0) * stream.time_base)
+    fps = float(stream.average_rate or stream.guessed_rate or 0)
+    if not (count and seconds and fps):  # Matroska and others do not say. Packets do, without being decoded.
+        container.seek(0)
+        spans = [(p.pts, p.pts + (p.duration or 0)) for p in container.demux(stream) if p.size and p.pts is not None]
+        if not spans:
+            raise ValueError("it has no timestamps")
+        count, seconds = len(spans), float((max(spans)[1] - min(spans)[0]) * stream.time_base)
+        if not fps or abs(seconds * fps - count) > 1.5:
+            fps = count / seconds if seconds else DEFAULT_FPS
+    else:
+        count = max(1, min(count, round(seconds * fps)))  # An edit list may hide frames.
+    size = first.width, first.height
+    return count, fps, *(size[::-1] if _quarter_turns(first) % 2 else size)
+
+
+def _pictures(container: Any, stream: Any, header: VideoMetadata) -> Iterator[np.ndarray]:
+    """What is on screen at each chosen time. Counting frames instead would be wrong where their rate varies."""
+    frames = container.decode(stream)
+    shown, coming = next(frames, None), next(frames, None)
+    if shown is None or shown.time is None:
+        raise ValueError("it has no timestamps")
+    start, seekable = shown.time, container.format.name not in ("mpeg", "mpegts", "avi", "gif")
+    period = 1 / header.fps
+    for time in header.timestamps:
+        time += start + period / 2
+        if seekable and coming is not None and time - coming.time > _SEEK_SECONDS:
+            container.seek(int((time - period) / stream.time_base), stream=stream)
+            frames = container.decode(stream)
+            coming = next(frames, None)
+        while coming is not None and (coming.time is None or coming.time <= time):
+            shown, coming = coming, next(frames, None)
+        held = float((shown.duration or 0) * stream.time_base)
+        if shown.is_corrupt or (coming is None and time > (shown.time or time) + held + 2 * period):
+            raise ValueError(f"it is damaged or ends before {time - start:.1f} s")
+        yield np.rot90(shown.to_ndarray(format="rgb24"), _quarter_turns(shown))
+
+
+def _quarter_turns(frame: Any) -> int:
+    return round(frame.rotation / 90) % 4

@@ -1,0 +1,89 @@
+"""Makes steps out of the pack streams of a dataset's sources."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from megamm.data.dataset import Dataset
+from megamm.data.stream import Pack, PackStream, Position, StreamOptions
+
+
+@dataclass(frozen=True)
+class StepShape:
+    packs: int  # over all ranks
+    packs_per_micro_batch: int
+    whole_epochs: bool  # a step stops at the end of an epoch instead of running on into the next
+    by_source: bool = False  # each step is from one source, so that its loss is that source's
+
+
+class Progress(NamedTuple):
+    """How far one stream has come."""
+
+    position: Position = Position()
+    packs: int = 0
+
+
+class Step(NamedTuple):
+    packs: list[Pack]
+    entered: np.ndarray  # the rows of the windows that this step began, the unusable ones included
+    source: str
+    after: tuple[Progress, ...]
+
+
+class Mixture:
+    """Without weights, all rows are one stream. With them each source is one, and a weight is its share of packs."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        lengths: Callable[[np.ndarray], Sequence[int]],
+        options: StreamOptions,
+        shape: StepShape,
+        progress: Sequence[Progress] = (),
+    ) -> None:
+        self._shape, self._names = shape, [source.name for source in dataset.sources]
+        self._streams = source_streams(dataset, lengths, options, shape.by_source)
+        self._weights = np.array(dataset.weights or ())
+        self._taken = np.zeros(len(self._streams), dtype=np.int64)
+        for number, one in enumerate(progress):
+            self._streams[number].position, self._taken[number] = one
+
+    @property
+    def epoch(self) -> int:
+        return min(stream.position.epoch for stream in self._streams)
+
+    @property
+    def progress(self) -> tuple[Progress, ...]:
+        return tuple(Progress(one.position, int(taken)) for one, taken in zip(self._streams, self._taken, strict=True))
+
+    def step(self) -> Step:
+        shape, streams, source = self._shape, self._streams, ""
+        if shape.by_source or len(streams) == 1:
+            number = min(range(len(streams)), key=lambda n: (streams[n].position.epoch, self._taken[n]))
+            packs = streams[number].take(shape.packs, shape.whole_epochs)
+            self._taken[number] += shape.packs
+            source = self._names[number] if len(streams) > 1 else ""
+        else:
+            packs = []
+            for _ in range(shape.packs):  # The source that is furthest behind its share goes next.
+                number = int(np.argmax(self._weights * (self._taken.sum() + 1) - self._taken))
+                packs += streams[number].take(1)
+                self._taken[number] += 1
+        entered = np.concatenate([np.empty(0, dtype=np.int64), *(rows for one in streams for rows in one.entered)])
+        for stream in streams:
+            stream.entered.clear()
+        return Step(packs, entered, source, self.progress)
+
+    def upcoming_rows(self) -> np.ndarray:
+        return np.concatenate([stream.upcoming_rows() for stream in self._streams])
+
+
+def source_streams(
+    dataset: Dataset, lengths: Callable[[np.ndarray], Sequence[int]], options: StreamOptions, by_source: bool
+) -> list[PackStream]:
+    ranges = dataset.ranges if by_source or dataset.weights else [range(len(dataset))]
+    seeds = (options.seed + (number << 32) for number in range(len(ranges)))  # or equal sizes would shuffle alike
+    return [PackStream(rows, lengths, dataclasses.replace(options, seed=next(seeds))) for rows in ranges]

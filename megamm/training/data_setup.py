@@ -1,0 +1,82 @@
+"""Turns the data flags into the typed values that the data layer takes."""
+
+import json
+from argparse import Namespace
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from megamm import __version__
+from megamm.checkpoint.source import HFSource
+from megamm.data.batch import Work
+from megamm.data.cache import cache_folder, name_for
+from megamm.data.collate import Collator
+from megamm.data.dataset import Dataset
+from megamm.data.encode import Encoder
+from megamm.data.findings import Finding
+from megamm.data.ledger import Policy
+from megamm.data.mixture import StepShape
+from megamm.data.stream import StreamOptions
+from megamm.models.flops import FlopCounter
+from megamm.training.datasets import given_cache
+from megamm.training.outputs import append_text
+
+_LIST_VERSION = 1
+
+
+def build_collator(args: Namespace, source: HFSource, encoder: Encoder, datasets: Mapping[str, Dataset]) -> Collator:
+    dtype, truncate = torch.bfloat16 if args.bf16 else torch.float32, args.on_long_sample == "truncate"
+    cost = FlopCounter(source.skeleton, source.family, args.freeze)
+    return Collator(datasets, encoder, args.seq_length, args.loss_normalization, dtype, truncate, cost)
+
+
+def stream_settings(args: Namespace, name: str) -> tuple[StreamOptions, StepShape]:
+    training, truncate = name == "train", args.on_long_sample == "truncate"
+    options = StreamOptions(args.seq_length, args.seed, args.shuffle and training, args.packing, truncate)
+    whole_epochs = not training or args.train_epochs is not None
+    return options, StepShape(args.global_batch_size, args.micro_batch_size, whole_epochs, by_source=not training)
+
+
+def skipped_file(args: Namespace) -> Path | None:
+    if {args.on_bad_sample, args.on_long_sample} == {"error"}:
+        return None
+    return args.skipped_file or (args.metrics_file or Path("metrics")).with_name("skipped-samples.jsonl")
+
+
+def skip_policy(args: Namespace, rank: int, say: Callable[[str], None]) -> Policy:
+    def list_rows(dataset: str, findings: Sequence[Finding]) -> None:
+        if rank == 0 and (path := skipped_file(args)):
+            lines = [
+                {
+                    "version": _LIST_VERSION,
+                    "set": dataset,
+                    "row": finding.where,
+                    "action": "truncated" if finding.kind == "truncated" else "skipped",
+                    "cause": finding.cause,
+                }
+                for finding in findings
+            ]
+            append_text("--skipped-file", path, "".join(json.dumps(line) + "\n" for line in lines))
+
+    list_rows("", [])  # fails now if it cannot be written
+    return Policy(
+        args.on_bad_sample == "skip", args.on_long_sample != "error", args.max_skipped_fraction, say, list_rows
+    )
+
+
+def stored_lengths(args: Namespace, collator: Collator, name: str) -> Path | None:
+    """Named for everything that a row's length and cost depend on, but for the media files themselves."""
+    dataset, processor = collator.datasets[name], collator.encoder.processor
+    if not all(source["digest"] for source in dataset.describe()):
+        return None
+    facts: list[Any] = [
+        [__version__, transformers.__version__, collator.seq_length, collator.truncate],
+        [source["digest"] for source in dataset.describe()],
+        sorted({str(file.locator) for source in dataset.sources for file in source.files}),
+        [processor.to_dict(), processor.chat_template, processor.tokenizer.backend_tokenizer.to_str()],
+        collator.cost(Work(*range(1, len(Work()) + 1))),
+    ]
+    return cache_folder(given_cache(args)) / "lengths" / name_for(*facts)

@@ -1,0 +1,19 @@
+import functools
+
+import pytest
+
+from megamm.checkpoint.processor import load_processor
+from megamm.checkpoint.source import open_source
+from megamm.data.encode import Encoder
+
+
+@pytest.fixture(scope="session")
+def encoder(tiny):
+    """encoder(name, template) is the encoder of that tiny model."""
+
+    @functools.cache
+    def build(name="qwen2_5_vl", template=None):
+        source = open_source(str(tiny(name)))
+        return Encoder(load_processor(source, chat_template=template), source.family, source.skeleton)
+
+    return build

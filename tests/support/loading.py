@@ -1,0 +1,68 @@
+"""Runs loaders without a model, on real ranks."""
+
+import json
+import random
+import re
+
+import torch
+import torch.distributed as dist
+
+from megamm.checkpoint.processor import load_processor
+from megamm.checkpoint.source import open_source
+from megamm.data.collate import Collator
+from megamm.data.encode import Encoder
+from megamm.data.ledger import Policy
+from megamm.data.loader import Loader
+from megamm.data.mixture import StepShape
+from megamm.data.paths import open_dataset
+from megamm.data.stream import StreamOptions
+from megamm.data.workers import Workers
+from megamm.parallel.layout import Axis, Layout
+
+STEPS, SEQ_LENGTH = 12, 64
+
+
+def read_steps(loader, tokenizer, steps, layout):
+    """The numbers, written as #12#, in this rank's samples of each step."""
+    loader.begin(layout, steps, loader.position)
+    batches, taken = loader.micro_batches(torch.device("cpu")), []
+    count = loader.shape.packs // layout.dp.size // loader.shape.packs_per_micro_batch
+    for _ in range(steps):
+        loader.start_step(rescale_weights=True)
+        ids = torch.cat([next(batches).input_ids for _ in range(count)])
+        taken.append([int(row) for row in re.findall(r"#(\d+)#", tokenizer.decode(ids))])
+    return taken
+
+
+def read_in_changing_layouts(model, cases, folder):
+    """Each case is read to a random step in one layout, and resumed in another. Writes what each step held."""
+    source = open_source(str(model))
+    encoder = Encoder(load_processor(source), source.family, source.skeleton)
+    datasets = {name: open_dataset("", words) for name, words in cases.items()}
+    pools = [Workers(Collator(datasets, encoder, SEQ_LENGTH, "token", torch.float32), count) for count in (0, 2)]
+    dist.init_process_group("gloo")
+    rank, groups = dist.get_rank(), [dist.new_group(list(range(size))) for size in (1, 2, 3)]
+
+    def read(name, workers, ranks, micro_batch, steps, state=None):
+        taken = [[]] * steps
+        if rank < ranks:
+            shape, policy = StepShape(6, micro_batch, name.startswith("epochs")), Policy(True, True, 1)
+            loader = Loader(name, workers, StreamOptions(SEQ_LENGTH), shape, groups[ranks - 1], policy)
+            if state:
+                loader.restore(state)
+            taken = read_steps(loader, encoder.processor.tokenizer, steps, Layout(dp=Axis(rank, ranks)))
+            state = json.dumps(loader.state())
+        dist.all_gather_object(everyone := [None] * 3, (taken, state))
+        steps = [sorted(row for held, _ in everyone for row in held[step]) for step in range(steps)]
+        return steps, json.loads(everyone[0][1])
+
+    results = {}
+    for name in cases:
+        chance, results[name] = random.Random(name), [read(name, pools[0], 1, 1, STEPS)]
+        for _ in range(3):
+            at, layouts = chance.randrange(1, STEPS), [(1, 2), (2, 1), (2, 3), (3, 1), (3, 2)]
+            before, state = read(name, chance.choice(pools), *chance.choice(layouts), at)
+            after, state = read(name, chance.choice(pools), *chance.choice(layouts), STEPS - at, state)
+            results[name].append((before + after, state))
+    (folder / f"results{rank}.json").write_text(json.dumps(results))
+    pools[1].close()
