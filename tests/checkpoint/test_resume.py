@@ -42,7 +42,8 @@ def numbers(lines, *fields):
 )
 def test_resuming_is_bit_identical_with_shuffling_packing_and_dropout(tmp_path, tiny, data, ranks, flags):
     inputs = ("--hf-model", tiny("qwen2_5_vl", attention_dropout=0.2), "--train-data-path", data, flags)
-    whole = train(tmp_path, *inputs, "--export-hf", tmp_path / "whole", ranks=ranks).succeeded().steps
+    outputs = ("--export-hf", tmp_path / "whole", "--save", tmp_path / "never-loaded")
+    whole = train(tmp_path, *inputs, *outputs, ranks=ranks).succeeded().steps
     same = (*inputs, *folders(tmp_path / "saved"), "--export-hf", tmp_path / "resumed")
     first = train(tmp_path, *same, "--exit-interval 3", ranks=ranks).succeeded().steps
     assert not (tmp_path / "resumed/config.json").exists(), "an unfinished run must not export"
