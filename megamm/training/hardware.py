@@ -26,7 +26,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         matrix = torch.ones(size, size, device=device, dtype=dtype)
         seconds = min(_time_matmul(matrix) for _ in range(3))
         best = max(best, 2 * size**3 / seconds)
-        if size >= 512 and seconds > 0.003:
+        if size >= 512 and seconds > 0.02:
             break
     return best
 
