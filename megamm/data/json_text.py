@@ -9,16 +9,21 @@ from megamm.errors import BadSample
 _TOO_DEEP = f"is nested more than {limits.NESTING} levels deep. Flatten it."
 
 
-def parse_json(text: str | bytes) -> Any:
+def decode_text(content: bytes) -> str:
     try:
-        text = text.decode("utf-8-sig") if isinstance(text, bytes) else text
-        value = json.loads(text)
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise BadSample("is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def parse_json(text: str | bytes) -> Any:
+    try:
+        value = json.loads(decode_text(text) if isinstance(text, bytes) else text)
     except RecursionError:
         raise BadSample(_TOO_DEEP) from None
     except ValueError as error:
-        raise BadSample(f"is not valid JSON ({json_fault(error)}). Fix or remove it.") from None
+        fault = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)[:80]
+        raise BadSample(f"is not valid JSON ({fault}). Fix or remove it.") from None
     level = [value]
     for _ in range(limits.NESTING + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
@@ -26,10 +31,6 @@ def parse_json(text: str | bytes) -> Any:
             return value
         level = [item for held in containers for item in (held.values() if isinstance(held, dict) else held)]
     raise BadSample(_TOO_DEEP)
-
-
-def json_fault(error: Exception) -> str:
-    return f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)[:80]
 
 
 def parse_field(name: str, value: Any) -> Any:

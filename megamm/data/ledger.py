@@ -3,6 +3,7 @@
 Every rank is told the same findings in the same order, so all decide alike.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -76,4 +77,5 @@ class Ledger:
     def _say_once(self, key: str, text: str) -> None:
         if key not in self._said:
             self._said.add(key)
-            self._policy.say(text)
+            encoding = sys.stdout.encoding or "ascii"  # A row's text must not be what ends the run.
+            self._policy.say(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -178,6 +178,12 @@ def parts(sample):
     return [getattr(part, "source", part) for turn in sample.turns for part in turn.parts]
 
 
+def test_a_text_file_is_a_document_a_line_unless_it_holds_json(tmp_path):
+    content = "[1, 2]\r\n\r\nthe cat\r\n".encode("utf-16")
+    assert list(map(parts, samples(opened(tmp_path, content, "a.txt")))) == [["[1, 2]"], ["the cat"]]
+    assert samples(opened(tmp_path, GOOD, "a.txt")) == samples(opened(tmp_path, GOOD))
+
+
 def test_the_members_of_a_shard_make_captions_and_conversations(tmp_path):
     talk = json.dumps(dialogue("<image><image>q", "a", images=["002.b.png", "002.a.png"])).encode()
     content = shard(

@@ -40,7 +40,7 @@ def test_a_reply_that_merges_with_the_header_is_supervised_whole(encoder):
     assert supervised_texts(encoder(), dialogue("what", " cat")) == [f" cat{END}"]
 
 
-@pytest.mark.parametrize("off", [{"loss": False}, {"loss_mask": 0}, {"weight": 0}])
+@pytest.mark.parametrize("off", [{"loss": False}, {"loss_mask": 0}, {"loss_weight": 0.0}, {"weight": 0}])
 def test_a_reply_can_be_left_out_of_the_loss(encoder, off):
     row = dialogue("what", "a dog", "what", "a cat")
     row["messages"][1] |= off

@@ -32,7 +32,7 @@ def one_exchange(path):
     return {
         "LLaVA": sharegpt(("human", f"<image>\n{Q}"), ("gpt", A), image="a.png", id=7),
         "LLaVA, a list": sharegpt(("human", f"<image>\r\n{Q}"), ("gpt", A), image=["a.png"], video=None),
-        "no tag": sharegpt(("Human", Q), ("GPT ", A), images="a.png"),
+        "no tag": sharegpt(("Human", Q), ("GPT ", A), images="a.png", video=float("nan")),
         "messages with tags": dialogue(f"<image>{Q}", A, images=["a.png"], videos=[], audios=None, tools=""),
         "parts keyed value": dialogue([{"type": "image_url", "value": "a.png"}, {"type": "text", "value": Q}], A),
         "Alpaca": {"instruction": f"<image>{Q}", "input": "", "output": A, "images": ["a.png"], "history": []},
@@ -174,7 +174,8 @@ def test_an_id_is_looked_up_in_the_lmdb_of_its_source(tmp_path, encoder):
         ({"messages": [{"role": "assistant", "content": "a", "loss": 0.5}]}, "Give 0 or 1"),
         ({"messages": [{"role": "user", "content": "a", "loss_mask": 1}]}, "only replies are trained"),
         ({"texts": ["a"], "images": [None, "1"]}, "1 `texts` and 2 `images`"),
-        ({"chosen": "a", "rejected": "b"}, "It has: chosen, rejected"),
+        ({"left": "a", "right": "b"}, "It has: left, right"),
+        (dialogue("a", "b", "c", chosen="d", rejected="e"), "preference pair"),
         ("a cat", "is a str"),
     ],
 )

@@ -57,9 +57,9 @@ def _figures(survey: Survey, seq_length: int) -> dict[str, Any]:
         "supervised": readable["supervised"].sum() / max(readable["tokens"].sum(), 1),
         "problems": sorted(survey.problems.values()),
         "charts": {
-            "Tokens a sample": _bars(readable["tokens"], seq_length),
-            "Image and video tokens a sample that has any": _bars(media_tokens[media_tokens > 0], seq_length),
-            "Pack fill, in percent": _bars(np.floor(100 * fills).astype(int), 100),
+            ("Length", "tokens", "samples"): _bars(readable["tokens"], seq_length),
+            ("Image and video tokens", "tokens", "samples"): _bars(media_tokens[media_tokens > 0], seq_length),
+            ("Pack fill", "percent", "packs"): _bars(np.floor(100 * fills).astype(int), 100),
         },
     }
 

@@ -1,4 +1,4 @@
-"""The rows of a JSON Lines file or a JSON array, gzipped or not. A pre-packed row counts as its items."""
+"""The rows of a JSON Lines file, a JSON array or a text file, gzipped or not. A pre-packed row counts as its items."""
 
 import codecs
 import contextlib
@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from megamm.data import limits
 from megamm.data.containers.index import Entry, Index, open_unpacked
-from megamm.data.json_text import parse_json
+from megamm.data.json_text import decode_text, parse_json
 from megamm.errors import BadSample, UserError
 
 _CHUNK = 2**20
@@ -24,7 +24,8 @@ _decode_at = json.JSONDecoder().raw_decode
 
 class JsonRows:
     def __init__(self, path: Path, cache: Path) -> None:
-        self._path, self._index = path, Index(path, _scan, cache)
+        self._path, self._is_text = path, _is_plain_text(path)
+        self._index = Index(path, _scan, cache)
         self.name, self.digest = path.name, self._index.digest
 
     def __len__(self) -> int:
@@ -34,7 +35,8 @@ class JsonRows:
         entry = self._index[index]
         if entry.stop - entry.start > limits.ROW_BYTES:
             raise BadSample(f"is larger than {limits.ROW_BYTES >> 20} MiB. Split it, or save its media as files.")
-        return parse_json(self._index.read(entry).rstrip(b"\r\n"))
+        content = self._index.read(entry).rstrip(b"\r\n")
+        return {"text": decode_text(content)} if self._is_text else parse_json(content)
 
     def where(self, index: int) -> str:
         entry = self._index[index]
@@ -59,9 +61,19 @@ def _scan(path: Path, copy: IO[bytes], digest: Any) -> Iterator[Entry]:
         readable.seek(0)
         start = len(_BOM) if readable.read(len(_BOM)) == _BOM else 0
         readable.seek(start)
-        by_lines = _has_a_row_a_line(path, readable)
+        is_text = _is_plain_text(path)
+        by_lines = is_text or _has_a_row_a_line(path, readable)
         readable.seek(start)
-        yield from _scan_lines(readable) if by_lines else _Document(path, readable).scan()
+        yield from _scan_lines(readable, is_text) if by_lines else _Document(path, readable).scan()
+
+
+def _is_plain_text(path: Path) -> bool:
+    """Here the name must say so too, or a table or a broken file would be trained on as text."""
+    if not path.name.lower().removesuffix(".gz").endswith(".txt"):
+        return False
+    with open_unpacked(path) as file:
+        head = file.read(1024)
+    return not re.match(r'[\s[]*{\s*"', head.decode(json.detect_encoding(head), errors="replace"))
 
 
 def _has_a_row_a_line(path: Path, file: IO[bytes]) -> bool:
@@ -85,7 +97,7 @@ def _parses(text: str) -> Any:
         return None
 
 
-def _scan_lines(file: IO[bytes]) -> Iterator[Entry]:
+def _scan_lines(file: IO[bytes], is_text: bool) -> Iterator[Entry]:
     stop = file.tell()
     for number, line in enumerate(iter(lambda: file.readline(limits.ROW_BYTES), b""), 1):
         start, stop, rest = stop, stop + len(line), line
@@ -93,7 +105,8 @@ def _scan_lines(file: IO[bytes]) -> Iterator[Entry]:
             rest = file.readline(limits.ROW_BYTES)
             stop += len(rest)
         opening = line.removeprefix(_BOM).lstrip()
-        if opening[:1] == b"[" and (parsed := _parses(text := opening.decode("latin-1"))) and _is_pack(parsed[0]):
+        may_be_pack = opening[:1] == b"[" and not is_text
+        if may_be_pack and (parsed := _parses(text := opening.decode("latin-1"))) and _is_pack(parsed[0]):
             yield from _items(text, len(parsed[0]), Entry(start + len(line) - len(opening), stop, line=number))
         elif opening:
             yield Entry(start, stop, number)

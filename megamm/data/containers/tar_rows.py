@@ -17,7 +17,7 @@ from megamm.data import limits
 from megamm.data.containers.energon import Shard
 from megamm.data.containers.index import Entry, Index, open_unpacked
 from megamm.data.formats.locate import kind_of
-from megamm.data.json_text import parse_json
+from megamm.data.json_text import decode_text, parse_json
 from megamm.data.sample import KINDS
 from megamm.errors import BadSample, UserError
 
@@ -100,10 +100,7 @@ def _decoded(suffix: str, content: bytes) -> Any:
         raise BadSample(f"has a .{suffix} member that is a pickle, which could run code. Store plain files instead.")
     if extension == "json":
         return parse_json(content)
-    try:
-        return content.decode("utf-8-sig") if extension in ("txt", "text") else content
-    except UnicodeDecodeError:
-        raise BadSample(f"has a .{suffix} member that is not UTF-8 text. Save it as UTF-8.") from None
+    return decode_text(content) if extension in ("txt", "text") else content
 
 
 def _row(key: str, members: dict[str, bytes]) -> Any:

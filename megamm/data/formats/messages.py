@@ -1,5 +1,6 @@
 """Reads a list of messages, in any tool's spelling of roles, content parts and tool calls."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
     **dict.fromkeys(("tool", "tool_response", "observation", "function"), "tool"),
 }
+_LOSS_SWITCHES = ("loss", "loss_mask", "loss_weight", "loss_scale", "weight")
 _EXTRAS = ("reasoning_content", "name", "tool_call_id")
 
 
@@ -66,7 +68,9 @@ def as_list(value: Any) -> list[Any]:
 
 
 def present(fields: Mapping[Any, Any]) -> dict[str, Any]:
-    return {str(key).strip().lower(): value for key, value in fields.items() if value is not None}
+    """pandas writes NaN where a row has no value."""
+    given = ((key, value) for key, value in fields.items() if not (isinstance(value, float) and math.isnan(value)))
+    return {str(key).strip().lower(): value for key, value in given if value is not None}
 
 
 def _parse_message(message: Any, locator: Locator) -> Draft:
@@ -92,13 +96,13 @@ def _parse_message(message: Any, locator: Locator) -> Draft:
 
 
 def _is_trained(message: Mapping[str, Any], role: str) -> bool:
-    name = next((name for name in ("loss", "loss_mask", "weight") if name in message), None)
+    name = next((name for name in _LOSS_SWITCHES if name in message), None)
     if name is None:
         return True
     if message[name] not in (0, 1):
         raise BadSample(f"has a message whose `{name}` is {message[name]!r}. Give 0 or 1, or true or false.")
-    if message[name] and name == "loss_mask" and role not in ("assistant", "call"):
-        raise BadSample(f"sets `loss_mask` on a {role} message, and only replies are trained. Set it to 0.")
+    if message[name] and name in ("loss_mask", "loss_weight") and role not in ("assistant", "call"):
+        raise BadSample(f"sets `{name}` on a {role} message, and only replies are trained. Set it to 0.")
     return bool(message[name])
 
 

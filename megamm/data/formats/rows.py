@@ -12,6 +12,7 @@ from megamm.errors import BadSample
 
 _PAIRS = (
     ("instruction", "output"),
+    ("instruction", "response"),
     ("query", "response"),
     ("question", "answer"),
     ("prompt", "completion"),
@@ -27,6 +28,8 @@ def parse_row(row: Any, locator: Locator) -> Sample:
     row = present(row)
     if row.get("label") is False and "text" not in row:
         raise BadSample("has `label: false`, which marks a reply to avoid. Remove the row.")
+    if "chosen" in row and "rejected" in row:
+        raise BadSample("is a preference pair (`chosen`, `rejected`). Make the chosen reply its last message.")
     if drafts := _conversation(row, locator) or _whole_text(row):
         place_media(drafts, {kind: _listed(row, kind, locator) for kind in KINDS})
     else:
@@ -62,7 +65,9 @@ def _from_pair(row: dict[str, Any], asking: str, answering: str, locator: Locato
         replies = reply if _are_messages(reply) else [{"role": "assistant", "content": reply}]
         return context + parse_messages(replies, locator)
     if asking == "instruction" and isinstance(prompt, str):
-        prompt = "\n".join(str(text) for text in (prompt, row.get("input")) if text not in (None, ""))
+        prompt = "\n".join(
+            str(text) for text in (prompt, row.get("input", row.get("context"))) if text not in (None, "")
+        )
     if isinstance(reply, list) and reply and all(isinstance(option, str) for option in reply):
         reply = reply[0]  # VQA lists every accepted answer
     if type(reply) in (int, float):
