@@ -112,7 +112,7 @@ def first_step(folder: Path, data: Path, cache: Path) -> tuple[float, int]:
 
 def report_starts(folder: Path, container: str, rows: int, cache: Path) -> None:
     small, large = (write_set(folder / f"{count}.{container}", count) for count in (100, rows))
-    (base, base_memory), *runs = (first_step(folder, data, cache) for data in (small, large, large))
+    _, (base, base_memory), *runs = (first_step(folder, data, cache) for data in (small, small, large, large))
     print(f"{container}, {large.stat().st_size / 2**20:,.0f} MiB: first step on 100 rows after {base:.1f} s")
     for label, (seconds, memory) in zip(("first start", "indexed"), runs, strict=True):
         print(f"  {rows:,} rows, {label}: {seconds - base:+.1f} s, {(memory - base_memory) / rows:+.0f} bytes a row")

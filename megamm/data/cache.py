@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from filelock import FileLock
+
 from megamm.errors import UserError
 
 _VERSION = "v1"  # of everything in the folder
@@ -36,11 +38,11 @@ def name_for(*facts: Any) -> str:
 def published(path: Path) -> Iterator[IO[bytes]]:
     """A file that appears at `path` whole or not at all, however many processes write it."""
     draft = path.with_name(f".{uuid.uuid4().hex}")
-    with writing_to(path.parent):
+    with _writing_to(path.parent):
         file = draft.open("w+b")
     try:
         yield file
-        with writing_to(path.parent):
+        with _writing_to(path.parent):
             file.close()
             draft.replace(path)
     finally:
@@ -50,7 +52,18 @@ def published(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
+def one_at_a_time(lock: Path) -> Iterator[None]:
+    """Only saves work. Where a file system has no locks, each process publishes the same bytes."""
+    with _writing_to(lock.parent):
+        held = FileLock(lock)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(NotImplementedError, OSError):
+            stack.enter_context(held)
+        yield
+
+
+@contextlib.contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield

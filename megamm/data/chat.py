@@ -4,8 +4,8 @@ Replies are located by rendering variants of the conversation and comparing, nev
 names, which a user's text may contain too.
 """
 
+import bisect
 import functools
-import os
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -111,5 +111,9 @@ def _message(turn: Turn) -> dict[str, Any]:
 
 def _difference(text: str, other: str) -> Range:
     """The part of `text` between what both start with and what both end with."""
-    start = len(os.path.commonprefix([text, other]))
-    return start, len(text) - len(os.path.commonprefix([text[start:][::-1], other[start:][::-1]]))
+    start = _shared_start(text, other)
+    return start, len(text) - _shared_start(text[start:][::-1], other[start:][::-1])
+
+
+def _shared_start(text: str, other: str) -> int:
+    return bisect.bisect(range(1, len(text) + 1), False, key=lambda length: not other.startswith(text[:length]))

@@ -2,6 +2,8 @@
 
 ROW_BYTES = 64 * 2**20  # of JSON
 NESTING = 64
+MESSAGES = 1000  # each reply is found by rendering all of them
+MEDIA_ITEMS = 1000
 MEDIA_BYTES = 2**30  # of a download, or of a sample in a tar
 IMAGE_PIXELS = 150_000_000  # also of one frame
 VIDEO_PIXELS = 2_000_000_000  # over the frames that are taken

@@ -1,6 +1,7 @@
 """Opens what a data flag names: files, folders and globs, each with an optional weight before it."""
 
 import glob
+import itertools
 import math
 import os
 import random
@@ -77,7 +78,7 @@ def _number(word: str) -> float | None:
 def _names(patterns: Sequence[str]) -> list[str]:
     """The shortest ends of the paths that tell them apart."""
     parts = [Path(pattern).absolute().parts for pattern in patterns]
-    for depth in range(1, max(map(len, parts), default=0) + 1):
+    for depth in itertools.count(1):
         names = [str(Path(*path[-depth:])) for path in parts]
         if len(set(names)) == len(set(parts)):
             break

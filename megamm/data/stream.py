@@ -61,6 +61,8 @@ class PackStream:
 
     def take(self, count: int, stop_at_epoch_end: bool = False) -> list[Pack]:
         """The next `count` packs. Empty packs fill a step that the end of an epoch cuts short."""
+        if self.position.window >= self._windows:  # saved when the set was larger
+            self.position = Position(self.position.epoch + 1)
         taken: list[Pack] = []
         (epoch, window, offset), empty = self.position, 0
         while not (stop_at_epoch_end and epoch > self.position.epoch):

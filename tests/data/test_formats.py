@@ -3,8 +3,10 @@
 import base64
 import io
 import json
+import random
 
 import lmdb
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -15,7 +17,7 @@ from megamm.data.sample import Media
 from megamm.errors import BadSample
 from tests.support import oracle
 from tests.support.conversations import chat, noise_image
-from tests.support.labels import dialogue
+from tests.support.labels import dialogue, trl_template
 
 Q, A, SYSTEM = "what is near", "a red cat", "the small house"
 TEXT, IMAGE = {"type": "text", "text": Q}, {"type": "image"}
@@ -176,9 +178,41 @@ def test_an_id_is_looked_up_in_the_lmdb_of_its_source(tmp_path, encoder):
         ({"texts": ["a"], "images": [None, "1"]}, "1 `texts` and 2 `images`"),
         ({"left": "a", "right": "b"}, "It has: left, right"),
         (dialogue("a", "b", "c", chosen="d", rejected="e"), "preference pair"),
+        (dialogue(*["a"] * 1002), "more than 1000 messages"),
+        (dialogue("a", "b", image=np.zeros((4, 4, 3))), "given as ndarray"),
         ("a cat", "is a str"),
     ],
 )
 def test_an_unclear_row_is_refused_with_its_cause(row, message):
     with pytest.raises(BadSample, match=message):
         parsed(row)
+
+
+ODD = [None, True, 0, 2.5, "", "<image>", "\0", "\ud83d", "data:,", [], [None], [[]], ["a", 1], {}, {"a": 1}, [{}]]
+
+
+def damaged(value, chance):
+    if not isinstance(value, dict | list) or not value or chance.random() < 0.2:
+        return chance.choice(ODD)
+    key = chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    value = value.copy()
+    value[key] = damaged(value[key], chance)
+    return value
+
+
+def test_a_row_with_any_odd_value_is_encoded_or_is_a_bad_sample(tmp_path, encoder):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    rows = [
+        *one_exchange(noise_image(tmp_path / "a.png", (30, 30))).values(),
+        {"messages": [{"role": "user", "content": "a"}, call], "tools": [{"name": "f"}], "system": "b"},
+        {"texts": ["a", None], "images": [None, "a.png"]},
+        {"caption": "a", "video": ["a.png", "a.png"], "fps": 1},
+        {"query": "a", "response": "b", "history": [["c", "d"]], "video": "a.png"},
+    ]
+    ours, chance, refused = encoder(template=trl_template("qwen3_5_think")), random.Random(0), 0
+    for row in rows * 60:
+        try:
+            ours.encode(parse_row(damaged(row, chance), Locator(tmp_path)))
+        except BadSample:
+            refused += 1
+    assert 0 < refused < 60 * len(rows)

@@ -106,6 +106,11 @@ def test_without_shuffling_rows_keep_their_order():
     assert stream.take(4) == [(5, 6), (7,), (8, 9), (5, 6)]
 
 
+def test_a_position_beyond_a_set_that_shrank_starts_the_next_epoch():
+    stream = PackStream(range(2), lambda rows: [6, 6], StreamOptions(10, shuffle=False), Position(0, 7, 3))
+    assert (stream.take(1), stream.position) == ([(0,)], Position(1, 0, 1))
+
+
 def test_a_stream_without_a_usable_row_ends():
     with pytest.raises(NothingUsable):
         PackStream(range(10**9), lambda rows: [0] * len(rows), StreamOptions(10)).take(1)

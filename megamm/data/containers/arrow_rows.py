@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import functools
+import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from megamm.data.cache import published
+from megamm.data.cache import one_at_a_time, published
 from megamm.data.containers.index import Entry, Index
 from megamm.errors import BadSample, UserError
 
@@ -48,17 +49,27 @@ class ArrowRows:
 def _table(index: Index, group: int, is_parquet: bool) -> pa.Table:
     if not is_parquet:
         return _mapped(index.content)
-    unpacked = index.folder and index.folder / f"group-{group}.arrow"
-    if unpacked is None or not unpacked.exists():
-        with _opened(index.content) as file:
-            table = pq.ParquetFile(file).read_row_group(group, use_threads=False)
-        if unpacked is None:
-            return table
-        with published(unpacked) as copy, pa.ipc.new_stream(copy, table.schema) as writer:
-            writer.write_table(table)
-        del table
-        pa.default_memory_pool().release_unused()
+    if index.folder is None:
+        _unpack(index.content, group, copy := io.BytesIO())
+        return _mapped(copy.getvalue())
+    unpacked = index.folder / f"group-{group}.arrow"
+    if not unpacked.exists():
+        with one_at_a_time(unpacked.with_suffix(".lock")):
+            if not unpacked.exists():
+                with published(unpacked) as file:
+                    _unpack(index.content, group, file)
     return _mapped(unpacked)
+
+
+def _unpack(content: bytes | Path, group: int, copy: IO[bytes]) -> None:
+    """A piece at a time: one group may be the whole file."""
+    with pa.BufferReader(content) if isinstance(content, bytes) else pa.OSFile(str(content)) as file:
+        parquet = pq.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False)
+        sizes = parquet.metadata.row_group(group)
+        rows = max(1, 16 * _CHUNK * sizes.num_rows // max(sizes.total_byte_size, 1))
+        with pa.ipc.new_stream(copy, parquet.schema_arrow) as writer:
+            for batch in parquet.iter_batches(min(rows, 2**14), [group], use_threads=False):
+                writer.write_batch(batch)
 
 
 def _opened(content: bytes | Path) -> Any:

@@ -24,7 +24,7 @@ class Shard:
 
 
 def is_energon(folder: Path) -> bool:
-    return (folder / _META).is_dir()
+    return (folder.expanduser() / _META).is_dir()
 
 
 def energon_shards(folder: Path, split: str) -> list[Shard]:

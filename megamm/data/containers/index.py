@@ -11,9 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from filelock import FileLock
-
-from megamm.data.cache import name_for, published, writing_to
+from megamm.data.cache import name_for, one_at_a_time, published
 from megamm.errors import UserError
 
 GZIP = b"\x1f\x8b"
@@ -90,10 +88,7 @@ class Index:
         return {"digest": digest.hexdigest(), "table": table.tell(), "copy": copy.seek(0, io.SEEK_END)}
 
     def _store(self, folder: Path) -> dict[str, Any]:
-        with contextlib.ExitStack() as stack:
-            with writing_to(folder.parent), contextlib.suppress(NotImplementedError):
-                # Only saves work. Where a file system has no locks, each rank publishes the same bytes.
-                stack.enter_context(FileLock(folder.with_name("lock")))
+        with one_at_a_time(folder.with_name("lock")):
             if facts := _read_facts(folder):
                 return facts
             with published(folder / "table") as table, published(folder / "copy") as copy:
@@ -116,4 +111,4 @@ def _read_facts(folder: Path) -> dict[str, Any] | None:
 
 def open_unpacked(path: Path) -> Any:
     with path.open("rb") as file:
-        return gzip.open(path) if file.read(2) == GZIP else path.open("rb")
+        return gzip.open(path) if file.read(2) == GZIP else path.open("rb", buffering=2**16)

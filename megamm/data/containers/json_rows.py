@@ -104,6 +104,9 @@ def _scan_lines(file: IO[bytes], is_text: bool) -> Iterator[Entry]:
         while len(rest) == limits.ROW_BYTES and not rest.endswith(b"\n"):
             rest = file.readline(limits.ROW_BYTES)
             stop += len(rest)
+        if line[:1] == b"{":  # nearly always
+            yield Entry(start, stop, number)
+            continue
         opening = line.removeprefix(_BOM).lstrip()
         may_be_pack = opening[:1] == b"[" and not is_text
         if may_be_pack and (parsed := _parses(text := opening.decode("latin-1"))) and _is_pack(parsed[0]):

@@ -67,6 +67,10 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
+def is_given(media: Any) -> bool:
+    return bool(media) if isinstance(media, str | None) else True
+
+
 def present(fields: Mapping[Any, Any]) -> dict[str, Any]:
     """pandas writes NaN where a row has no value."""
     given = ((key, value) for key, value in fields.items() if not (isinstance(value, float) and math.isnan(value)))
@@ -131,7 +135,7 @@ def _add_part(draft: Draft, given: Any, locator: Locator) -> None:
         if cut := part.keys() & {"video_start", "video_end", "audio_start", "audio_end"}:
             raise BadSample(f"has `{min(cut)}`, and media is taken whole. Cut the file, and remove that field.")
         fps = part.get("sample_fps", part.get("fps"))
-        draft.parts.append(Slot(kind) if value in (None, "") else locator.media(kind, value, fps))
+        draft.parts.append(locator.media(kind, value, fps) if is_given(value) else Slot(kind))
     elif kind == "tool_call":
         draft.tool_calls += _parse_calls(value)
     elif kind == "reasoning" and isinstance(value, str):

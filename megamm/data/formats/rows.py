@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from megamm.data import limits
 from megamm.data.formats.locate import Locator, kind_of
-from megamm.data.formats.messages import Draft, as_list, parse_messages, parse_tools, present
+from megamm.data.formats.messages import Draft, as_list, is_given, parse_messages, parse_tools, present
 from megamm.data.formats.tags import place_media
 from megamm.data.json_text import parse_field
 from megamm.data.sample import KINDS, Media, Sample, Turn
@@ -34,7 +35,10 @@ def parse_row(row: Any, locator: Locator) -> Sample:
         place_media(drafts, {kind: _listed(row, kind, locator) for kind in KINDS})
     else:
         drafts = _interleaved(row, locator)
-    return Sample(tuple(map(_finished, drafts)), parse_tools(row.get("tools")), row.get("label"))
+    sample = Sample(tuple(map(_finished, drafts)), parse_tools(row.get("tools")), row.get("label"))
+    if len(sample.turns) > limits.MESSAGES or len(sample.media) > limits.MEDIA_ITEMS:
+        raise BadSample(f"has more than {limits.MESSAGES} messages or {limits.MEDIA_ITEMS} media items. Split it.")
+    return sample
 
 
 def _conversation(row: dict[str, Any], locator: Locator) -> list[Draft]:
@@ -115,9 +119,7 @@ def _interleaved(row: dict[str, Any], locator: Locator) -> list[Draft]:
 
 
 def _listed(row: dict[str, Any], kind: str, locator: Locator) -> list[Media]:
-    plural, singular = (
-        [item for item in as_list(row.get(key)) if item not in (None, "")] for key in (f"{kind}s", kind)
-    )
+    plural, singular = ([item for item in as_list(row.get(key)) if is_given(item)] for key in (f"{kind}s", kind))
     given = plural or singular
     if kind == "image" and "image_id" in row:
         # Elsewhere an image_id is just a column, such as COCO's.
