@@ -32,6 +32,7 @@ fi
 : "${OUTPUT:=out/$(basename "$(dirname "$config")")-$(basename "$config" .yaml)}"
 
 flags=(--save "$OUTPUT/checkpoints" --load "$OUTPUT/checkpoints" --export-hf "$OUTPUT/model")
+flags+=(--save-interval 500 --keep-last-checkpoints 2 --exit-signal-handler)
 flags+=(--metrics-file "$OUTPUT/metrics.jsonl" --tensorboard-dir "$OUTPUT/tensorboard")
 [[ -z ${MODEL:-} ]] || flags+=(--hf-model "$MODEL")
 [[ -z ${DATA:-} ]] || flags+=(--train-data-path "$DATA")

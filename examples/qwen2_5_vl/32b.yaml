@@ -20,7 +20,3 @@ layout:
   use-distributed-optimizer: true
   overlap-grad-reduce: true
   overlap-param-gather: true
-checkpoints:
-  save-interval: 500
-  keep-last-checkpoints: 2
-  exit-signal-handler: true

@@ -18,7 +18,3 @@ layout:
   pipeline-model-parallel-size: 4
   decoder-first-pipeline-num-layers: 17
   use-distributed-optimizer: true
-checkpoints:
-  save-interval: 500
-  keep-last-checkpoints: 2
-  exit-signal-handler: true

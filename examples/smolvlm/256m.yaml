@@ -10,7 +10,3 @@ training:
   lr: 5e-5
   lr-decay-style: cosine
   lr-warmup-fraction: 0.03
-checkpoints:
-  save-interval: 500
-  keep-last-checkpoints: 2
-  exit-signal-handler: true

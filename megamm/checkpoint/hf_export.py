@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from megamm import __version__
 from megamm.checkpoint.durable import check_writable, flush_to_disk, write_atomically
 from megamm.checkpoint.manifest import is_checkpoint
-from megamm.checkpoint.safetensors_folder import write_safetensors
+from megamm.checkpoint.safetensors_folder import fingerprint_of, write_safetensors
 from megamm.checkpoint.store import DTYPE_NAMES, DTYPES, Entry
 from megamm.errors import UserError
 
@@ -22,10 +22,15 @@ _MARKER = "megamm_export.json"
 _STAGING = ".partial-export"
 
 
-def check_destination(flag: str, output: Path, sources: Sequence[Path]) -> None:
-    """Run before training, so that a run is not lost to a bad path at its end."""
+def check_destination(flag: str, output: Path, sources: Sequence[Path], origin: str | None = None) -> None:
+    """Run before training, so that a run is not lost to a bad path at its end.
+
+    `origin` is the fingerprint of the weights that a checkpoint's run began with.
+    """
     if any(output.resolve() == source.resolve() for source in sources):
         raise UserError(f"{flag} {output} is the folder that the model is read from. Choose another.")
+    if origin is not None and fingerprint_of(output) == origin and (output / _MARKER).exists():
+        raise UserError(f"{flag} {output} holds the model that this run began with. Choose another folder.")
     if any(is_checkpoint(folder) for folder in (output, *output.resolve().parents)):
         raise UserError(f"{flag} {output} is inside a checkpoint. Choose another folder.")
     foreign = any(output.glob("config.json")) or any(output.glob("model*.safetensors"))

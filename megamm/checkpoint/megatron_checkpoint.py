@@ -36,6 +36,11 @@ class Checkpoint:
             raise damaged(folder, "it names a weight file in another folder")
         self._check([name for name in self.manifest["files"] if name.startswith(f"{_DESCRIPTION}/")])
 
+    @property
+    def origin(self) -> str | None:
+        """The fingerprint of the weights that training began with. None for an import, which equals its source."""
+        return self.manifest["origin"]["fingerprint"] if self.iteration else None
+
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Checks this rank's share of the files against their checksums."""
         self._check(sorted(self.manifest["files"])[rank::ranks])

@@ -42,6 +42,14 @@ class SafetensorsFolder:
         return digest.hexdigest()
 
 
+def fingerprint_of(folder: Path) -> str | None:
+    """None if the folder holds no weights."""
+    try:
+        return SafetensorsFolder(folder).fingerprint()
+    except UserError:
+        return None
+
+
 def write_safetensors(folder: Path, entries: Sequence[Entry], values: Iterator[torch.Tensor]) -> None:
     """`values` come in the order of `entries`. The library's own writer would need a whole shard in memory."""
     for name, together in itertools.groupby(entries, key=lambda entry: entry.file):

@@ -22,7 +22,7 @@ def run(argv: Sequence[str]) -> None:
     checkpoint = find_checkpoint(args.load, args.ckpt_step)
     if checkpoint is None:
         raise UserError(f"--load {args.load} holds no Megatron checkpoint. Give the --save folder of a run.")
-    check_destination("--output", args.output, [args.load])
+    check_destination("--output", args.output, [args.load], checkpoint.origin)
     checkpoint.verify()
     values = (checkpoint.read(entry.key) for entry in checkpoint.entries)
     describe = functools.partial(copy_description, checkpoint.description)

@@ -42,7 +42,7 @@ def run(argv: Sequence[str]) -> None:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     shapes = {e.key: piece_of(torch.empty(e.shape, dtype=DTYPES[e.dtype], device="meta")) for e in store.entries}
     describe = functools.partial(copy_description, source.folder)
-    fields = {"flags": list(argv), "origin": store.fingerprint(), "tied": {}}
+    fields = {"flags": list(argv), "origin": {"fingerprint": store.fingerprint(), "is_hf_model": True}, "tied": {}}
     prepare_checkpoint(series, 0, shapes, describe, store.entries, fields, host_group(), store.read)()
     dist.destroy_process_group()
     print(f"imported {args.hf_model} to {args.output}")

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -30,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=_COMMANDS)
     argv = list(sys.argv[1:] if argv is None else argv)
     name = parser.parse_args(argv[:1]).command
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # before Megatron's import asks, as torch keeps the answer
     with hidden_import_warnings():
         command = importlib.import_module(f"megamm.commands.{_COMMANDS[name][0]}")
     try:

@@ -57,6 +57,7 @@ class Loader:
         self.rows = len(self.dataset)
         self.ledger = Ledger(name, self.rows, policy)
         self.work = Work()  # of the current step, over all ranks
+        self.source = ""  # of the current step, where steps keep sources apart
         self._workers, self._group = workers, group
         self._lengths = Lengths(name, workers, group, self.ledger, stored_lengths)
         self._batches: list[Batch] = []
@@ -108,7 +109,7 @@ class Loader:
         batches, failures = self._collect(planned)
         work, known, entered = self._total_work(batches), self._lengths.findings, planned.step.entered.tolist()
         self.ledger.add_step(len(entered), [known[row] for row in entered if row in known] + failures, not work.weight)
-        self.position, self.work = planned.step.after, work
+        self.position, self.work, self.source = planned.step.after, work, planned.step.source
         scale = work.supervised_tokens / work.weight if rescale_weights and work.weight else 1
         self._batches = [dataclasses.replace(batch, weights=batch.weights * scale) for batch in batches]
         self._read_ahead(len(batches))

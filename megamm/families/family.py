@@ -73,6 +73,8 @@ class DecoderPlan:
     query: str = "q_proj"
     key_value: tuple[str, ...] = ("k_proj", "v_proj")
     attention_output: str = "o_proj"
-    mlp: str = "mlp"
+    norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
+    mlp: str = "mlp"  # computes mlp_output(mlp_activation(gate) * up)
     mlp_inputs: tuple[str, ...] = ("gate_proj", "up_proj")
+    mlp_activation: str = "act_fn"
     mlp_output: str = "down_proj"

@@ -25,3 +25,6 @@ def shrink_vit(config: Any) -> None:
     vision = config.vision_config
     vision.hidden_size, vision.intermediate_size = 2 * HEAD_DIM, 4 * HEAD_DIM
     vision.num_attention_heads, vision.num_hidden_layers = 2, 2
+    if hasattr(vision, "stage_names"):  # A tower that can serve as a backbone lists its layers once more.
+        vision.stage_names = vision.stage_names[:3]
+        vision._out_features, vision._out_indices = vision.stage_names[-1:], [2]

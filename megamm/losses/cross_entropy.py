@@ -17,14 +17,16 @@ def linear_cross_entropy(
     targets: torch.Tensor,
     rows: range | None = None,
     group: dist.ProcessGroup | None = None,
+    weight_grad: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Per-token fp32 losses [n] of `hidden @ weight.T`, for hidden [n, H] and targets [n].
 
     With a `group`, `weight` starts with the vocabulary's `rows` and the other ranks hold the rest. The
-    gradient of `hidden` is then this rank's part of a sum.
+    gradient of `hidden` is then this rank's part of a sum. With `weight_grad`, the weight's gradient is added to
+    that tensor and not returned.
     """
     rows = range(len(weight)) if rows is None else rows
-    return _LinearCrossEntropy.apply(hidden, weight, targets - rows.start, len(rows), group)
+    return _LinearCrossEntropy.apply(hidden, weight, targets - rows.start, len(rows), group, weight_grad)
 
 
 def _slices(hidden: torch.Tensor, rows: int) -> Iterator[slice]:
@@ -44,7 +46,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, rows: int, group: Any
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, rows: int, group: Any, sink: Any
     ) -> torch.Tensor:
         log_sum = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
         target_logit = torch.zeros_like(log_sum)
@@ -60,14 +62,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
             log_sums, target_logits = torch.stack(parts).unbind(1)
             log_sum, target_logit = log_sums.logsumexp(0), target_logits.sum(0)
         ctx.save_for_backward(hidden, weight, targets, log_sum)
-        ctx.rows = rows
+        ctx.rows, ctx.sink = rows, sink
         return log_sum - target_logit
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, weight, targets, log_sum = ctx.saved_tensors
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32) if ctx.needs_input_grad[0] else None
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and ctx.sink is None else None
         for part in _slices(hidden, ctx.rows):
             softmax = (hidden @ weight[part].T).float().sub_(log_sum[:, None]).exp_()
             column, inside = _locate(targets, part)
@@ -76,6 +78,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 grad_hidden += grad_logits @ weight[part]
             if grad_weight is not None:
                 torch.mm(grad_logits.T, hidden, out=grad_weight[part])
+            elif ctx.sink is not None:
+                ctx.sink[part].addmm_(grad_logits.T, hidden)
         if grad_weight is not None:
             grad_weight[ctx.rows :] = 0
-        return None if grad_hidden is None else grad_hidden.to(hidden.dtype), grad_weight, None, None, None
+        return None if grad_hidden is None else grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None

@@ -10,6 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from megamm.families.family import DecoderPlan, Family
 from megamm.families.skeleton import DecoderSizes, build_skeleton
 from megamm.models.attention import use_packed_attention
+from megamm.models.lean import accumulate_in_place, keep_fewer_activations
 from megamm.models.recompute import Recompute, recompute_together
 from megamm.models.stage import Stage
 from megamm.parallel.fsdp import shard_fully
@@ -30,6 +31,7 @@ class ModelOptions:
     frozen: frozenset[str]
     recompute: Recompute
     reshard_after_forward: bool
+    overlaps_reduction: bool
 
 
 def build_stage(
@@ -60,6 +62,8 @@ def build_stage(
     _set_training_and_dtype(hf, options, layout)
 
     own_layers = [decoder.layers[index] for index in layers]
+    # In place needs a buffer of the weights' dtype, and hides gradients from the hooks that start a reduction.
+    in_place = options.dtype == torch.float32 and not layout.fsdp and not options.overlaps_reduction
     recomputed = _apply_recompute(hf, own_layers, options)
 
     sharder = TensorSharder(groups.tp, layout.sequence_parallel)
@@ -71,6 +75,10 @@ def build_stage(
             vocabulary = sharder.shard_vocabulary(hf.get_submodule(path))
         if layout.sequence_parallel:
             sharder.summed.update(decoder.norm.parameters())
+    if "mlp" not in options.recompute.modules:
+        for layer in (layer for layer in own_layers if layer not in recomputed):
+            _make_lean(layer, options.plan, in_place)
+    embedding.sparse = in_place and options.device.type == "cpu"  # or each micro-batch fills a table of zeros
     cuts = {name: sharder.cuts[p] for name, p in hf.named_parameters() if p in sharder.cuts}
     summed = {name for name, p in hf.named_parameters() if p in sharder.summed}
 
@@ -87,6 +95,7 @@ def build_stage(
         vocabulary=vocabulary,
         cuts=cuts,
         recompute_attention="core_attn" in options.recompute.modules,
+        accumulates_in_place=in_place,
     )
     if layout.fsdp:
         shard_fully(stage, groups, layout, options.device, options.dtype, options.reshard_after_forward)
@@ -117,6 +126,16 @@ def _apply_recompute(hf: nn.Module, layers: list[nn.Module], options: ModelOptio
         for layer in layers:
             recompute_together([layer.get_submodule(options.plan.mlp)])
     return {layer for group in groups for layer in group}
+
+
+def _make_lean(layer: nn.Module, plan: DecoderPlan, in_place: bool) -> None:
+    keep_fewer_activations(layer, plan)
+    # The blocks' output projections stay as they are, for tensor parallelism and for the recomputation to stop at.
+    inputs = [f"{plan.attention}.{name}" for name in (plan.query, *plan.key_value)]
+    inputs += [f"{plan.mlp}.{name}" for name in plan.mlp_inputs]
+    for linear in map(layer.get_submodule, inputs):
+        if in_place and linear.get_parameter("weight").requires_grad:
+            accumulate_in_place(linear)
 
 
 def _materialize(stage: Stage, device: torch.device) -> None:

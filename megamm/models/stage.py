@@ -41,6 +41,7 @@ class Stage(MegatronModule):
         vocabulary: range,
         cuts: dict[str, Cut],
         recompute_attention: bool,
+        accumulates_in_place: bool,
     ) -> None:
         super().__init__(config)
         self.hf, self.family, self.layout = hf, family, layout
@@ -50,6 +51,7 @@ class Stage(MegatronModule):
         self.vocabulary = vocabulary  # the token ids whose rows this rank holds
         self.cuts = cuts
         self.recompute_attention = recompute_attention
+        self.accumulates_in_place = accumulates_in_place
         self.input_tensor: torch.Tensor | None = None
         self.placed = False
 
@@ -95,7 +97,8 @@ class Stage(MegatronModule):
             rows = enter_region(hidden, group, sequence_parallel=True).index_select(0, batch.predicting)
         else:
             rows = enter_region(hidden.index_select(0, batch.predicting), group, sequence_parallel=False)
-        return linear_cross_entropy(rows, weight, batch.targets, self.vocabulary, group)
+        sink = getattr(weight, "main_grad", None) if self.accumulates_in_place else None
+        return linear_cross_entropy(rows, weight, batch.targets, self.vocabulary, group, sink)
 
     @property
     def head_weight(self) -> nn.Parameter:

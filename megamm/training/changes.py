@@ -4,11 +4,10 @@ import dataclasses
 import hashlib
 import json
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from megamm.checkpoint.megatron_checkpoint import Checkpoint
-from megamm.checkpoint.safetensors_folder import SafetensorsFolder
+from megamm.checkpoint.safetensors_folder import fingerprint_of
 from megamm.checkpoint.source import HFSource
 from megamm.data.dataset import Dataset
 from megamm.data.loader import Loader
@@ -21,7 +20,9 @@ _PROCESSOR_FLAGS = ("processor_kwargs", "max_pixels")
 def check_same_model(args: Namespace, source: HFSource, resumed: Checkpoint) -> None:
     configs = (json.loads((folder / "config.json").read_bytes()) for folder in (resumed.description, source.folder))
     changes = differences(*configs)
-    if not changes and (origin := resumed.manifest["origin"]) and _fingerprint(source.folder) not in (None, origin):
+    origin = resumed.manifest["origin"]
+    # A resumed run does not need the weights of --hf-model, so they may be absent.
+    if not changes and origin["is_hf_model"] and fingerprint_of(source.folder) not in (None, origin["fingerprint"]):
         changes = ["its weights are not those that the run began with"]
     if changes:
         raise UserError(
@@ -58,6 +59,11 @@ def keeps_position(args: Namespace, data: dict[str, Any], resumed: Checkpoint) -
             f"the data is not that of {resumed.folder}: {_joined(changes)}. Undo that, or pass --on-changed-data "
             "continue to keep the position (right for a repaired row), or restart to read the data from its start."
         )
+    if changes and args.on_changed_data == "restart" and args.train_epochs is not None:
+        raise UserError(
+            "--on-changed-data restart keeps the step count, so --train-epochs would not cover the new data. "
+            "Use --train-iters, or --finetune with another --save folder."
+        )
     return not changes or args.on_changed_data == "continue"
 
 
@@ -76,13 +82,6 @@ def differences(before: Any, after: Any, path: str = "") -> list[str]:
 
 def _by_name(data: dict[str, Any]) -> dict[str, Any]:
     return {**data, "sources": {f"{n}, {source['name']},": source for n, source in enumerate(data["sources"], 1)}}
-
-
-def _fingerprint(folder: Path) -> str | None:
-    try:
-        return SafetensorsFolder(folder).fingerprint()
-    except UserError:  # A resumed run does not need them, so they may be absent.
-        return None
 
 
 def _joined(changes: list[str]) -> str:

@@ -34,6 +34,7 @@ class Feed(Callback):
         self._training_ended = False
         self.loaders: dict[str, Loader] = {}
         self.steps: dict[str, int] = {}
+        self.scored: set[str] = set()  # the sources that gave the latest evaluation a supervised token
         for name in workers.collator.datasets:
             training = name == "train"
             if not training and args.eval_iters == 0:
@@ -65,6 +66,8 @@ class Feed(Callback):
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         self.loaders["train"].start_step(rescale_weights=True)
+        if context.train_state.iteration + 1 == self.steps["train"]:  # An exit now would skip the last validation.
+            get_run_config().train.exit_interval = None
 
     def on_train_end(self, context: CallbackContext) -> None:
         self._training_ended = True
@@ -74,10 +77,10 @@ class Feed(Callback):
             self._switch_to_test()
 
     def on_eval_start(self, context: CallbackContext) -> None:
-        self.loaders["valid"].begin(self._layout(), self.steps["valid"])
+        self._begin_scoring("valid")
 
     def on_eval_step_start(self, context: CallbackContext) -> None:
-        self.loaders["valid"].start_step(rescale_weights=False)
+        self._start_scoring_step("valid")
 
     def on_eval_end(self, context: CallbackContext) -> None:
         self._evaluated_at = context.train_state.iteration
@@ -85,10 +88,20 @@ class Feed(Callback):
             self._switch_to_test()
 
     def on_test_start(self, context: CallbackContext) -> None:
-        self.loaders["test"].begin(self._layout(), self.steps["test"])
+        self._begin_scoring("test")
 
     def on_test_step_start(self, context: CallbackContext) -> None:
-        self.loaders["test"].start_step(rescale_weights=False)
+        self._start_scoring_step("test")
+
+    def _begin_scoring(self, name: str) -> None:
+        self.scored.clear()
+        self.loaders[name].begin(self._layout(), self.steps[name])
+
+    def _start_scoring_step(self, name: str) -> None:
+        loader = self.loaders[name]
+        loader.start_step(rescale_weights=False)
+        if loader.work.weight:
+            self.scored.add(loader.source)
 
     def _switch_to_test(self) -> None:
         """Megatron has one step count for both sets."""

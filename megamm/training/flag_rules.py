@@ -40,6 +40,11 @@ def _problems(args: Namespace) -> Iterator[str]:
         yield f"--min-lr {args.min_lr} is above --lr {args.lr}. Lower it."
     if not 0 <= args.max_skipped_fraction <= 1:
         yield f"--max-skipped-fraction is {args.max_skipped_fraction}. It must be from 0 to 1."
+    if args.lr_warmup_init > args.lr:
+        yield f"--lr-warmup-init {args.lr_warmup_init} is above --lr {args.lr}. Lower it."
+    decays = (args.start_weight_decay, args.end_weight_decay)
+    if args.weight_decay_incr_style != "constant" and (None in decays or not 0 <= decays[0] <= decays[1]):
+        yield "--weight-decay-incr-style needs --start-weight-decay, and an --end-weight-decay no smaller."
     if args.optimizer not in ("adam", "sgd"):
         yield f"--optimizer {args.optimizer} is not supported. Use adam or sgd."
     if args.optimizer == "sgd" and args.use_distributed_optimizer:
@@ -68,6 +73,9 @@ def _conditions(args: Namespace) -> list[tuple[str, object, str]]:
         ("--adam-beta1 --adam-beta2 --adam-eps", args.optimizer == "adam", "needs --optimizer adam"),
         ("--sgd-momentum", args.optimizer == "sgd", "needs --optimizer sgd"),
         ("--lr-wsd-decay-style --lr-wsd-decay-iters", args.lr_decay_style == "WSD", "needs --lr-decay-style WSD"),
+        ("--start-weight-decay --end-weight-decay", args.weight_decay_incr_style != "constant",
+         "needs --weight-decay-incr-style linear or cosine"),
+        ("--lr-warmup-iters", args.lr_warmup_fraction is None, "cannot be combined with --lr-warmup-fraction"),
         ("--recompute-method --recompute-num-layers", args.recompute_granularity == "full",
          "needs --recompute-granularity full"),
         ("--recompute-modules", selective, "needs --recompute-granularity selective"),

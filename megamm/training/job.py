@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures.process import BrokenProcessPool
 from datetime import timedelta
 from typing import NoReturn
 
@@ -17,6 +18,7 @@ from megamm.errors import UserError
 from megamm.parallel.agreement import host_group
 
 _POLL_SECONDS = 1.0
+_WORKER_DIED = "a data worker was killed, most often for want of memory. Lower --num-workers or --max-pixels."
 
 
 class Job:
@@ -57,6 +59,7 @@ class Job:
             if device.index >= (count := torch.cuda.device_count()):
                 raise UserError(f"this node has {count} GPU(s). Start at most that many with --nproc-per-node.")
             torch.cuda.set_device(device)
+            torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length, and samples vary.
         store = dist.PrefixStore(f"{self._key}/groups", self._store)
         dist.init_process_group(fitting, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         return host_group(timeout)
@@ -67,6 +70,8 @@ class Job:
             yield
         except UserError as error:
             self._fail(str(error), str(error))
+        except BrokenProcessPool:
+            self._fail(_WORKER_DIED, _WORKER_DIED)
         except KeyboardInterrupt:
             self._fail("interrupted.", "interrupted.")
         except Exception as error:
@@ -74,11 +79,12 @@ class Job:
             cause = self._failure_elsewhere()
             self._fail(cause or traceback.format_exc(), f"{type(error).__name__}: {error}")
 
-    def finish(self) -> None:
+    def finish(self, group: dist.ProcessGroup) -> None:
+        """Ranks keep watching for a failure until the last has done its work."""
+        dist.barrier(group)
         self._finished.set()
-        if dist.is_initialized():
-            dist.barrier()
-            dist.destroy_process_group()
+        dist.barrier(group)
+        dist.destroy_process_group()
 
     def _watch(self) -> None:
         while not self._finished.wait(_POLL_SECONDS):

@@ -84,11 +84,14 @@ class Metrics(Callback):
     def _report_set(self, name: str, context: CallbackContext) -> None:
         iteration = context.train_state.iteration
         losses = {f"{name}_{key}": value for key, value in self._losses(context.total_loss_dict).items()}
+        for key in losses:  # Megatron reports 0 where every sample was skipped.
+            source = key.partition(f"{name}_loss/")[2]
+            if not (source in self._feed.scored if source else self._feed.scored):
+                losses[key] = math.nan
         dataset = self._feed.loaders[name].dataset
         if dataset.weights and len(dataset.sources) > 1:
             parts = [losses[f"{name}_loss/{source.name}"] for source in dataset.sources]
             losses[f"{name}_loss"] = math.sumprod(dataset.weights, parts)
-        # NaN: every sample was skipped.
         self._write({"iteration": iteration, **{key: None if math.isnan(x) else x for key, x in losses.items()}})
         self._job.say(f"step {iteration} | " + " | ".join(f"{key} {value:.4f}" for key, value in losses.items()))
         if writer := get_tensorboard_writer():

@@ -58,6 +58,7 @@ class ModelProvider(Callback):
             frozen=frozenset(args.freeze),
             recompute=_recompute(args),
             reshard_after_forward=args.torch_fsdp2_reshard_after_forward,
+            overlaps_reduction=args.overlap_grad_reduce,
         )
 
     @functools.cached_property

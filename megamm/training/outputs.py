@@ -22,7 +22,7 @@ def open_outputs(args: Namespace, job: Job, start: Start) -> TextIO:
         if folder is not None:
             check_writable(flag, Path(folder))
     if args.export_hf is not None:
-        check_destination("--export-hf", args.export_hf, start.folders)
+        check_destination("--export-hf", args.export_hf, start.folders, start.resumed.origin if start.resumed else None)
     if args.metrics_file is not None:
         append_text("--metrics-file", args.metrics_file, "")
     path = args.megatron_log or next((Path(f) / "megatron.log" for f in folders.values() if f is not None), None)

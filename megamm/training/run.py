@@ -16,6 +16,7 @@ from megamm.data.encode import Encoder
 from megamm.data.workers import Workers
 from megamm.families.skeleton import DecoderSizes
 from megamm.models.flops import FlopCounter
+from megamm.parallel.agreement import host_group
 from megamm.training import changes
 from megamm.training.arguments import AddFlags, parse_flags
 from megamm.training.data_setup import build_collator, skip_policy
@@ -99,13 +100,14 @@ def start_run(
         with saver.saving_if_stopped():
             yield Run(config, models, feed.provider(), [models, state, metrics, feed, saver])
 
+        patient = host_group(timedelta(days=1))  # The others wait while rank 0 writes a large export.
         if saver.steps_done < feed.steps["train"]:
             job.say(f"stopped after step {saver.steps_done} of {feed.steps['train']}")
         elif args.export_hf is not None:
-            export_run(args, models.optimizer.weights_to_save(), weights, describe, group)
+            export_run(args, models.optimizer.weights_to_save(), weights, describe, patient)
             job.say(f"exported to {args.export_hf}")
         workers.close()
-        job.finish()
+        job.finish(patient)
 
 
 def _packs_at_once(args: Namespace) -> int:

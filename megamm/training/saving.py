@@ -8,6 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 from megamm.checkpoint.megatron_checkpoint import prepare_checkpoint
 from megamm.checkpoint.series import Series
 from megamm.errors import UserError
@@ -32,6 +35,8 @@ class Saver(Callback):
         self._group = host_group()  # its own, as it may be used beside a training step
         self._writer = ThreadPoolExecutor(1)
         self._pending: list[Future] = []
+        self._when_saved: list[Callable[[], None]] = []
+        self._is_training = False  # until then a resumed state is only partly restored
         self._best = self._series.best() if args.keep_best_checkpoint else None
         self.steps_done = state.resumed.iteration if state.resumed else 0
         here = state.resumed and state.resumed.folder.resolve() == self._series.folder(self.steps_done).resolve()
@@ -39,11 +44,16 @@ class Saver(Callback):
         if self._best and self._best[0] > self.steps_done:  # of steps that this run will take anew
             self._best = None
 
-    def save(self, iteration: int, *args: Any, **kwargs: Any) -> None:
+    def save(self, iteration: int, *args: Any, on_saved: Callable[[], None] | None = None, **kwargs: Any) -> None:
         """Takes the arguments of Megatron's `save_checkpoint`."""
         self.wait()
-        if iteration == self._saved:
-            return
+        if iteration != self._saved:
+            self._write(iteration)
+        self._when_saved += [on_saved] if on_saved else []
+        if not self._args.async_save:
+            self.wait()
+
+    def _write(self, iteration: int) -> None:
         self._saved, state = iteration, self._state
         pieces = state.pieces()
         if self._args.async_save:  # Training goes on to change the tensors.
@@ -66,7 +76,7 @@ class Saver(Callback):
             if stop.code:
                 raise
         except AgreedError as error:
-            if not (self._args.save and self.steps_done):
+            if not (self._args.save and self._is_training and self.steps_done):
                 raise
             self.save(self.steps_done)
             self.wait()
@@ -77,11 +87,19 @@ class Saver(Callback):
         pending, self._pending = self._pending, []
         for future in pending:
             future.result()
+        while self._when_saved:
+            self._when_saved.pop()()
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        self._is_training = True
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         self.steps_done += 1
-        if all(future.done() for future in self._pending):
-            self.wait()  # raises if a write in the background failed
+        if self._args.async_save:  # All ranks must tell their callbacks at the same step.
+            done = torch.tensor(int(all(future.done() for future in self._pending)))
+            dist.all_reduce(done, dist.ReduceOp.MIN, group=self._state.group)
+            if done:
+                self.wait()  # raises if a write in the background failed
 
     def on_eval_end(self, context: CallbackContext) -> None:
         iteration, loss = context.train_state.iteration, self._metrics.latest["valid_loss"]

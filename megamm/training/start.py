@@ -3,6 +3,7 @@
 from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -41,7 +42,7 @@ def find_start(args: Namespace) -> Start:
         "--load", args.load, args.ckpt_step, may_be_empty=_same(args.load, args.save) or args.pretrained_checkpoint
     )
     resumed = loaded if isinstance(loaded, Checkpoint) and loaded.iteration and not args.finetune else None
-    if resumed is None and isinstance(loaded, str) and args.random_init:
+    if resumed is None and loaded is not None and args.random_init:
         raise UserError(f"--random-init contradicts the weights in --load {args.load}. Remove one.")
     _check_save_folder(args, loaded, resumed)
     loaded = loaded or _open("--pretrained-checkpoint", args.pretrained_checkpoint, None, may_be_empty=False)
@@ -52,15 +53,15 @@ def find_start(args: Namespace) -> Start:
     return Start(open_source(described, args.trust_remote_code), weights, resumed)
 
 
-def open_weights(start: Start, args: Namespace, group: dist.ProcessGroup) -> tuple[Weights, str | None]:
-    """A collective. Also returns the fingerprint of the Hugging Face weights that the first run began with."""
+def open_weights(start: Start, args: Namespace, group: dist.ProcessGroup) -> tuple[Weights, dict[str, Any]]:
+    """A collective. Also returns the manifest's `origin`: which Hugging Face weights the first run began with."""
     _check_all_see_the_same(start, group)
     store: TensorStore | None = None
     shared: list = [None, None]
     with errors_shared(group):
         if isinstance(start.weights, Checkpoint):
             start.weights.verify(group.rank(), group.size())
-            store, shared[1] = start.weights, start.weights.manifest["origin"]
+            store, shared[1] = start.weights, start.weights.manifest["origin"]["fingerprint"]
         elif start.weights is not None and (group.rank() == 0 or not args.broadcast_weights):
             store = folder = SafetensorsFolder(fetch_weights(start.weights))
             shared = [folder.entries, folder.fingerprint() if group.rank() == 0 and args.save else None]
@@ -73,7 +74,8 @@ def open_weights(start: Start, args: Namespace, group: dist.ProcessGroup) -> tup
             # What an earlier run was allowed to carry along needs no second permission.
             weights.check(args.allow_missing_tensors, args.allow_unexpected_tensors or start.resumed is not None)
             weights.carried  # noqa: B018 (reads them now)
-    return weights, shared[1]
+    origin = {"fingerprint": shared[1], "is_hf_model": start.weights == args.hf_model}
+    return weights, start.resumed.manifest["origin"] if start.resumed else origin
 
 
 @dataclass

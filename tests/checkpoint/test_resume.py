@@ -192,3 +192,49 @@ def test_folders_that_would_lose_work_are_refused(tmp_path, stopped):
     train(tmp_path, *flags, "--save", saved).refused("holds checkpoints of an earlier run", f"--load {saved}")
     train(tmp_path, *flags, "--load", tmp_path / "typo").refused("typo holds neither")
     train(tmp_path, *flags, "--export-hf", flags[1]).refused("the folder that the model is read from")
+
+
+def test_a_refused_resume_saves_nothing(tmp_path, stopped):
+    flags, saved, _ = stopped
+    sgd = (*flags[:4], RECIPE, "--train-iters 7 --optimizer sgd --load", saved, "--save", tmp_path / "new")
+    train(tmp_path, *sgd).refused("--no-load-optim")
+    assert not list((tmp_path / "new").glob("iter_*"))
+
+
+def test_flags_that_contradict_a_checkpoint_are_refused(tmp_path, stopped):
+    flags, saved, _ = stopped
+    train(tmp_path, *flags, "--load", saved, "--finetune --random-init").refused("--random-init contradicts")
+    restart = (*flags[:4], RECIPE, "--train-epochs 1 --seed 7 --on-changed-data restart --load", saved)
+    train(tmp_path, *restart).refused("would not cover the new data")
+
+
+class PrintsSaves(Callback):
+    def on_checkpoint_saved(self, context):
+        print("durable", context.durable_iteration)
+
+
+def test_a_run_from_an_earlier_export_resumes_and_never_replaces_it(tmp_path, stopped, data):
+    flags, saved, _ = stopped
+    command(tmp_path, "export --load", saved, "--output", tmp_path / "start").succeeded()
+    same = (
+        *flags,
+        *folders(tmp_path / "new"),
+        "--pretrained-checkpoint",
+        tmp_path / "start",
+        "--valid-data-path",
+        data,
+    )
+    same += ("--train-iters 4 --exit-interval 2 --async-save",)
+    assert "durable 2" in train(tmp_path, *same, callbacks=[PrintsSaves()]).succeeded().outputs[0]
+    *_, step, validation = train(tmp_path, *same).succeeded().lines
+    assert (step["iteration"], "valid_loss" in validation) == (4, True)
+    command(tmp_path, "export --load", tmp_path / "new", "--output", tmp_path / "start").refused("began with")
+
+
+def test_a_wholly_skipped_validation_set_has_no_loss_and_is_not_the_best(tmp_path, stopped):
+    image = noise_image(tmp_path / "half.jpg", (90, 90))
+    image.write_bytes(image.read_bytes()[:2000])
+    valid = ("--valid-data-path", write_rows(tmp_path / "valid.jsonl", [chat("what", "a dog", image)]))
+    keep = ("--on-bad-sample skip --keep-best-checkpoint --train-iters 3 --save", tmp_path / "new")
+    assert train(tmp_path, *stopped[0], *valid, *keep).succeeded().lines[-1]["valid_loss"] is None
+    assert not (tmp_path / "new/best_checkpoint.json").exists()

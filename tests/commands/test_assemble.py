@@ -36,6 +36,8 @@ def test_real_parts_keep_their_weights_and_then_train_in_two_stages(tmp_path):
     torch.testing.assert_close(model(input_ids=ids).logits[..., :-1], wanted)
     assert model.lm_head.weight is model.get_input_embeddings().weight
 
+    command(tmp_path, "check --hf-model", tmp_path / "vlm", "--config examples/from_parts/stage1.yaml").succeeded()
+
     data = write_rows(tmp_path / "rows.jsonl", [chat("What?", "Noise.", noise_image(tmp_path / "a.png", (40, 40)))])
     small = json.dumps({"size": {"shortest_edge": 28}, "crop_size": {"height": 28, "width": 28}})
     flags = ("--train-data-path", data, "--seq-length 64 --train-iters 2 --num-workers 0")

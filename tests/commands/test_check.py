@@ -14,7 +14,10 @@ TP2 = "--tensor-model-parallel-size 2"
     ("model", "flags"),
     [
         ("qwen2_5_vl", f"{TP2} --sequence-parallel --pipeline-model-parallel-size 2 --loss-normalization sqrt"),
-        ("llava", "--use-torch-fsdp2 --freeze vision --bf16 --train-data-path on/the/cluster.jsonl --train-epochs 2"),
+        (
+            "llava",
+            "--use-torch-fsdp2 --freeze vision --bf16 --data-path absent --train-epochs 2 --save-interval 9",
+        ),
         ("HuggingFaceTB/SmolVLM-256M-Instruct", "--context-parallel-size 2 --cp-comm-type a2a --max-pixels 262144"),
     ],
 )

@@ -1,5 +1,6 @@
 """What the fork server imports, so that no rank has to."""
 
+import argparse
 import atexit
 import gc
 import importlib
@@ -8,6 +9,11 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import pretrain_vlm  # noqa: F401
 from tests.support import launch, tiny_models  # noqa: F401
+
+from megatron.training.argument_utils import ArgumentGroupFactory
+from megatron.training.arguments import add_megatron_arguments
+
+_HELP = {}
 
 for family, parts in {
     "idefics3": ("modeling", "processing", "image_processing"),
@@ -21,6 +27,11 @@ for family, parts in {
     for part in parts:
         importlib.import_module(f"transformers.models.{family}.{part}_{family}")
 
+# Megatron reads its own source for the help texts of its flags, which takes half a second a rank.
+ArgumentGroupFactory._get_field_docstrings = lambda self, cls, read=ArgumentGroupFactory._get_field_docstrings: dict(
+    _HELP.get(cls) or _HELP.setdefault(cls, read(self, cls))
+)
+add_megatron_arguments(argparse.ArgumentParser())
 get_checkpoint_conversion_mapping("legacy")  # compiles a thousand patterns on its first call
 gc.freeze()  # or each rank's first collection would copy every page that it shares with the server
 atexit.register(gc.unfreeze)

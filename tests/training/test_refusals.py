@@ -1,6 +1,7 @@
 """Bad input ends every rank with a message that names it and the remedy."""
 
 import json
+import multiprocessing
 import shutil
 import threading
 
@@ -38,6 +39,9 @@ IN_ORDER = "--no-shuffle --no-packing --global-batch-size 2"
         ("--component-lr tower=1e-5", "tower=1e-5 is not PART=RATE"),
         ("--processor-kwargs {do_resize:false}", "is not a JSON object"),
         ("--use-torch-fsdp2 --use-distributed-optimizer", "does not apply under --use-torch-fsdp2"),
+        ("--lr-warmup-init 1", "--lr-warmup-init 1.0 is above --lr"),
+        ("--start-weight-decay 0 --end-weight-decay 0.1", "needs --weight-decay-incr-style"),
+        ("--weight-decay-incr-style linear --start-weight-decay 1 --end-weight-decay 0", "no smaller"),
         ("--split 9,1", "--split needs --data-path"),
     ],
 )
@@ -144,3 +148,14 @@ def test_an_unexpected_error_ends_a_rank_that_would_wait_for_ever(tmp_path, tiny
     assert run.codes == [1, 1]
     assert "rank 1 failed: RuntimeError: a fault of one rank" in run.outputs[0]
     assert "Traceback" in run.outputs[1]
+
+
+class KillsAWorker(Callback):
+    def on_train_step_end(self, context):
+        if context.train_state.iteration == 0:
+            multiprocessing.active_children()[0].kill()
+
+
+def test_a_dead_data_worker_ends_the_run(tmp_path, tiny, data):
+    inputs = ("--hf-model", tiny("llava"), "--train-data-path", data, BASE, "--train-iters 200")
+    train(tmp_path, *inputs, callbacks=[KillsAWorker()], timeout=90).refused("data worker was killed")

@@ -3,7 +3,6 @@
 import functools
 import json
 import multiprocessing
-import os
 import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -26,15 +25,16 @@ from megamm.families.skeleton import DecoderSizes
 from megamm.training.arguments import parse_flags
 from megamm.training.flag_rules import check_flags
 from megamm.training.layout_rules import layout_string, plan_stages
+from megamm.training.megatron_flags import HONOURED
 from megamm.training.optimizer_groups import check_components
 from megamm.training.start import find_start
 from megamm.training.summary import describe_layout
 
 _STEPS = 3
+_KEEP_FLAGS = {"--keep-last-checkpoints", "--keep-best-checkpoint"}
 
 
 def run(argv: Sequence[str]) -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)  # The ranks are forked, and OpenMP's threads do not survive that.
     transformers.logging.disable_progress_bar()
     args = _parse(argv)
@@ -88,6 +88,8 @@ def _parse(argv: Sequence[str]) -> Namespace:
 
     args = parse_flags(argv, add_flags)
     args.train_iters, args.train_epochs = _STEPS, None
+    args.given -= {flag for flag, group in HONOURED.items() if group == "checkpoints"} | _KEEP_FLAGS
+    args.save = None
     check_flags(args)
     if args.data_parallel_size is None:
         shards = args.use_torch_fsdp2 or args.use_distributed_optimizer or args.overlap_grad_reduce

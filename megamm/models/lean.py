@@ -1,0 +1,52 @@
+"""Makes stock layers keep and move less, with the same arithmetic."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from megamm.families.family import DecoderPlan
+
+# Only element-wise work is repeated: recomputation stops at the last saved tensor, before any matmul.
+_cheap_again = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+
+def keep_fewer_activations(layer: nn.Module, plan: DecoderPlan) -> None:
+    """The norms keep only their input, and the MLP only its two projections: a third less in all."""
+    for name in plan.norms:
+        norm = layer.get_submodule(name)
+        norm.forward = functools.partial(_cheap_again, norm.forward)
+    mlp = layer.get_submodule(plan.mlp)
+    parts = (*plan.mlp_inputs, plan.mlp_activation, plan.mlp_output)
+    mlp.forward = functools.partial(_gated_mlp, *map(mlp.get_submodule, parts))
+
+
+def _gated_mlp(gate: nn.Module, up: nn.Module, act: nn.Module, down: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    return _cheap_again(lambda gates, values: down(act(gates) * values), gate(x), up(x))
+
+
+def accumulate_in_place(linear: nn.Module) -> None:
+    """The matmul adds the weight's gradient to Megatron's buffer itself, so it never exists as a tensor."""
+    linear.forward = lambda x: _AccumulatingLinear.apply(x, linear.weight, linear.bias)
+
+
+class _AccumulatingLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: Any, bias: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.main_grad = weight.main_grad
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = grad.flatten(0, -2)
+        ctx.main_grad.addmm_(rows.T, x.flatten(0, -2))
+        return (
+            grad @ weight if ctx.needs_input_grad[0] else None,
+            None,
+            rows.sum(0) if ctx.needs_input_grad[2] else None,
+        )
