@@ -18,12 +18,11 @@ from benchmarks.trainer_race.workload import SAMPLES_A_STEP, write_workload
 SWEEP = [
     Setting("hf", 1),
     Setting("hf", 2, "length-grouped"),
-    Setting("hf", 4, "length-grouped"),
     Setting("hf", 4, "padding-free"),
+    Setting("hf", 8, "padding-free"),
     Setting("megamm", 4),
     Setting("megamm", 8),
 ]
-EQUAL_MICRO_BATCH = 4
 
 
 class Runner:
@@ -80,18 +79,19 @@ def race(settings: list[Setting], model: str, data: Path, steps: int) -> list[fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hf-model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="A SmolVLM model.")
-    parser.add_argument("--steps", type=int, default=4, help="Timed steps for each of the two winners.")
+    parser.add_argument("--steps", type=int, default=6, help="Timed steps for each of the two winners.")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         data = write_workload(Path(folder), SAMPLES_A_STEP * (args.steps + 1))
         swept = sweep(args.hf_model, data)
         sides = [{s: step for s, step in swept.items() if s.side == side} for side in ("megamm", "hf")]
         ratios = race([max(side, key=lambda s: side[s].speed) for side in sides], args.hf_model, data, args.steps)
-    ours, theirs = (
-        min(step.peak_bytes for s, step in side.items() if s.micro_batch == EQUAL_MICRO_BATCH) for side in sides
-    )
     print(f"\nspeed: {statistics.median(ratios):.2f}x HF Trainer's best (from {min(ratios):.2f} to {max(ratios):.2f})")
-    print(f"peak memory at {EQUAL_MICRO_BATCH} samples a micro-batch: {ours / theirs:.2f}x HF Trainer's lowest")
+    for setting, step in sides[0].items():
+        theirs = min(other.peak_bytes for s, other in sides[1].items() if s.micro_batch == setting.micro_batch)
+        print(
+            f"peak memory at {setting.micro_batch} samples a micro-batch: {step.peak_bytes / theirs:.2f}x HF Trainer's"
+        )
 
 
 if __name__ == "__main__":
