@@ -1,12 +1,15 @@
 """Opens what a data flag names: files, folders and globs, each with an optional weight before it."""
 
+import contextlib
 import glob
 import itertools
 import math
+import multiprocessing
 import os
 import random
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +34,7 @@ class ReadOptions:
     lmdb: Path | None = None
     fetch_urls: bool = False
     cache: Path | None = None
+    workers: int = 0  # processes that help to index
 
     def locator(self, beside: Path) -> Locator:
         downloads = cache_folder(self.cache) / "downloads" if self.fetch_urls else None
@@ -46,7 +50,7 @@ def open_dataset(flag: str, words: Sequence[str], options: ReadOptions | None = 
         # Small files would otherwise all give their rows to the same splits.
         phases = [0 if is_one_file else zlib.crc32(os.fsencode(shard.path.name)) / 2**32 for shard in shards]
         locators = [options.locator(shard.path.parent) for shard in shards]
-        files = tuple(map(File, _open_all(flag, shards, cache_folder(options.cache)), locators, phases))
+        files = tuple(map(File, _open_all(flag, shards, options), locators, phases))
         if files and not any(map(len, files)):
             raise UserError(f"{flag}: {pattern} has no rows. Fill it or leave it out.")
         sources.append(Source(name, files, weight))
@@ -117,17 +121,37 @@ def _is_data(file: Path) -> bool:
     return name.removesuffix(".gz").endswith(_SUFFIXES) and not name.startswith(".") and not is_listing
 
 
-def _open_all(flag: str, shards: Sequence[Shard], cache: Path) -> list[Rows]:
-    order, rank = list(range(len(shards))), int(os.environ.get("RANK", 0))
+def _open_all(flag: str, shards: Sequence[Shard], options: ReadOptions) -> list[Rows]:
+    cache, order, rank = cache_folder(options.cache), list(range(len(shards))), int(os.environ.get("RANK", 0))
     if rank:  # Ranks that start at different files share the indexing instead of queueing for it.
         random.Random(rank).shuffle(order)
     opened = {}
-    for number in tqdm(order, desc=f"indexing {flag}", unit="file", delay=5, disable=rank > 0):
-        try:
-            opened[number] = open_rows(shards[number], cache)
-        except OSError as error:
-            raise UserError(
-                f"{flag}: cannot read or index {shards[number].path} ({error.strerror}). "
-                "Check the path, its permissions, and the space at --data-cache-path."
-            ) from None
+    with _indexing_ahead([shards[number] for number in reversed(order)], cache, options.workers):
+        for number in tqdm(order, desc=f"indexing {flag}", unit="file", delay=5, disable=rank > 0):
+            try:
+                opened[number] = open_rows(shards[number], cache)
+            except OSError as error:
+                raise UserError(
+                    f"{flag}: cannot read or index {shards[number].path} ({error.strerror}). "
+                    "Check the path, its permissions, and the space at --data-cache-path."
+                ) from None
     return [opened[number] for number in sorted(opened)]
+
+
+@contextlib.contextmanager
+def _indexing_ahead(shards: Sequence[Shard], cache: Path, workers: int) -> Iterator[None]:
+    """Other processes fill the cache meanwhile. A file that fails there fails again where it is opened."""
+    if not workers or len(shards) < 2:
+        yield
+        return
+    pool = ProcessPoolExecutor(min(workers, len(shards) - 1), multiprocessing.get_context("fork"))
+    try:
+        for shard in shards[:-1]:
+            pool.submit(_index, shard, cache)
+        yield
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _index(shard: Shard, cache: Path) -> None:
+    open_rows(shard, cache)

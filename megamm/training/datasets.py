@@ -72,7 +72,7 @@ def _read_options(args: Namespace) -> ReadOptions:
         raise UserError(f"--media-root {args.media_root} is not a folder. Check the path.")
     if args.lmdb_path is not None and not args.lmdb_path.exists():
         raise UserError(f"--lmdb-path {args.lmdb_path} does not exist. Check the path.")
-    return ReadOptions(args.media_root, args.lmdb_path, args.fetch_urls, given_cache(args))
+    return ReadOptions(args.media_root, args.lmdb_path, args.fetch_urls, given_cache(args), args.num_workers)
 
 
 def given_cache(args: Namespace) -> Path | None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from megamm.data.paths import open_dataset
+from megamm.data.paths import ReadOptions, open_dataset
 from megamm.errors import UserError
 from tests.support.conversations import write_rows
 
@@ -22,6 +22,16 @@ def test_a_folder_or_glob_is_one_source_in_name_order(tmp_path, pattern):
         write(tmp_path / name, 2)
     dataset = open_dataset("", [str(tmp_path / pattern)])
     assert (texts(dataset), len(dataset.sources)) == (["a0", "a1", "b0", "b1"], 1)
+
+
+def test_files_indexed_by_several_processes_give_the_same_set_and_the_same_error(tmp_path):
+    for name in "abcde":
+        write(tmp_path / f"{name}.jsonl", 5000)
+    alone, helped = (ReadOptions(cache=tmp_path / f"cache{count}", workers=count) for count in (0, 2))
+    assert open_dataset("", [str(tmp_path)], helped).describe() == open_dataset("", [str(tmp_path)], alone).describe()
+    (tmp_path / "d.jsonl").write_text("[{")
+    with pytest.raises(UserError, match=r"d\.jsonl, line 1"):
+        open_dataset("", [str(tmp_path)], helped)
 
 
 def test_weights_are_normalised_and_sources_get_names_that_differ(tmp_path):
