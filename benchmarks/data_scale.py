@@ -1,6 +1,6 @@
 """What a large set costs: time to the first step, memory, a late resume, and pack fill.
 
-    python benchmarks/data_scale.py [--rows 1000000] [--containers jsonl json parquet tar]
+    python -m benchmarks.data_scale [--rows 1000000] [--containers jsonl json parquet tar]
 
 Each start is a real `pretrain()` of a shrunken model with the real processor, forked after the imports.
 """

@@ -37,7 +37,8 @@ def plan_image(processor: Any, config: Any, header: Any) -> MediaPlan:
 def plan_video(processor: Any, config: Any, header: Any) -> MediaPlan:
     """Each frame is one tile, after its timestamp as text."""
     tiles, per_tile = len(header.frames_indices), processor.image_seq_len * config.scale_factor**2
-    text = processor.replace_video_token({"video_metadata": [header]}, 0)
+    shape_only = torch.empty(1, tiles, device="meta")  # transformers 5.17 counts the frames there
+    text = processor.replace_video_token({"video_metadata": [header], "pixel_values": shape_only}, 0)
     return MediaPlan(text, patches=tiles * per_tile, attended=tiles * per_tile**2)
 
 

@@ -71,7 +71,7 @@ def _view_media(processor: Any, item: PlacedMedia) -> MediaView:
     content, facts = reader.content(item.media, header), [str(item.media)]
     images = content.get("images", [])
     if "videos" in content:
-        (frames,) = content["videos"]
+        frames = content["videos"][0][0]
         chosen = np.unique(np.linspace(0, len(frames) - 1, _FRAMES, dtype=int))
         images = [Image.fromarray(frames[index].permute(1, 2, 0).numpy()) for index in chosen]
         times = ", ".join(f"{header.timestamps[index]:.1f}" for index in chosen)

@@ -28,7 +28,7 @@ READERS = {
     "video": Reader(
         lambda processor, media: read_video_header(media, processor.video_processor),
         lambda media, header: {
-            "videos": [decode_video(media, header)],
+            "videos": [[decode_video(media, header)]],
             "video_metadata": [header],
             "do_sample_frames": False,
         },
