@@ -50,8 +50,12 @@ def test_real_parts_keep_their_weights_and_then_train_in_two_stages(tmp_path):
         n for n, value in load_weights(tmp_path / "aligned").items() if not torch.equal(value, model.state_dict()[n])
     }
     assert {oracle.component(name) for name in changed} == {"projector"}
-    tuning = train(tmp_path, *flags, "--hf-model", tmp_path / "aligned", "--lr 1e-5").succeeded().steps
-    assert tuning[-1]["loss"] < tuning[0]["loss"] < aligning[0]["loss"]
+    (tuning,) = (
+        train(tmp_path, *flags, "--hf-model", tmp_path / "aligned", "--lr 1e-5 --train-iters 1").succeeded().steps
+    )
+    aligned = tf.AutoModelForImageTextToText.from_pretrained(tmp_path / "aligned", dtype=torch.float32)
+    wanted = oracle.evaluate(aligned, oracle.load_samples(tmp_path / "aligned", data))
+    assert tuning["loss"] == pytest.approx(wanted, rel=1e-5)
 
 
 @pytest.fixture

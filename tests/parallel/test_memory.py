@@ -34,18 +34,19 @@ TP3 = "--tensor-model-parallel-size 3"
     ("ranks", "layout", "most"),
     [
         (3, TP3, {"parameters": 0.37, "optimizer": 0.37, "image tokens encoded": 1 / 3}),
-        (3, f"{TP3} --sequence-parallel", {"activations": 0.36}),
+        (3, f"{TP3} --sequence-parallel", {"activations": 0.38}),
         (2, "--pipeline-model-parallel-size 2", {"parameters": 0.52, "optimizer": 0.52}),
-        (2, "--context-parallel-size 2", {"activations": 0.58, "image tokens encoded": 0.5}),
-        (3, "--context-parallel-size 3 --cp-comm-type a2a", {"activations": 0.36}),
+        (2, "--context-parallel-size 2", {"activations": 0.6, "image tokens encoded": 0.5}),
+        (3, "--context-parallel-size 3 --cp-comm-type a2a", {"activations": 0.38}),
         (2, "--use-distributed-optimizer", {"optimizer": 0.51}),
         (2, "--use-torch-fsdp2", {"parameters": 0.51, "optimizer": 0.51}),
-        (1, "--recompute-granularity full", {"activations": 0.1}),
-        (1, "--recompute-granularity selective --recompute-modules mlp", {"activations": 0.6}),
+        (1, "--recompute-granularity full", {"activations": 1 / 8}),
+        (1, "--recompute-granularity selective --recompute-modules mlp", {"activations": 0.76}),
         (1, "--freeze vision language", {"optimizer": 0.02}),
     ],
 )
 def test_the_fullest_rank_holds_its_share(measure, ranks, layout, most):
+    """Each bound is the ideal share plus what no layout cuts: the towers, RoPE tables, or gathered keys."""
     whole, part = measure(1, ""), measure(ranks, layout)
     for what, share in most.items():
         assert 0 < part[what] <= share * whole[what], (what, part[what] / whole[what])

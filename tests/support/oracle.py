@@ -65,7 +65,8 @@ def weighted_losses(model, samples, normalization="token"):
     counts = [int((sample["labels"][0, 1:] != -100).sum()) for sample in samples]
     for sample, count in zip(samples, counts, strict=True):
         inputs = {name: value for name, value in sample.items() if name != "labels"}
-        logits = model(**inputs, use_cache=False).logits[0, :-1].float()
+        # In fp32, torch's softmax over a real vocabulary is itself 1.5e-4 off in one of SmolVLM's gradients.
+        logits = model(**inputs, use_cache=False).logits[0, :-1].double()
         summed = torch.nn.functional.cross_entropy(logits, sample["labels"][0, 1:], reduction="sum")
         yield {
             "token": summed / sum(counts),
