@@ -31,7 +31,7 @@ class Workers:
             self._pool.submit(int).result()
             self._processes = set(multiprocessing.active_children()) - before
             for process in self._processes:  # They ignore SIGTERM, on which the pool would wait once one has died.
-                process.terminate = process.kill
+                vars(process)["terminate"] = process.kill
 
     def submit(self, job: Callable[..., Any], *args: Any) -> Future:
         if self._pool is not None:

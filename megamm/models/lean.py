@@ -20,8 +20,8 @@ def keep_fewer_activations(layer: nn.Module, plan: DecoderPlan) -> None:
         norm = layer.get_submodule(name)
         norm.forward = functools.partial(_cheap_again, norm.forward)
     mlp = layer.get_submodule(plan.mlp)
-    parts = (*plan.mlp_inputs, plan.mlp_activation, plan.mlp_output)
-    mlp.forward = functools.partial(_gated_mlp, *map(mlp.get_submodule, parts))
+    gate, up, act, down = map(mlp.get_submodule, (*plan.mlp_inputs, plan.mlp_activation, plan.mlp_output))
+    mlp.forward = functools.partial(_gated_mlp, gate, up, act, down)
 
 
 def _gated_mlp(gate: nn.Module, up: nn.Module, act: nn.Module, down: nn.Module, x: torch.Tensor) -> torch.Tensor:
