@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from megamm.families.family import DecoderPlan, Family
 from megamm.families.skeleton import DecoderSizes, build_skeleton
 from megamm.models.attention import use_packed_attention
-from megamm.models.lean import accumulate_in_place, keep_fewer_activations
+from megamm.models.lean import accumulate_in_place, keep_fewer_activations, return_freed_memory
 from megamm.models.recompute import Recompute, recompute_together
 from megamm.models.stage import Stage
 from megamm.parallel.fsdp import shard_fully
@@ -78,7 +78,9 @@ def build_stage(
     if "mlp" not in options.recompute.modules:
         for layer in (layer for layer in own_layers if layer not in recomputed):
             _make_lean(layer, options.plan, in_place)
-    embedding.sparse = in_place and options.device.type == "cpu"  # or each micro-batch fills a table of zeros
+    if options.device.type == "cpu":
+        return_freed_memory(own_layers)
+        embedding.sparse = in_place  # or each micro-batch fills a table of zeros
     cuts = {name: sharder.cuts[p] for name, p in hf.named_parameters() if p in sharder.cuts}
     summed = {name for name, p in hf.named_parameters() if p in sharder.summed}
 

@@ -1,6 +1,8 @@
 """Makes stock layers keep and move less, with the same arithmetic."""
 
+import ctypes
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,6 +28,17 @@ def keep_fewer_activations(layer: nn.Module, plan: DecoderPlan) -> None:
 
 def _gated_mlp(gate: nn.Module, up: nn.Module, act: nn.Module, down: nn.Module, x: torch.Tensor) -> torch.Tensor:
     return _cheap_again(lambda gates, values: down(act(gates) * values), gate(x), up(x))
+
+
+def return_freed_memory(layers: Sequence[nn.Module]) -> None:
+    """For a CPU. glibc seldom reuses the holes between saved activations, which nearly doubles their footprint."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+
+        def after_layer(*_: Any) -> None:
+            trim(0)
+
+        for layer in layers[7::8]:  # seldom, as the pages must be faulted in again
+            layer.register_forward_hook(after_layer)
 
 
 def accumulate_in_place(linear: nn.Module) -> None:
