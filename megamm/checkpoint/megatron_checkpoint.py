@@ -111,7 +111,11 @@ def prepare_checkpoint(
     def open_folder() -> None:
         if group.rank() == 0:
             series.clear_leftovers()
-            (staging / _DESCRIPTION).mkdir(parents=True)
+            staging.mkdir(parents=True)
+
+    def write_description() -> None:  # after Megatron has looked, as it warns of a folder that is not empty
+        if group.rank() == 0:
+            (staging / _DESCRIPTION).mkdir()
             describe(staging / _DESCRIPTION)
 
     attempt(open_folder)
@@ -122,6 +126,7 @@ def prepare_checkpoint(
     ]
     with _naming_the_cause():
         write = torch_dist.prepare_write({"tensors": shards, "iteration": iteration}, staging, group, fetch)
+    attempt(write_description)
     checksums: dict[str, list[int]] = {}
 
     def sum_own_files() -> None:
