@@ -16,7 +16,8 @@ from transformers import AutoConfig
 
 from megamm.errors import UserError
 from megamm.families import family_for, plan_for
-from megamm.families.family import DecoderPlan, Family
+from megamm.families.decoder_plan import DecoderPlan
+from megamm.families.family import Family
 from megamm.families.skeleton import build_skeleton
 
 _DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]

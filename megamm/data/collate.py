@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
 from megamm.data.batch import Batch, MediaBatch, Work
 from megamm.data.dataset import Dataset
@@ -63,8 +64,7 @@ class Collator:
         findings = [self.finding(name, row, "notice", sample.notice)] if sample.notice else []
         if len(sample) <= self.seq_length:
             return sample, findings
-        media_tokens = sum(len(item.tokens) for item in sample.media)
-        excess = f"has {len(sample)} tokens ({media_tokens} for media), more than --seq-length {self.seq_length}"
+        excess = f"has {len(sample)} tokens ({sample.media_tokens} for media), more than --seq-length {self.seq_length}"
         if self.truncate and (cut := sample.cut(self.seq_length)):
             return cut, [*findings, self.finding(name, row, "truncated", f"{excess}, and is cut to {len(cut)}.")]
         excess += ", and no supervised one among those that fit" * self.truncate
@@ -153,7 +153,7 @@ class Collator:
             decoded.append(self.encoder.tower_inputs(self.encoder.blank(kind)))
 
         dim = self.encoder.family.modalities[kind].concat_dim
-        joined = {name: torch.cat([one[name] for one in decoded], dim) for name in (decoded or [{}])[0]}
+        joined = {name: _joined([one[name] for one in decoded], dim) for name in (decoded or [{}])[0]}
         inputs = {name: x.to(self.dtype) if x.is_floating_point() else x for name, x in joined.items()}
         places = split.order[torch.cat([torch.empty(0, dtype=torch.long), *tokens])]
         return MediaBatch(kind, inputs, route, places[places // split.width == layout.cp.rank] % split.width)
@@ -169,7 +169,18 @@ class Collator:
             supervised_tokens=supervised,
             weight=supervised * self._weight(sample),
             attended=len(sample) * (len(sample) + 1) // 2,
-            media_tokens=sum(len(item.tokens) for item in sample.media),
+            media_tokens=sample.media_tokens,
             patches=sum(item.plan.patches for item in sample.media),
             patches_attended=sum(item.plan.attended for item in sample.media),
         )
+
+
+def _joined(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
+    """Padded as a processor pads a batch."""
+    largest = [max(sizes) for sizes in zip(*(x.shape for x in tensors), strict=True)]
+
+    def padded(x: torch.Tensor) -> torch.Tensor:
+        missing = [0 if axis == dim else size - x.shape[axis] for axis, size in enumerate(largest)]
+        return F.pad(x, [side for count in reversed(missing) for side in (0, count)]) if any(missing) else x
+
+    return torch.cat(list(map(padded, tensors)), dim)

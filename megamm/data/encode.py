@@ -33,6 +33,10 @@ class EncodedSample:
     def __len__(self) -> int:
         return len(self.input_ids)
 
+    @property
+    def media_tokens(self) -> int:
+        return sum(len(item.tokens) for item in self.media)
+
     def cut(self, most: int) -> "EncodedSample | None":
         """Ends at the last supervised token that fits, and so never inside media. None if there is none."""
         kept = self.supervised[:most].nonzero()
@@ -57,7 +61,7 @@ class Encoder:
         media = sample.media
         for item in media:
             if item.kind not in self._placeholders:
-                takes = " and ".join(self._placeholders)
+                takes = " and ".join(self._placeholders) or "text"
                 raise BadSample(f"has {item}, and this model takes only {takes}. Remove the row, or change the model.")
         text, replies, notice = self.template.render(sample)
         plans = [self._plan(item)[1] for item in media]
@@ -110,7 +114,7 @@ class Encoder:
     ) -> tuple[str, list[Range], list[Range]]:
         """The text with its placeholders written out, and where the replies and the media are in it."""
         expected = [self._placeholders[item.kind] for item in media]
-        found = list(re.finditer("|".join(map(re.escape, {*expected, *self._filled})), text))
+        found = list(re.finditer("|".join(map(re.escape, {*expected, *self._filled})) or "(?!)", text))
         written = [match.group() for match in found]
         if written != expected:
             token = next((t for t in (*written, *expected) if written.count(t) != expected.count(t)), None)

@@ -3,17 +3,16 @@
 from typing import Any
 
 from megamm.errors import UserError
-from megamm.families import idefics3, llava, qwen2_5_vl
-from megamm.families.family import DecoderPlan, Family
-
-_PLANS = (DecoderPlan(model_types=("llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl_text")),)
+from megamm.families import decoders, idefics3, llava, qwen2_5_vl
+from megamm.families.decoder_plan import DecoderPlan
+from megamm.families.family import Family
 
 FAMILIES = {
     model_type: family
     for family in (idefics3.FAMILY, idefics3.WITH_VIDEO, llava.FAMILY, qwen2_5_vl.FAMILY)
     for model_type in family.model_types
 }
-DECODER_PLANS = {model_type: plan for plan in _PLANS for model_type in plan.model_types}
+DECODER_PLANS = {model_type: plan for plan in decoders.PLANS for model_type in plan.model_types}
 
 
 def family_for(model_type: str | None) -> Family:

@@ -1,4 +1,4 @@
-"""What megamm must be told about a model: `Family` for the whole, `DecoderPlan` for its text layers."""
+"""What megamm must be told about a model as a whole. decoder_plan.py is about its text layers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Modality:
     # (processor, config, header). A video's header is a `VideoMetadata` whose frames are already chosen.
     plan: Callable[[Any, Any, Any], MediaPlan]
     inputs: tuple[str, ...] = ("pixel_values",)  # processor outputs that the tower takes
-    concat_dim: int = 0  # the dimension along which several items' inputs join
+    concat_dim: int = 0  # several items' inputs join along it, and are padded with zeros along the others
     token: str = "image_token"  # names the placeholder on the processor
     fills: str | None = None  # names the token that features replace, if the placeholder expands to another
     features: str = "get_image_features"  # runs tower and projector on the backbone
@@ -43,16 +43,17 @@ class Family:
     model_types: tuple[str, ...]
     decoder: str
     # Component -> its modules. The longest matching path wins; what none matches is "language".
-    components: Mapping[str, tuple[str, ...]]
-    modalities: Mapping[str, Modality]
+    components: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    modalities: Mapping[str, Modality] = field(default_factory=dict)
     # (image processor, N) -> the settings that keep an image within N pixels.
-    limit_pixels: Callable[[Any, int], dict[str, Any]]
+    limit_pixels: Callable[[Any, int], dict[str, Any]] | None = None
     # (config) -> nothing; cuts the tower down in place for `megamm check`, after the decoder has been.
-    shrink: Callable[[Any], None]
+    shrink: Callable[[Any], None] = lambda config: None
     # (backbone, input ids [n], the sample's media) -> [n], or [axes, n] for M-RoPE.
     positions: Callable[[Any, torch.Tensor, Sequence[MediaPlan]], torch.Tensor] = plain_positions
     backbone: str = "model"
     head: str = "lm_head"
+    bidirectional_media: bool = False  # each unbroken run of feature tokens attends both ways
 
     def component_of(self, name: str) -> str:
         matches = [
@@ -62,19 +63,3 @@ class Family:
             if f"{name}.".startswith(f"{path}.")
         ]
         return max(matches, default=(0, "language"))[1]
-
-
-@dataclass(frozen=True)
-class DecoderPlan:
-    """How a decoder layer shards. Paths are relative to the layer, or to the block that they follow."""
-
-    model_types: tuple[str, ...]
-    attention: str = "self_attn"
-    query: str = "q_proj"
-    key_value: tuple[str, ...] = ("k_proj", "v_proj")
-    attention_output: str = "o_proj"
-    norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
-    mlp: str = "mlp"  # computes mlp_output(mlp_activation(gate) * up)
-    mlp_inputs: tuple[str, ...] = ("gate_proj", "up_proj")
-    mlp_activation: str = "act_fn"
-    mlp_output: str = "down_proj"

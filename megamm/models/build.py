@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from megamm.families.family import DecoderPlan, Family
+from megamm.families.decoder_plan import DecoderPlan
+from megamm.families.family import Family
 from megamm.families.skeleton import DecoderSizes, build_skeleton
 from megamm.models.attention import use_packed_attention
 from megamm.models.lean import accumulate_in_place, keep_fewer_activations, return_freed_memory

@@ -18,8 +18,7 @@ class FlopCounter:
         for name, module in skeleton.named_modules():
             if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d) and name != family.head:
                 self._weights[family.component_of(name)] += module.weight.numel()
-        vision = skeleton.config.vision_config
-        self._tower_width = vision.hidden_size * (getattr(vision, "depth", None) or vision.num_hidden_layers)
+        self._tower_width = _attention_width(skeleton, family, "vision")
 
     def __call__(self, work: Work) -> float:
         sizes = self._sizes
@@ -37,3 +36,14 @@ class FlopCounter:
             backward = backward or trained  # gradients pass through a frozen part to reach an earlier one
             total += 2 * (linear * (1 + backward + trained) + attention * (3 if backward else 1))
         return total
+
+
+def _attention_width(skeleton: Any, family: Family, component: str) -> int:
+    """Summed over a tower's layers. Each one's attention has an output projection, which comes last."""
+    blocks = (
+        module
+        for name, module in skeleton.named_modules()
+        if family.component_of(name) == component and type(module).__name__.endswith("Attention")
+    )
+    linears = ([child for child in block.children() if isinstance(child, nn.Linear)] for block in blocks)
+    return sum(held[-1].out_features for held in linears if held)

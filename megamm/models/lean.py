@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from megamm.families.family import DecoderPlan
+from megamm.families.decoder_plan import DecoderPlan
 
 # Only element-wise work is repeated: recomputation stops at the last saved tensor, before any matmul.
 _cheap_again = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
@@ -18,8 +18,7 @@ _cheap_again = functools.partial(checkpoint, use_reentrant=False, preserve_rng_s
 
 def keep_fewer_activations(layer: nn.Module, plan: DecoderPlan) -> None:
     """The norms keep only their input, and the MLP only its two projections: a third less in all."""
-    for name in plan.norms:
-        norm = layer.get_submodule(name)
+    for norm in (module for name, module in layer.named_children() if name.endswith("norm")):
         norm.forward = functools.partial(_cheap_again, norm.forward)
     mlp = layer.get_submodule(plan.mlp)
     gate, up, act, down = map(mlp.get_submodule, (*plan.mlp_inputs, plan.mlp_activation, plan.mlp_output))

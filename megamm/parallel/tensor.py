@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from megamm.errors import UserError
-from megamm.families.family import DecoderPlan
+from megamm.families.decoder_plan import DecoderPlan
 from megamm.families.skeleton import DecoderSizes
 from megamm.parallel.pieces import Cut
 from megamm.parallel.regions import Region

@@ -108,7 +108,7 @@ def _examine(collator: Collator, name: str, rows: Sequence[int], decode: bool) -
         with contextlib.suppress(BadSample):
             is_long = any(finding.kind in ("long", "truncated") for finding in found)
             if whole := collator.encoder.encode(collator.datasets[name][row]) if is_long else packed:
-                media_tokens = sum(len(item.tokens) for item in whole.media)
+                media_tokens = whole.media_tokens
                 records[place] = len(packed or ()), len(whole), int(whole.supervised.sum()), media_tokens, True
         try:
             for item in packed.media if packed and decode else ():

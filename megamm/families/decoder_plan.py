@@ -1,0 +1,23 @@
+"""What megamm must be told about a model's text layers. The defaults are Hugging Face's conventions."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DecoderPlan:
+    """Paths are relative to the layer, or to the block that they follow."""
+
+    model_types: tuple[str, ...]
+    attention: str = "self_attn"
+    query: str = "q_proj"
+    key_value: tuple[str, ...] = ("k_proj", "v_proj")
+    attention_output: str = "o_proj"
+    gated_query: bool = False  # the query's projection also makes an output gate, head by head
+    linear_attention: str | None = None  # a gated delta net, which some layers have in place of attention
+    mlp: str = "mlp"  # computes mlp_output(activation(gate) * up), or holds experts
+    mlp_inputs: tuple[str, ...] = ("gate_proj", "up_proj")  # one name: the gate's rows, then the others
+    mlp_activation: str = "act_fn"
+    mlp_output: str = "down_proj"
+    router: str = "gate"  # returns logits, weights and chosen experts
+    experts: str = "experts"  # holds gate_up_proj [E, 2I, H] and down_proj [E, H, I]
+    shared_expert: str = "shared_expert"  # an MLP beside them, where there is one
