@@ -53,8 +53,8 @@ class Encoder:
         self.template = ChatTemplate(processor)
         self._backbone = skeleton.get_submodule(family.backbone)
         self._tokenizer = processor.tokenizer
-        self._placeholders = {kind: getattr(processor, m.token) for kind, m in family.modalities.items()}
-        self._filled = {getattr(processor, m.fills or m.token) for m in family.modalities.values()}
+        self._placeholders = {kind: m.placeholder(processor) for kind, m in family.modalities.items()}
+        self._filled = {m.feature_token(processor) for m in family.modalities.values()}
         self._filled_ids = self._tokenizer.convert_tokens_to_ids(list(self._filled))
 
     def encode(self, sample: Sample) -> EncodedSample:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -30,6 +31,14 @@ class Modality:
     token: str = "image_token"  # names the placeholder on the processor
     fills: str | None = None  # names the token that features replace, if the placeholder expands to another
     features: str = "get_image_features"  # runs tower and projector on the backbone
+    frame: tuple[str, str] | None = None  # names two tokens around the placeholder that the plan's text replaces too
+
+    def placeholder(self, processor: Any) -> str:
+        names = (self.frame[0], self.token, self.frame[1]) if self.frame else (self.token,)
+        return "".join(attrgetter(name)(processor) for name in names)
+
+    def feature_token(self, processor: Any) -> str:
+        return attrgetter(self.fills or self.token)(processor)
 
 
 def plain_positions(backbone: Any, input_ids: torch.Tensor, media: Sequence[MediaPlan]) -> torch.Tensor:
