@@ -33,7 +33,7 @@ def load_processor(
         raise UserError(
             f"{source.name}: its processor cannot be loaded ({error}). Save the processor beside the model."
         ) from None
-    settings = dict(settings or {})
+    settings = source.family.set_up_processor(processor, dict(settings or {}))
     if "video" in source.family.modalities:
         _set_up_video(processor, source, settings.pop("videos_kwargs", {}), max_pixels)
     if settings:

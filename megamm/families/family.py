@@ -17,7 +17,8 @@ class MediaPlan:
     text: str  # what the template's placeholder expands to
     patches: int  # rows that the tower processes
     attended: int  # query-key pairs in an average tower layer
-    geometry: Mapping[str, torch.Tensor] = field(default_factory=dict)  # outputs that positions depend on
+    geometry: Mapping[str, torch.Tensor] = field(default_factory=dict)  # what positions depend on
+    stem: int = 0  # multiply-adds in the convolutions that make an audio tower's rows
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,13 @@ class Modality:
     concat_dim: int = 0  # several items' inputs join along it, and are padded with zeros along the others
     token: str = "image_token"  # names the placeholder on the processor
     fills: str | None = None  # names the token that features replace, if the placeholder expands to another
-    features: str = "get_image_features"  # runs tower and projector on the backbone
+    # Runs tower and projector: a method of the backbone, or a function of it and the inputs.
+    features: str | Callable[..., Any] = "get_image_features"
+    opens: str | None = None  # names the token before the placeholder, if positions are found by counting those
+    # (processor, header) -> more arguments for the call that processes this item.
+    options: Callable[[Any, Any], dict[str, Any]] = lambda processor, header: {}
+    # (processor, the plan of a video's frames, that of its sound) -> what the placeholder expands to with both.
+    interleave: Callable[[Any, MediaPlan, MediaPlan], str] | None = None
     frame: tuple[str, str] | None = None  # names two tokens around the placeholder that the plan's text replaces too
 
     def placeholder(self, processor: Any) -> str:
@@ -60,6 +67,8 @@ class Family:
     shrink: Callable[[Any], None] = lambda config: None
     # (backbone, input ids [n], the sample's media) -> [n], or [axes, n] for M-RoPE.
     positions: Callable[[Any, torch.Tensor, Sequence[MediaPlan]], torch.Tensor] = plain_positions
+    # (processor, --processor-kwargs) -> the settings that are left, once it has applied those that only it knows.
+    set_up_processor: Callable[[Any, dict[str, Any]], dict[str, Any]] = lambda processor, settings: settings
     backbone: str = "model"
     head: str = "lm_head"
     bidirectional_media: bool = False  # each unbroken run of feature tokens attends both ways

@@ -1,5 +1,6 @@
 """One pipeline stage of the stock model: embed and merge, run the decoder, score the supervised tokens."""
 
+import functools
 import zlib
 from collections.abc import Callable
 from typing import Any, Self
@@ -80,7 +81,8 @@ class Stage(MegatronModule):
         route = media.route
         if media.inputs:
             backbone = self.hf.get_submodule(self.family.backbone)
-            encode = getattr(backbone, self.family.modalities[media.kind].features)
+            method = self.family.modalities[media.kind].features
+            encode = getattr(backbone, method) if isinstance(method, str) else functools.partial(method, backbone)
             items = encode(**media.inputs, return_dict=True).pooler_output
             features = torch.cat([item.reshape(-1, like.shape[-1]) for item in items]).to(like.dtype)
             _check_rows(media, len(features))
