@@ -21,6 +21,10 @@ class Work(NamedTuple):
     media_tokens: float = 0
     patches: float = 0
     patches_attended: float = 0
+    audio_tokens: float = 0  # among the media tokens
+    audio_rows: float = 0
+    audio_attended: float = 0
+    audio_stem: float = 0
 
 
 @dataclass(frozen=True)

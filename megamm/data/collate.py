@@ -163,6 +163,8 @@ class Collator:
 
     def _work(self, sample: EncodedSample) -> Work:
         supervised = int(sample.supervised.sum())
+        seen = [item for item in sample.media if item.media.kind != "audio"]
+        heard = [item for item in sample.media if item.media.kind == "audio"]
         return Work(
             samples=1,
             tokens=len(sample),
@@ -170,8 +172,12 @@ class Collator:
             weight=supervised * self._weight(sample),
             attended=len(sample) * (len(sample) + 1) // 2,
             media_tokens=sample.media_tokens,
-            patches=sum(item.plan.patches for item in sample.media),
-            patches_attended=sum(item.plan.attended for item in sample.media),
+            patches=sum(item.plan.patches for item in seen),
+            patches_attended=sum(item.plan.attended for item in seen),
+            audio_tokens=sum(len(item.tokens) for item in heard),
+            audio_rows=sum(item.plan.patches for item in heard),
+            audio_attended=sum(item.plan.attended for item in heard),
+            audio_stem=sum(item.plan.stem for item in heard),
         )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from megamm.data.chat import ChatTemplate, Range
+from megamm.data.media.audio import sound_track
 from megamm.data.media.kinds import READERS
 from megamm.data.sample import Media, Sample
 from megamm.errors import BadSample
@@ -54,8 +55,9 @@ class Encoder:
         self._backbone = skeleton.get_submodule(family.backbone)
         self._tokenizer = processor.tokenizer
         self._placeholders = {kind: m.placeholder(processor) for kind, m in family.modalities.items()}
-        self._filled = {m.feature_token(processor) for m in family.modalities.values()}
-        self._filled_ids = self._tokenizer.convert_tokens_to_ids(list(self._filled))
+        self._filled = {kind: m.feature_token(processor) for kind, m in family.modalities.items()}
+        self._filled_ids = {kind: self._tokenizer.convert_tokens_to_ids(token) for kind, token in self._filled.items()}
+        self._openers = {kind: getattr(processor, m.opens) for kind, m in family.modalities.items() if m.opens}
 
     def encode(self, sample: Sample) -> EncodedSample:
         media = sample.media
@@ -64,21 +66,24 @@ class Encoder:
                 takes = " and ".join(self._placeholders) or "text"
                 raise BadSample(f"has {item}, and this model takes only {takes}. Remove the row, or change the model.")
         text, replies, notice = self.template.render(sample)
-        plans = [self._plan(item)[1] for item in media]
-        text, replies, expansions = self._expand(text, replies, media, plans)
-        input_ids, offsets = self._tokenize(text)
+        planned = [self._tracks(item) for item in media]
+        expanded, replies, expansions = self._expand(text, replies, media, [written for written, _ in planned])
+        self._check_openers(text, media)
+        input_ids, offsets = self._tokenize(expanded)
 
         supervised = np.zeros(len(input_ids), dtype=bool)
         for start, stop in replies:  # Any overlap counts: a reply's first space may merge with the header.
             supervised |= (offsets[:, 1] > start) & (offsets[:, 0] < stop) & (start < stop)
         placed = []
-        for item, plan, (start, stop) in zip(media, plans, expansions, strict=True):
+        for (_, tracks), (start, stop) in zip(planned, expansions, strict=True):
             inside = (offsets[:, 1] > start) & (offsets[:, 0] < stop)
-            features = inside & np.isin(input_ids, self._filled_ids)
-            supervised &= ~features & ~(inside & (offsets[:, 0] >= start) & (offsets[:, 1] <= stop))
-            placed.append(PlacedMedia(item, plan, torch.from_numpy(np.flatnonzero(features))))
-            if not features.any():
-                raise BadSample(f"{item} is too small to give a token. Remove the row.")
+            supervised &= ~(inside & (offsets[:, 0] >= start) & (offsets[:, 1] <= stop))
+            for item, plan in tracks:
+                features = inside & (input_ids == self._filled_ids[item.kind])
+                if not features.any():
+                    raise BadSample(f"{item} is too small to give a token. Remove the row.")
+                supervised &= ~features
+                placed.append(PlacedMedia(item, plan, torch.from_numpy(np.flatnonzero(features))))
         supervised[:1] = False
         if not supervised.any():
             raise BadSample("has no assistant reply to learn from. Add one or remove the row.")
@@ -90,16 +95,17 @@ class Encoder:
     def tower_inputs(self, media: Media) -> dict[str, torch.Tensor]:
         """Decodes the media and runs the processor, which must do what the plan said it would."""
         header, plan = self._plan(media)
-        content = READERS[media.kind].content(media, header)
+        modality = self.family.modalities[media.kind]
+        content = READERS[media.kind].content(media, header) | modality.options(self.processor, header)
         with _rejecting(media):
             text = self._placeholders[media.kind]
             output = self.processor(text=text, **content, add_special_tokens=False, return_tensors="pt")
         planned = self._tokenizer(plan.text, add_special_tokens=False, verbose=False)["input_ids"]
         if output["input_ids"][0].tolist() != planned or not all(
-            torch.equal(torch.as_tensor(output[name]), value) for name, value in plan.geometry.items()
+            torch.equal(torch.as_tensor(output[name]), value) for name, value in plan.geometry.items() if name in output
         ):
             raise BadSample(f"{media} is processed to another size than its header gives. Save it again, or cut it.")
-        return {name: output[name] for name in self.family.modalities[media.kind].inputs}
+        return {name: output[name] for name in modality.inputs}
 
     def blank(self, kind: str) -> Media:
         return READERS[kind].blank
@@ -109,12 +115,30 @@ class Encoder:
             header = READERS[media.kind].header(self.processor, media)
             return header, self.family.modalities[media.kind].plan(self.processor, self._backbone.config, header)
 
+    def _tracks(self, media: Media) -> tuple[str, list[tuple[Media, MediaPlan]]]:
+        """What its placeholder expands to, and what fills that: the item, and a video's sound if that is heard."""
+        plan, interleave = self._plan(media)[1], self.family.modalities[media.kind].interleave
+        if interleave and self.processor.video_processor.use_audio_in_video and (sound := sound_track(media)):
+            heard = self._plan(sound)[1]
+            return interleave(self.processor, plan, heard), [(media, plan), (sound, heard)]
+        return plan.text, [(media, plan)]
+
+    def _check_openers(self, text: str, media: Sequence[Media]) -> None:
+        for kind, opener in self._openers.items():
+            items = sum(self._openers.get(item.kind) == opener for item in media)
+            placeholder = self._placeholders[kind]
+            if text.count(opener) != items or text.count(opener + placeholder) != text.count(placeholder):
+                raise BadSample(
+                    f"needs the model's {opener} token before each such media item and nowhere else. "
+                    "Remove that token from the text, or fix the chat template."
+                )
+
     def _expand(
-        self, text: str, replies: list[Range], media: Sequence[Media], plans: Sequence[MediaPlan]
+        self, text: str, replies: list[Range], media: Sequence[Media], texts: Sequence[str]
     ) -> tuple[str, list[Range], list[Range]]:
         """The text with its placeholders written out, and where the replies and the media are in it."""
         expected = [self._placeholders[item.kind] for item in media]
-        found = list(re.finditer("|".join(map(re.escape, {*expected, *self._filled})) or "(?!)", text))
+        found = list(re.finditer("|".join(map(re.escape, {*expected, *self._filled.values()})) or "(?!)", text))
         written = [match.group() for match in found]
         if written != expected:
             token = next((t for t in (*written, *expected) if written.count(t) != expected.count(t)), None)
@@ -126,13 +150,13 @@ class Encoder:
             )
 
         def moved(offset: int) -> int:
-            growth = (len(p.text) - len(m.group()) for m, p in zip(found, plans, strict=True) if m.end() <= offset)
+            growth = (len(t) - len(m.group()) for m, t in zip(found, texts, strict=True) if m.end() <= offset)
             return offset + sum(growth)
 
         expanded, expansions, done = "", [], 0
-        for match, plan in zip(found, plans, strict=True):
-            expanded += text[done : match.start()] + plan.text
-            expansions.append((len(expanded) - len(plan.text), len(expanded)))
+        for match, expansion in zip(found, texts, strict=True):
+            expanded += text[done : match.start()] + expansion
+            expansions.append((len(expanded) - len(expansion), len(expanded)))
             done = match.end()
         return expanded + text[done:], [(moved(start), moved(stop)) for start, stop in replies], expansions
 

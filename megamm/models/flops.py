@@ -14,28 +14,44 @@ from megamm.families.skeleton import DecoderSizes
 class FlopCounter:
     def __init__(self, skeleton: Any, family: Family, frozen: Collection[str]) -> None:
         self._sizes, self._frozen = DecoderSizes.of(skeleton.config), frozen
-        self._weights: Counter[str] = Counter()  # matmul weights per component, without the head
+        self._weights: Counter[str] = Counter()  # that multiply each row, per component, without the head
+        audio = tuple(f"{path}." for path in family.components.get("audio", ()))
         for name, module in skeleton.named_modules():
-            if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d) and name != family.head:
-                self._weights[family.component_of(name)] += module.weight.numel()
-        self._tower_width = _attention_width(skeleton, family, "vision")
+            component = family.component_of(name)
+            if component == "projector" and name.startswith(audio):
+                component = "audio projector"
+            # An audio tower's convolutions run at rates of their own, so its plans count those.
+            counted = nn.Linear if component == "audio" else nn.Linear | nn.Conv2d | nn.Conv3d
+            if isinstance(module, counted) and name != family.head:
+                self._weights[component] += module.get_parameter("weight").numel()
+        self._widths = {tower: _attention_width(skeleton, family, tower) for tower in ("vision", "audio")}
 
     def __call__(self, work: Work) -> float:
-        sizes = self._sizes
-        multiply_adds = {  # component: (with weights, in attention)
-            "vision": (self._weights["vision"] * work.patches, 2 * self._tower_width * work.patches_attended),
-            "projector": (self._weights["projector"] * work.media_tokens, 0),
-            "language": (
-                self._weights["language"] * work.tokens + sizes.vocabulary * sizes.hidden * work.supervised_tokens,
-                2 * sizes.layers * sizes.heads * sizes.head_dim * work.attended,
+        sizes, weights, widths = self._sizes, self._weights, self._widths
+        towers = {  # multiply-adds: (with weights, in attention, in its projector)
+            "vision": (
+                weights["vision"] * work.patches,
+                2 * widths["vision"] * work.patches_attended,
+                weights["projector"] * (work.media_tokens - work.audio_tokens),
+            ),
+            "audio": (
+                weights["audio"] * work.audio_rows + work.audio_stem,
+                2 * widths["audio"] * work.audio_attended,
+                weights["audio projector"] * work.audio_tokens,
             ),
         }
-        total, backward = 0.0, False
-        for component, (linear, attention) in multiply_adds.items():
-            trained = component not in self._frozen
-            backward = backward or trained  # gradients pass through a frozen part to reach an earlier one
-            total += 2 * (linear * (1 + backward + trained) + attention * (3 if backward else 1))
-        return total
+        total = 0.0
+        for tower, (linear, attention, projector) in towers.items():
+            total += self._passes(linear, attention, tower) + self._passes(projector, 0, tower, "projector")
+        linear = weights["language"] * work.tokens + sizes.vocabulary * sizes.hidden * work.supervised_tokens
+        attention = 2 * sizes.layers * sizes.heads * sizes.head_dim * work.attended
+        earlier = [component for component in (*towers, "projector") if weights[component]]
+        return total + self._passes(linear, attention, *earlier, "language")
+
+    def _passes(self, linear: float, attention: float, *path: str) -> float:
+        """Of the last component in `path`. Gradients pass through a frozen one to reach an earlier one."""
+        trained, backward = path[-1] not in self._frozen, any(component not in self._frozen for component in path)
+        return 2 * (linear * (1 + backward + trained) + attention * (3 if backward else 1))
 
 
 def _attention_width(skeleton: Any, family: Family, component: str) -> int:

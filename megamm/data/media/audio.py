@@ -10,6 +10,7 @@ import numpy as np
 
 from megamm.data import limits
 from megamm.data.media.ffmpeg import read_stream
+from megamm.data.media.video import listed_frames
 from megamm.data.sample import Media
 from megamm.errors import BadSample
 
@@ -46,6 +47,13 @@ def decode_audio(media: Media, header: AudioHeader) -> np.ndarray:
         return np.pad(np.concatenate(pieces)[: header.samples], (0, max(0, header.samples - count)))
 
     return read_stream(media, decode)
+
+
+def sound_track(video: Media) -> Media | None:
+    """None for a silent file, and for frames that are given one by one."""
+    if listed_frames(video) or not read_stream(video, lambda container, stream: len(container.streams.audio)):
+        return None
+    return Media("audio", video.source)
 
 
 def silence(seconds: int) -> bytes:

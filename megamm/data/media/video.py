@@ -23,7 +23,7 @@ _SEEK_SECONDS = 10  # Over a shorter gap, decoding on is cheaper than going back
 
 def read_video_header(media: Media, videos: Any) -> VideoMetadata:
     """`videos` is the model's video processor, whose rule picks the frames of a file. Listed frames are all kept."""
-    if frames := _listed_frames(media):
+    if frames := listed_frames(media):
         count, fps, (width, height) = len(frames), media.fps or DEFAULT_FPS, read_image_header(frames[0])
     else:
         count, fps, width, height = read_stream(media, functools.partial(_probe, media))
@@ -43,7 +43,7 @@ def read_video_header(media: Media, videos: Any) -> VideoMetadata:
 
 def decode_video(media: Media, header: VideoMetadata) -> torch.Tensor:
     """[frames, 3, height, width], upright RGB bytes."""
-    if frames := _listed_frames(media):
+    if frames := listed_frames(media):
         pictures = [np.asarray(decode_image(frames[index])) for index in header.frames_indices]
     else:
         pictures = read_stream(media, lambda container, stream: list(_pictures(container, stream, header)))
@@ -52,7 +52,7 @@ def decode_video(media: Media, header: VideoMetadata) -> torch.Tensor:
     return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2).contiguous()
 
 
-def _listed_frames(media: Media) -> Sequence[Media]:
+def listed_frames(media: Media) -> Sequence[Media]:
     source = media.source
     if isinstance(source, tuple):
         return source
