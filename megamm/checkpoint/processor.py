@@ -39,6 +39,8 @@ def load_processor(
     if settings:
         images = _apply_settings(processor, settings)
     if max_pixels is not None:
+        if source.family.limit_pixels is None:
+            raise UserError("--max-pixels does not apply to this model. Set its sizes with --processor-kwargs.")
         try:
             images = _rebuilt(images, source.family.limit_pixels(images, max_pixels))
         except UserError as error:
@@ -92,7 +94,7 @@ def _set_up_video(processor: Any, source: HFSource, settings: Any, max_pixels: i
             videos(torch.zeros(2, 3, 56, 56, dtype=torch.uint8), do_sample_frames=False)
         except Exception as error:  # Which one depends on the setting, and the setting is the user's.
             raise UserError(f"--processor-kwargs: the processor rejects {settings} ({error}). Fix it.") from None
-    if max_pixels is not None:
+    if max_pixels is not None and source.family.limit_pixels:
         with contextlib.suppress(UserError):  # Images meet the same floor, and report it.
             videos = _rebuilt(videos, source.family.limit_pixels(videos, max_pixels))
     processor.video_processor = videos

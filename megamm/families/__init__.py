@@ -3,13 +3,37 @@
 from typing import Any
 
 from megamm.errors import UserError
-from megamm.families import decoders, idefics3, llava, qwen2_5_vl
+from megamm.families import (
+    decoders,
+    gemma3,
+    glm4v,
+    hunyuan_vl,
+    idefics3,
+    internvl,
+    llava,
+    qwen2_5_vl,
+    qwen2_vl,
+    qwen3_5,
+    qwen3_vl,
+)
 from megamm.families.decoder_plan import DecoderPlan
 from megamm.families.family import Family
 
 FAMILIES = {
     model_type: family
-    for family in (idefics3.FAMILY, idefics3.WITH_VIDEO, llava.FAMILY, qwen2_5_vl.FAMILY)
+    for family in (
+        idefics3.FAMILY,
+        idefics3.WITH_VIDEO,
+        gemma3.FAMILY,
+        glm4v.FAMILY,
+        hunyuan_vl.FAMILY,
+        internvl.FAMILY,
+        llava.FAMILY,
+        qwen2_vl.FAMILY,
+        qwen2_5_vl.FAMILY,
+        qwen3_vl.FAMILY,
+        qwen3_5.FAMILY,
+    )
     for model_type in family.model_types
 }
 DECODER_PLANS = {model_type: plan for plan in decoders.PLANS for model_type in plan.model_types}

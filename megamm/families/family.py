@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from megamm.families.shrink import shrink_tower
+
 COMPONENTS = ("vision", "audio", "projector", "language")
 
 
@@ -64,7 +66,7 @@ class Family:
     # (image processor, N) -> the settings that keep an image within N pixels.
     limit_pixels: Callable[[Any, int], dict[str, Any]] | None = None
     # (config) -> nothing; cuts the tower down in place for `megamm check`, after the decoder has been.
-    shrink: Callable[[Any], None] = lambda config: None
+    shrink: Callable[[Any], None] = shrink_tower
     # (backbone, input ids [n], the sample's media) -> [n], or [axes, n] for M-RoPE.
     positions: Callable[[Any, torch.Tensor, Sequence[MediaPlan]], torch.Tensor] = plain_positions
     # (processor, --processor-kwargs) -> the settings that are left, once it has applied those that only it knows.

@@ -9,7 +9,6 @@ from transformers.models.idefics3.image_processing_idefics3 import get_resize_ou
 
 from megamm.errors import UserError
 from megamm.families.family import Family, MediaPlan, Modality
-from megamm.families.shrink import shrink_vit
 
 
 def tile_grid(images: Any, width: int, height: int) -> tuple[int, int]:
@@ -57,7 +56,6 @@ FAMILY = Family(
     # pixel_values is [1, tiles, 3, h, w]. Joining along the tiles needs no padding tile.
     modalities={"image": Modality(plan_image, concat_dim=1)},
     limit_pixels=limit_pixels,
-    shrink=shrink_vit,
 )
 WITH_VIDEO = dataclasses.replace(
     FAMILY,

@@ -7,14 +7,13 @@ from PIL import Image
 
 from megamm.errors import UserError
 from megamm.families.family import Family, MediaPlan, Modality
-from megamm.families.shrink import shrink_vit
 
 
 @functools.cache
 def processed_blank(images: Any) -> Any:
     wide, tall = (images(Image.new("RGB", size), return_tensors="pt") for size in ((64, 32), (32, 64)))
     if wide["pixel_values"].shape != tall["pixel_values"].shape:
-        raise UserError("LLaVA needs an image processor that gives every image the same size, as CLIP's does.")
+        raise UserError("this model needs an image processor that gives every image the same size, as CLIP's does.")
     return wide
 
 
@@ -31,18 +30,10 @@ def limit_pixels(images: Any, pixels: int) -> dict[str, Any]:
     return {}
 
 
-def shrink(config: Any) -> None:
-    shrink_vit(config)
-    taps = config.vision_feature_layer
-    # Keeps whether the last layer is read: if not, its parameters never get a gradient.
-    config.vision_feature_layer = (-1 if taps == -1 else -2) if isinstance(taps, int) else [-2] * len(taps)
-
-
 FAMILY = Family(
     model_types=("llava",),
     decoder="model.language_model",
     components={"vision": ("model.vision_tower",), "projector": ("model.multi_modal_projector",)},
     modalities={"image": Modality(plan_image)},
     limit_pixels=limit_pixels,
-    shrink=shrink,
 )

@@ -196,7 +196,7 @@ def test_sound_reaches_a_processor_and_is_never_silently_cut(tmp_path):
     def plan(processor, config, header):
         return MediaPlan("<|AUDIO|>" * (header.samples * 25 // header.rate), 0, 0)
 
-    config, seeing = tiny_models.llava()
+    config, seeing = tiny_models.BUILDERS["llava"]()
     template = seeing.chat_template.replace("'image' %}<image>", "'audio' %}<|AUDIO|>")
     tokens = tiny_models.tokenizer(["</s>", "<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"])
     hearing = {"audio": Modality(plan, ("input_features",), token="audio_token")}

@@ -9,6 +9,7 @@ from tests.support.tiny_models import WORDS
 
 # With packing off, every other micro-batch is text, and in the third step one of two ranks gets no image.
 MIXED = (1, 0, 2, 0, 1, 0, 3, 0, 0, 0, 1, 0)
+TEXT_ONLY = (0,) * len(MIXED)
 
 
 def write_rows(path, rows):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
-END_TOKENS = ("<end_of_utterance>", "<|im_end|>", "</s>")
+END_TOKENS = ("<end_of_utterance>", "<|im_end|>", "</s>", "<end_of_turn>", "<hy_Assistant>")
 
 
 @dataclass
@@ -22,28 +22,46 @@ class Step:
     supervised_tokens: int
 
 
+def auto_class(config):
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
+def load_model(folder, **options):
+    """Experts run one by one: torch's grouped product takes no odd widths."""
+    auto = auto_class(AutoConfig.from_pretrained(folder))
+    return auto.from_pretrained(folder, experts_implementation="eager", **options)
+
+
 def component(name):
-    if any(part in name for part in ("connector", "merger", "multi_modal_projector")):
+    if any(part in name for part in ("connector", "merger", "multi_modal_projector", "downsample", "image_newline")):
         return "projector"
     return "vision" if any(part in name for part in ("vision_model", "visual", "vision_tower")) else "language"
 
 
 def encode(processor, messages, **settings):
-    """A reply runs from the end of its generation prompt through the next end token."""
+    """A reply runs from the end of its generation prompt through the next end token, or to the end of its text."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if tokenizer is processor:
+        messages = [{**one, "content": "".join(part["text"] for part in one["content"])} for one in messages]
 
     def tokenize(messages, **options):
-        options["processor_kwargs"] = dict(settings)
+        if tokenizer is not processor:
+            options["processor_kwargs"] = dict(settings)
         return processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt", **options)
 
     inputs = tokenize(messages)
     ids = inputs["input_ids"][0].tolist()
-    ends = {processor.tokenizer.get_added_vocab().get(token) for token in END_TOKENS}
+    ends = {tokenizer.get_added_vocab().get(token) for token in END_TOKENS} - {None}
     labels = torch.full_like(inputs["input_ids"], -100)
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
             prompt = tokenize(messages[:index], add_generation_prompt=True)["input_ids"][0].tolist()
-            assert ids[: len(prompt)] == prompt
-            stop = next(place for place in range(len(prompt), len(ids)) if ids[place] in ends) + 1
+            while ids[: len(prompt)] != prompt:  # A prompt may open a think block that this reply lacks.
+                assert tokenizer.decode(prompt.pop()).strip() in ("<think>", "</think>", "")
+            if ends:
+                stop = next(place for place in range(len(prompt), len(ids)) if ids[place] in ends) + 1
+            else:
+                stop = tokenize(messages[: index + 1])["input_ids"].shape[1]
             labels[0, len(prompt) : stop] = inputs["input_ids"][0, len(prompt) : stop]
     return {**inputs, "labels": labels}
 
@@ -101,7 +119,7 @@ def train(
 
     In bf16 the optimizer updates fp32 copies of the weights, as mixed-precision training does.
     """
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).train()
+    model = load_model(folder, dtype=dtype).train()
     for name, parameter in model.named_parameters():
         parameter.requires_grad = component(name) not in frozen
     working = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText
 
 import pretrain_vlm
 from tests.support import oracle
@@ -55,7 +54,7 @@ def assert_same_update(source, export, trained):
 
 
 def load_weights(folder):
-    model, info = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, info = oracle.load_model(folder, dtype=torch.float32, output_loading_info=True)
     assert not info["missing_keys"]
     return model.state_dict()
 

@@ -20,7 +20,13 @@ for family, parts in {
     "smolvlm": ("modeling", "processing", "image_processing", "video_processing"),
     "qwen2_5_vl": ("modeling", "processing"),
     "llava": ("modeling", "processing"),
-    "llama": ("modeling",),
+    **dict.fromkeys(
+        ("qwen2_vl", "glm4v", "llava_onevision"), ("modeling", "processing", "image_processing", "video_processing")
+    ),
+    **dict.fromkeys(("qwen3_vl", "internvl"), ("modeling", "processing", "video_processing")),
+    **dict.fromkeys(("gemma3", "hunyuan_vl"), ("modeling", "processing", "image_processing")),
+    **dict.fromkeys(("llama", "qwen2", "qwen3_moe", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "siglip"), ("modeling",)),
+    "got_ocr2": ("image_processing",),
     "clip": ("modeling", "image_processing"),
     "auto": ("processing", "tokenization", "image_processing", "video_processing"),
 }.items():

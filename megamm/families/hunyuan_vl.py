@@ -1,0 +1,23 @@
+"""HunYuanVL (HunyuanOCR): a grid of patches with a token after each row, and positions on four axes."""
+
+import dataclasses
+from typing import Any
+
+from megamm.families import grid
+from megamm.families.family import Family, MediaPlan
+
+
+def plan_image(processor: Any, config: Any, header: Any) -> MediaPlan:
+    plan = grid.plan_image(processor, config, header)
+    return dataclasses.replace(plan, text=processor.image_start_token + plan.text + processor.image_end_token)
+
+
+FAMILY = Family(
+    model_types=("hunyuan_vl",),
+    decoder="model.language_model",
+    components={"vision": ("model.vision_tower",), "projector": ("model.vision_tower.patch_merger",)},
+    # The processor takes no placeholder without its frame.
+    modalities={"image": grid.images(plan_image, frame=("image_start_token", "image_end_token"))},
+    limit_pixels=grid.limit_pixels,
+    positions=grid.positions,
+)
