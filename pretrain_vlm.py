@@ -1,4 +1,4 @@
-"""Trains a stock Hugging Face vision-language model with Megatron's `pretrain()`."""
+"""Trains a stock Hugging Face model with Megatron's `pretrain()`."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ import torch
 
 from megamm.data.batch import Batch
 from megamm.training.datasets import datasets_from_flags
-from megamm.training.feed import reported_by_source
+from megamm.training.reporting import total_loss
 from megamm.training.run import start_run
 
 from megatron.core.enums import ModelType
@@ -38,7 +38,7 @@ def loss_func(batch: Batch, token_losses: torch.Tensor) -> LossAndReport:
 
 def forward_step(loss_func: LossFunc, data_iterator: Iterator[Batch], model: torch.nn.Module) -> tuple[Any, Any]:
     batch = next(data_iterator)
-    return model(batch), partial(reported_by_source, loss_func, batch)
+    return model(batch), partial(total_loss, loss_func, batch)
 
 
 def main(

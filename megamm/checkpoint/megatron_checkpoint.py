@@ -17,7 +17,7 @@ from megamm.checkpoint.series import Series
 from megamm.checkpoint.store import Entry
 from megamm.compat import torch_dist
 from megamm.errors import UserError
-from megamm.parallel.agreement import errors_shared
+from megamm.parallel.agreement import errors_shared, gather_lists
 from megamm.parallel.pieces import Piece
 
 _DESCRIPTION = "hf"
@@ -150,8 +150,7 @@ def prepare_checkpoint(
     def finish() -> None:
         attempt(write)
         attempt(sum_own_files)
-        everyone: list[dict[str, list[int]]] = [{}] * group.size()
-        dist.all_gather_object(everyone, checksums, group=group)
+        everyone = gather_lists([checksums], group)
         attempt(lambda: publish(everyone))
 
     return finish

@@ -8,12 +8,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from megamm.errors import UserError
-from megamm.families.skeleton import build_skeleton
 
 
 class RandomInit:
-    def __init__(self, config: Any, seed: int) -> None:
-        self._model, self._seed = build_skeleton(config), seed
+    def __init__(self, skeleton: Any, seed: int) -> None:
+        """The skeleton is written to."""
+        self._model, self._seed = skeleton, seed
 
     @torch.no_grad()
     def __call__(self, name: str) -> torch.Tensor:

@@ -9,66 +9,95 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key, revert_weight_conversion
 
+from megamm.checkpoint.placement import Placement, place
 from megamm.checkpoint.random_init import RandomInit
 from megamm.checkpoint.safetensors_folder import SINGLE_FILE, in_shards
 from megamm.checkpoint.store import DTYPE_NAMES, Entry, TensorStore
 from megamm.errors import UserError
+from megamm.models.architecture import Architecture
+from megamm.parallel.pieces import Piece
 
 # Published files hold these beside the model: extra heads, speech output, and buffers of older releases.
 _UNMODELLED = [r"(^|\.)mtp\.", r"^(talker|token2wav|code2wav)\.", r"\.position_ids$", r"rotary_emb\.inv_freq$"]
+_HEAD = r"(^|\.)lm_head\.weight$"
 
 
 class Weights:
-    def __init__(self, store: TensorStore | None, skeleton: Any, dtype: torch.dtype, seed: int) -> None:
-        """What `store` lacks is initialised from `seed`, and exported as `dtype`."""
-        self._store, self._skeleton, self._seed = store, skeleton, seed
-        tensors = skeleton.state_dict(keep_vars=True)
-        names, stored = _first_names(tensors), store.entries if store else []
-        to_name = _renaming(skeleton, tensors)
-        # Key -> name. Tied tensors share a name. A key that the model class lacks has none.
-        self.names = {e.key: name for e in stored if (name := names.get(to_name(e.key)) or names.get(e.key))}
-        found = set(self.names.values())
+    def __init__(self, store: TensorStore | None, architecture: Architecture, seed: int) -> None:
+        """What `store` lacks is initialised from `seed`, and exported in the config's dtype."""
+        self._store, self._architecture, self._seed = store, architecture, seed
+        self._tensors = tensors = architecture.skeleton.state_dict(keep_vars=True)
+        self._names, self._to_name = _first_names(tensors), _renaming(architecture.skeleton, tensors)
+        stored = store.entries if store else []
+        if architecture.classifier_class:  # which has no language head
+            stored = [entry for entry in stored if not re.search(_HEAD, entry.key)]
+        # By key. Tied tensors have the same placement. A key that the model lacks has none.
+        self.placements = {e.key: where for e in stored if (where := self._place(e.key, e.shape))}
+        found, dtype = {where.name for where in self.placements.values()}, architecture.config.dtype or torch.float32
         self._missing = {
             name: tensors[name].to(dtype) if tensors[name].is_floating_point() else tensors[name]
-            for name in names.values()
+            for name in self._names.values()
             if name not in found
         }
         self.entries = [*stored, *self._entries_for_missing(stored)]
-        self.keys = {name: key for key, name in self.names.items()}
+        self._keys: dict[str, dict[Placement, str]] = {}
+        for key, where in self.placements.items():
+            self._keys.setdefault(where.name, {})[where] = key
+
+    def by_key(self, pieces: Mapping[str, Sequence[Piece]]) -> dict[str, list[Piece]]:
+        """Pieces of the model's tensors, as views that are pieces of the stored ones."""
+        return {
+            key: parts
+            for name, held in pieces.items()
+            for where, key in self._keys[name].items()
+            if (parts := [part for piece in held for part in where.part_of(piece)])
+        }
+
+    def saved_as(self, key: str) -> str:
+        """Of the keys of a tied tensor, the one that `by_key` uses."""
+        where = self.placements[key]
+        return self._keys[where.name][where]
 
     def check(self, allow_missing: bool = False, allow_unexpected: bool = False) -> None:
         if self._store is None:
             return
-        folder, tensors = self._store.folder, self._skeleton.state_dict()
-        if self._missing and not allow_missing:
+        folder, architecture = self._store.folder, self._architecture
+        if (missing := [name for name in self._missing if not architecture.is_added(name)]) and not allow_missing:
             raise UserError(
-                f"{folder} lacks {_listing(list(self._missing))} of the model's. Check that the config belongs to "
+                f"{folder} lacks {_listing(missing)} of the model's. Check that the config belongs to "
                 "the weights, or pass --allow-missing-tensors to initialise them."
             )
-        known = "|".join([*_UNMODELLED, *(self._skeleton._keys_to_ignore_on_load_unexpected or ())])
+        ignored = architecture.skeleton._keys_to_ignore_on_load_unexpected or ()
+        known = "|".join([*_UNMODELLED, *ignored, *[_HEAD] * bool(architecture.labels)])
         if (extra := [key for key in self.unmodelled if not re.search(known, key)]) and not allow_unexpected:
             raise UserError(
                 f"{folder} has {_listing(extra)} that the model has no place for. Check that the config belongs to "
                 "the weights, or pass --allow-unexpected-tensors to carry them along untrained."
             )
         for entry in self._store.entries:
-            if (name := self.names.get(entry.key)) is None:
-                continue
-            if entry.shape != (shape := tuple(tensors[name].shape)):
-                raise UserError(
-                    f"{folder}: {entry.key} has shape {entry.shape}, but the config gives {shape}. "
-                    "Use the config that belongs to the weights."
-                )
-            twin, rows = self.keys[name], tuple(slice(0, min(64, size)) for size in entry.shape)
-            if twin != entry.key and not torch.equal(self._store.read(entry.key, rows), self._store.read(twin, rows)):
-                raise UserError(
-                    f"{folder}: the config ties {entry.key} to {twin}, but their values differ. "
-                    "Set tie_word_embeddings to false there."
-                )
+            if entry.key in self.placements:
+                self._check_entry(self._store, entry)
+        for name, keys in self._keys.items():
+            if sum(where.of(self._tensors[name]).numel() for where in keys) != self._tensors[name].numel():
+                raise UserError(f"{folder} has only some of the experts in {name}. Download or copy it again.")
+
+    def _check_entry(self, store: TensorStore, entry: Entry) -> None:
+        where = self.placements[entry.key]
+        if entry.shape != (shape := tuple(where.of(self._tensors[where.name]).shape)):
+            raise UserError(
+                f"{store.folder}: {entry.key} has shape {entry.shape}, but the config gives {shape}. "
+                "Use the config that belongs to the weights."
+            )
+        twin, rows = self.saved_as(entry.key), tuple(slice(0, min(64, size)) for size in entry.shape)
+        if twin != entry.key and not torch.equal(store.read(entry.key, rows), store.read(twin, rows)):
+            raise UserError(
+                f"{store.folder}: the config ties {entry.key} to {twin}, but their values differ. "
+                "Set tie_word_embeddings to false there."
+            )
 
     @property
     def unmodelled(self) -> list[str]:
-        return [entry.key for entry in self.entries if entry.key not in self.names]
+        return [entry.key for entry in self.entries if entry.key not in self.placements]
 
     @functools.cached_property
     def carried(self) -> dict[str, torch.Tensor]:
@@ -76,23 +105,33 @@ class Weights:
         store = self._store
         return {key: store.read(key).clone() for key in self.unmodelled} if store else {}
 
-    def read(self, name: str, box: tuple[slice, ...]) -> torch.Tensor:
-        if self._store is None or name in self._missing:
-            return self._initialise(name)[box]
-        return self._store.read(self.keys[name], box)
+    def read(self, key: str, box: tuple[slice, ...]) -> torch.Tensor:
+        where = self.placements[key]
+        if self._store is None or where.name in self._missing:
+            return where.of(self._initialise(where.name))[box]
+        return self._store.read(key, box)
+
+    def _place(self, key: str, shape: tuple[int, ...]) -> Placement | None:
+        spellings = (self._to_name(key), key)
+        return next(filter(None, (place(one, shape, self._names, self._tensors) for one in spellings)), None)
 
     @functools.cached_property
     def _initialise(self) -> Callable[[str], torch.Tensor]:
-        random, dtypes = RandomInit(self._skeleton.config, self._seed), self._missing
+        random, dtypes = RandomInit(self._architecture.build(), self._seed), self._missing
         return functools.lru_cache(1)(lambda name: random(name).to(dtypes[name].dtype))
 
     def _entries_for_missing(self, stored: Sequence[Entry]) -> list[Entry]:
         """Under the keys that `save_pretrained` would use."""
         if not self._missing:
             return []
-        by_key = revert_weight_conversion(self._skeleton, dict(self._missing))
-        name_of = {id(tensor): name for name, tensor in self._missing.items()}
-        self.names |= {key: name_of[id(tensor)] for key, tensor in by_key.items()}
+        added = {name: tensor for name, tensor in self._missing.items() if self._architecture.is_added(name)}
+        stock = {name: tensor for name, tensor in self._missing.items() if name not in added}
+        by_key = revert_weight_conversion(self._architecture.skeleton, stock) | added
+        whole = {id(tensor): Placement(name) for name, tensor in self._missing.items()}
+        for key, tensor in by_key.items():
+            if (where := whole.get(id(tensor)) or self._place(key, tuple(tensor.shape))) is None:
+                raise UserError(f"transformers stores {key} in a layout that megamm cannot write. Use another model.")
+            self.placements[key] = where
         file = stored[-1].file if stored else SINGLE_FILE
         entries = [Entry(key, file, tuple(tensor.shape), DTYPE_NAMES[tensor.dtype]) for key, tensor in by_key.items()]
         return entries if stored else in_shards(entries)

@@ -16,6 +16,7 @@ from megamm.checkpoint.source import copy_description, fetch_weights, open_sourc
 from megamm.checkpoint.store import DTYPES
 from megamm.checkpoint.weights import Weights
 from megamm.errors import UserError
+from megamm.models.architecture import Architecture
 from megamm.parallel.agreement import host_group
 from megamm.parallel.pieces import piece_of
 
@@ -33,7 +34,7 @@ def run(argv: Sequence[str]) -> None:
     if any(series.iterations()) or (args.output / "config.json").exists():
         raise UserError(f"--output {args.output} holds a model or a run's checkpoints. Choose another folder.")
     store = SafetensorsFolder(fetch_weights(args.hf_model))
-    Weights(store, source.skeleton, source.dtype, seed=0).check(
+    Weights(store, Architecture(source.config, source.family, source.plan), seed=0).check(
         args.allow_missing_tensors, args.allow_unexpected_tensors
     )
     check_writable("--output", args.output)

@@ -24,6 +24,7 @@ class _Stream:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.wait_stream = self.synchronize = _do_nothing
+        self.record_event = lambda: self
 
 
 def run_megatron_on_cpu() -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megamm.parallel.media_spread import FeatureRoute
-from megamm.parallel.token_split import TokenSplit
+from megamm.parallel.token_split import Span, TokenSplit
 
 
 class Work(NamedTuple):
@@ -38,6 +38,17 @@ class MediaBatch:
 
 
 @dataclass(frozen=True)
+class Further:
+    """One depth of multi-token prediction. Its fields mean what they do in a `Batch`."""
+
+    inputs: torch.Tensor  # [S]: the token that many ahead, as a row of all context-parallel ranks' tokens
+    predicting: torch.Tensor
+    targets: torch.Tensor
+    weights: torch.Tensor
+    weight: float  # their sum over all ranks that share the micro-batch
+
+
+@dataclass(frozen=True)
 class Batch:
     """Packs joined into one sequence, of which this rank holds S tokens. N of those predict a supervised one."""
 
@@ -50,6 +61,10 @@ class Batch:
     weights: torch.Tensor  # [N] fp32, by --loss-normalization
     num_tokens: torch.Tensor  # N, as the integer scalar that Megatron adds up
     work: Work
+    sample_of: torch.Tensor  # [S]: which sample each token is from; one more than the last for padding
+    two_way: tuple[Span, ...] = ()  # tokens that also see each other ahead
+    further: tuple[Further, ...] = ()
+    step: Work = Work()  # noqa: RUF009 (of all its micro-batches)
     source: str = ""  # in a validation or test set of several sources, the one that the step is from
 
     def to(self, device: torch.device) -> "Batch":

@@ -2,13 +2,13 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
-from megamm.data.batch import Batch, MediaBatch, Work
+from megamm.data.batch import Batch, Further, MediaBatch, Work
 from megamm.data.dataset import Dataset
 from megamm.data.encode import EncodedSample, Encoder
 from megamm.data.findings import Finding, Kind, Measure
@@ -17,7 +17,7 @@ from megamm.errors import BadSample
 from megamm.losses.normalization import token_weight
 from megamm.parallel.layout import Layout
 from megamm.parallel.media_spread import spread_media
-from megamm.parallel.token_split import TokenSplit, split_tokens
+from megamm.parallel.token_split import Span, TokenSplit, split_tokens
 
 # Stands in for an empty micro-batch, which must still take part in every collective.
 _FILLER = EncodedSample(torch.zeros(1, dtype=torch.long), torch.zeros(1, dtype=torch.bool))
@@ -42,6 +42,7 @@ class Collator:
     dtype: torch.dtype
     truncate: bool = False
     cost: Callable[[Work], float] = operator.attrgetter("tokens")  # what ranks are balanced by
+    mtp_depths: int = 0
 
     def measure(self, name: str, rows: Sequence[int]) -> tuple[list[Measure], list[Finding]]:
         measures, findings = [], []
@@ -95,16 +96,9 @@ class Collator:
         samples = real or [_FILLER]
         multiple = layout.tp.size if layout.sequence_parallel else 1
         split = split_tokens([len(sample) for sample in samples], *layout.cp, multiple)
-        held = split.order // split.width == layout.cp.rank
-
-        def local(per_sample: list[torch.Tensor]) -> torch.Tensor:  # [..., T] -> [..., S]
-            whole = torch.cat(per_sample, -1)
-            padded = whole.new_zeros(*whole.shape[:-1], split.width)
-            return padded.index_copy(-1, split.order[held] % split.width, whole[..., held])
-
-        # Rolling within each sample: its last token would predict its first, which is never supervised.
-        predicting = local([sample.supervised.roll(-1) for sample in samples]).nonzero()[:, 0]
-        targets = local([sample.input_ids.roll(-1) for sample in samples])
+        local = split.local
+        marks, targets = (local(parts) for parts in zip(*(sample.predictions() for sample in samples), strict=True))
+        predicting = marks.nonzero()[:, 0]
         weights = local([torch.full((len(sample),), self._weight(sample)) for sample in samples])
         kinds = self.encoder.family.modalities if layout.pp.rank == 0 else ()
         media = (self._media_batch(kind, order, real, split, layout, failures) for kind in kinds)
@@ -118,7 +112,23 @@ class Collator:
             weights=weights[predicting],
             num_tokens=torch.tensor(len(predicting), dtype=torch.int),
             work=Work(*map(sum, zip(Work(), *map(self._work, real), strict=True))),
+            sample_of=len(samples) - local([torch.full((len(x),), len(samples) - i) for i, x in enumerate(samples)]),
+            two_way=tuple(_media_spans(samples)) if self.encoder.family.bidirectional_media else (),
+            further=tuple(self._further(samples, split, depth + 1) for depth in range(self.mtp_depths)),
             source=order.source,
+        )
+
+    def _further(self, samples: list[EncodedSample], split: TokenSplit, depth: int) -> Further:
+        """Token t predicts token t + depth + 1, if that is in its sample."""
+        reached = [F.pad(sample.supervised[depth + 1 :], (0, min(depth + 1, len(sample)))) for sample in samples]
+        weights = [mask * token_weight(self.normalization, int(mask.sum())) for mask in reached]
+        predicting = split.local(reached).nonzero()[:, 0]
+        return Further(
+            inputs=split.local([rows.roll(-depth) for rows in split.order.split(split.lengths)]),
+            predicting=predicting,
+            targets=split.local([sample.input_ids.roll(-depth - 1) for sample in samples])[predicting],
+            weights=split.local(weights)[predicting],
+            weight=float(torch.cat(weights).double().sum()),
         )
 
     def _media_batch(
@@ -179,6 +189,13 @@ class Collator:
             audio_attended=sum(item.plan.attended for item in heard),
             audio_stem=sum(item.plan.stem for item in heard),
         )
+
+
+def _media_spans(samples: Sequence[EncodedSample]) -> Iterator[Span]:
+    for number, sample in enumerate(samples):
+        for item in sample.media:
+            for run in item.tokens.tensor_split((item.tokens.diff() > 1).nonzero()[:, 0] + 1):
+                yield Span(number, int(run[0]), int(run[-1]) + 1)
 
 
 def _joined(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:

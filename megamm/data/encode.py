@@ -38,6 +38,10 @@ class EncodedSample:
     def media_tokens(self) -> int:
         return sum(len(item.tokens) for item in self.media)
 
+    def predictions(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Which tokens predict something, and what. The last would predict the first, which is never supervised."""
+        return self.supervised.roll(-1), self.input_ids.roll(-1)
+
     def cut(self, most: int) -> "EncodedSample | None":
         """Ends at the last supervised token that fits, and so never inside media. None if there is none."""
         kept = self.supervised[:most].nonzero()
@@ -49,6 +53,8 @@ class EncodedSample:
 
 
 class Encoder:
+    labels: tuple[str, ...] = ()  # a classifier's
+
     def __init__(self, processor: Any, family: Family, skeleton: Any) -> None:
         self.processor, self.family = processor, family
         self.template = ChatTemplate(processor)
@@ -60,6 +66,13 @@ class Encoder:
         self._openers = {kind: getattr(processor, m.opens) for kind, m in family.modalities.items() if m.opens}
 
     def encode(self, sample: Sample) -> EncodedSample:
+        encoded = self.encode_whole(sample)
+        if not encoded.supervised.any():
+            raise BadSample("has no assistant reply to learn from. Add one or remove the row.")
+        return encoded
+
+    def encode_whole(self, sample: Sample) -> EncodedSample:
+        """Whether or not it has a reply."""
         media = sample.media
         for item in media:
             if item.kind not in self._placeholders:
@@ -85,8 +98,6 @@ class Encoder:
                 supervised &= ~features
                 placed.append(PlacedMedia(item, plan, torch.from_numpy(np.flatnonzero(features))))
         supervised[:1] = False
-        if not supervised.any():
-            raise BadSample("has no assistant reply to learn from. Add one or remove the row.")
         return EncodedSample(torch.from_numpy(input_ids), torch.from_numpy(supervised), tuple(placed), notice)
 
     def positions(self, sample: EncodedSample) -> torch.Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megamm.data.batch import Batch, Work
+from megamm.data.batch import Batch, Further, Work
 from megamm.data.collate import Collator, Order
 from megamm.data.findings import Finding
 from megamm.data.ledger import Counts, Ledger, Policy
@@ -107,11 +107,18 @@ class Loader:
         if isinstance(planned, AgreedError):
             raise planned
         batches, failures = self._collect(planned)
-        work, known, entered = self._total_work(batches), self._lengths.findings, planned.step.entered.tolist()
+        work, further_weights = self._totals(batches)
+        known, entered = self._lengths.findings, planned.step.entered.tolist()
         self.ledger.add_step(len(entered), [known[row] for row in entered if row in known] + failures, not work.weight)
         self.position, self.work, self.source = planned.step.after, work, planned.step.source
-        scale = work.supervised_tokens / work.weight if rescale_weights and work.weight else 1
-        self._batches = [dataclasses.replace(batch, weights=batch.weights * scale) for batch in batches]
+
+        def rescaled[T: (Batch, Further)](part: T, total: float) -> T:
+            scale = work.supervised_tokens / total if rescale_weights and total else 1
+            return dataclasses.replace(part, weights=part.weights * scale)
+
+        for batch in batches:
+            further = tuple(map(rescaled, batch.further, further_weights))
+            self._batches.append(dataclasses.replace(rescaled(batch, work.weight), further=further, step=work))
         self._read_ahead(len(batches))
 
     def micro_batches(self, device: torch.device) -> Iterator[Batch]:
@@ -173,9 +180,10 @@ class Loader:
             finding = self._lengths.findings[error.args[0]]
             raise AgreedError(f"every {self.name} row that was tried is skipped, such as {finding}") from None
 
-    def _total_work(self, batches: list[Batch]) -> Work:
-        layout = self._layout
-        total = torch.tensor([batch.work for batch in batches], dtype=torch.float64).sum(0)
+    def _totals(self, batches: list[Batch]) -> tuple[Work, list[float]]:
+        """The step's work, and its weight at each depth of multi-token prediction."""
+        layout, rows = self._layout, [[*batch.work, *(depth.weight for depth in batch.further)] for batch in batches]
+        total = torch.tensor(rows, dtype=torch.float64).sum(0)
         total *= layout.tp.rank == layout.cp.rank == layout.pp.rank == 0  # the others hold the same samples
         dist.all_reduce(total, group=self._group)
-        return Work(*total.tolist())
+        return Work(*total[: len(Work())].tolist()), total[len(Work()) :].tolist()

@@ -16,6 +16,7 @@ from megamm.families import (
     qwen3_5,
     qwen3_vl,
 )
+from megamm.families.conventions import infer_plan
 from megamm.families.decoder_plan import DecoderPlan
 from megamm.families.family import Family
 
@@ -46,9 +47,4 @@ def family_for(model_type: str | None) -> Family:
 
 
 def plan_for(config: Any) -> DecoderPlan:
-    model_type = config.get_text_config().model_type
-    if model_type not in DECODER_PLANS:
-        raise UserError(
-            f"its language model, of type {model_type!r}, is not supported. Use one of: {', '.join(DECODER_PLANS)}."
-        )
-    return DECODER_PLANS[model_type]
+    return DECODER_PLANS.get(config.get_text_config().model_type) or infer_plan(config)

@@ -1,6 +1,7 @@
 """What megamm must be told about a model's text layers. The defaults are Hugging Face's conventions."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -20,4 +21,10 @@ class DecoderPlan:
     mlp_output: str = "down_proj"
     router: str = "gate"  # returns logits, weights and chosen experts
     experts: str = "experts"  # holds gate_up_proj [E, 2I, H] and down_proj [E, H, I]
-    shared_expert: str = "shared_expert"  # an MLP beside them, where there is one
+    inferred: bool = False  # nobody has vouched for it, so the MLP keeps its own code
+
+    def experts_of(self, layer: Any) -> Any:
+        return getattr(getattr(layer, self.mlp), self.experts, None)
+
+    def linear_attention_of(self, layer: Any) -> Any:
+        return getattr(layer, self.linear_attention, None) if self.linear_attention else None

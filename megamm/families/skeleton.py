@@ -1,6 +1,7 @@
 """The stock Hugging Face model without its weights, and its sizes under one set of names."""
 
 import copy
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,16 +20,20 @@ def auto_class(config: Any) -> Any:
     raise UserError(f"model type {config.model_type!r} does not generate text. Use one that does.")
 
 
-def build_skeleton(config: Any) -> Any:
-    """Parameters are on the meta device. Buffers are real: no checkpoint holds RoPE's frequencies."""
+def parameters_on_meta() -> AbstractContextManager[Any]:
+    """Buffers stay real: no checkpoint holds RoPE's frequencies."""
 
     def to_meta(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> Any:
         return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
 
+    return register_module_parameter_registration_hook(to_meta)
+
+
+def build_skeleton(config: Any) -> Any:
     config = copy.deepcopy(config)
     if hasattr(config, "enable_audio_output"):  # An omni model's talker does not train.
         config.enable_audio_output = False
-    with register_module_parameter_registration_hook(to_meta):
+    with parameters_on_meta():
         return auto_class(config).from_config(config, dtype=torch.float32)
 
 
@@ -41,10 +46,18 @@ class DecoderSizes:
     kv_heads: int
     head_dim: int
     vocabulary: int
+    experts: int = 0  # in a layer that has them
+    experts_per_token: int = 0
+    expert_layers: int = 0
+    deepstack: int = 0  # the first layers, to whose outputs the tower adds features
 
     @classmethod
     def of(cls, config: Any) -> "DecoderSizes":
         text = config.get_text_config()
+        vision = getattr(getattr(config, "thinker_config", config), "vision_config", None)
+        experts = getattr(text, "num_experts", None) or getattr(text, "num_local_experts", None) or 0
+        every, dense = getattr(text, "decoder_sparse_step", 1), getattr(text, "mlp_only_layers", None) or ()
+        sparse = set(range(every - 1, text.num_hidden_layers, every)) - set(dense)
         return cls(
             layers=text.num_hidden_layers,
             hidden=text.hidden_size,
@@ -53,4 +66,8 @@ class DecoderSizes:
             kv_heads=getattr(text, "num_key_value_heads", None) or text.num_attention_heads,
             head_dim=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
             vocabulary=text.vocab_size,
+            experts=experts,
+            experts_per_token=text.num_experts_per_tok if experts else 0,
+            expert_layers=len(sparse) if experts else 0,
+            deepstack=len(getattr(vision, "deepstack_visual_indexes", None) or ()),
         )

@@ -1,33 +1,22 @@
 """The decoder's attention. It owns the whole mask: samples of a pack never see each other."""
 
 import functools
-from dataclasses import dataclass, field
+import itertools
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from megamm.models.packing import Packing
 from megamm.parallel import context
-from megamm.parallel.token_split import TokenSplit
+from megamm.parallel.token_split import Span
 
 _NAME = "megamm_packed"
 _QUERY_BLOCK = 512  # where a mask is needed, it has this many rows at most
 _ACROSS_RANKS = {"a2a": context.attend_with_all_to_all, "all_gather": context.attend_with_all_gather}
-
-
-@dataclass(frozen=True)
-class Packing:
-    """Travels through the stock decoder's `**kwargs` to every layer's attention."""
-
-    split: TokenSplit
-    cp_group: dist.ProcessGroup | None = None
-    cp_comm_type: str = "all_gather"
-    recompute: bool = False
-    masks: dict[tuple[int, int, int | None], torch.Tensor] = field(default_factory=dict)  # shared by layers
 
 
 def use_packed_attention(decoder: Any) -> None:
@@ -49,46 +38,73 @@ def _packed_attention(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    attend = functools.partial(_attend, packing.masks, sliding_window, scale=scaling, dropout_p=dropout)
-    split, group = packing.split, packing.cp_group
-    if group is None or group.size() == 1:
-        lengths = [*split.lengths, split.padding] if split.padding else list(split.lengths)
-        run = functools.partial(context.attend_per_sample, attend, lengths=lengths)
+    attend = functools.partial(_attend, packing, sliding_window, scale=scaling, dropout_p=dropout)
+    if packing.cp_group is not None and packing.across_ranks:
+        run = functools.partial(
+            _ACROSS_RANKS[packing.cp_comm_type], attend, split=packing.split, group=packing.cp_group
+        )
     else:
-        run = functools.partial(_ACROSS_RANKS[packing.cp_comm_type], attend, split=split, group=group)
+        run = functools.partial(context.attend_per_sample, attend, lengths=packing.lengths_with_padding)
     inputs = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]
     output = checkpoint(run, *inputs, use_reentrant=False) if packing.recompute else run(*inputs)
     return output[None], None  # [1, S, heads, head_dim]
 
 
 def _attend(
+    packing: Packing,
+    window: int | None,
+    span: Span,
+    query: torch.Tensor,  # [the span's tokens, heads, head_dim]
+    key: torch.Tensor,  # [the sample's tokens, ...]
+    value: torch.Tensor,
+    **options: Any,
+) -> torch.Tensor:
+    """Cuts the queries where a two-way span starts or ends, so that each run has one rule."""
+    two_way = [other for other in packing.two_way if other.sample == span.sample]
+    inside = (edge for other in two_way for edge in (other.start, other.stop) if span.start < edge < span.stop)
+    runs = list(itertools.pairwise(sorted({span.start, span.stop, *inside})))
+    parts = query.split([stop - start for start, stop in runs]) if len(runs) > 1 else [query]
+    outputs = []
+    for (start, stop), part in zip(runs, parts, strict=True):
+        reach = next((other.stop for other in two_way if other.start <= start < other.stop), None)
+        seen = [x if (reach or stop) == len(x) else x[: reach or stop] for x in (key, value)]
+        outputs.append(_attend_run(packing.masks, window, start, reach is None, part, *seen, **options))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _attend_run(
     masks: dict[Any, torch.Tensor],
     window: int | None,
-    query: torch.Tensor,  # [queries, heads, head_dim]: the last tokens of those that `key` covers
+    first: int,  # the place of the first query among the keys
+    causal: bool,
+    query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     **options: Any,
 ) -> torch.Tensor:
     queries, keys = len(query), len(key)
-    if window is None or window >= keys:
-        if queries == keys:
-            return _sdpa(query, key, value, is_causal=True, **options)
+    if window is None or window >= first + queries:
+        if first == 0 or not causal:
+            return _sdpa(query, key, value, is_causal=causal, **options)
         if query.is_cuda:  # CUDA's kernels take this alignment without a mask
             return _sdpa(query, key, value, attn_mask=causal_lower_right(queries, keys), **options)
-    outputs, stop = [], keys - queries
+    outputs = []
     for block in query.split(_QUERY_BLOCK):
-        start, stop = max(0, stop + 1 - (window or keys)), stop + len(block)
-        shape = (len(block), stop - start, window)
+        start, stop = max(0, first + 1 - (window or keys)), first + len(block) if causal else keys
+        shape = (first - start, len(block), stop - start, window, causal)
         if shape not in masks:
             masks[shape] = _band_mask(*shape, like=query)
         outputs.append(_sdpa(block, key[start:stop], value[start:stop], attn_mask=masks[shape], **options))
+        first += len(block)
     return torch.cat(outputs)
 
 
-def _band_mask(queries: int, keys: int, window: int | None, like: torch.Tensor) -> torch.Tensor:
+def _band_mask(
+    first: int, queries: int, keys: int, window: int | None, causal: bool, like: torch.Tensor
+) -> torch.Tensor:
     places = torch.arange(keys, device=like.device)
-    distance = places[keys - queries :, None] - places
-    hidden = (distance < 0) | (distance >= (window or keys))
+    distance = places[first : first + queries, None] - places
+    hidden = ((distance < 0) & causal) | (distance >= (window or keys))
     return like.new_zeros(queries, keys).masked_fill_(hidden, -torch.inf)
 
 

@@ -1,5 +1,7 @@
 """Builds this rank's `Stage`. The order below is the order in which the parallelisms nest."""
 
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,15 +9,19 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from megamm.families.decoder_plan import DecoderPlan
-from megamm.families.family import Family
-from megamm.families.skeleton import DecoderSizes, build_skeleton
+from megamm.models import mtp, scoring
+from megamm.models.architecture import Architecture
 from megamm.models.attention import use_packed_attention
-from megamm.models.lean import accumulate_in_place, keep_fewer_activations, return_freed_memory
+from megamm.models.lean import make_lean, return_freed_memory
+from megamm.models.linear_attention import keep_samples_apart
+from megamm.models.packing import follow_packing
 from megamm.models.recompute import Recompute, recompute_together
-from megamm.models.stage import Stage
+from megamm.models.routing import Routing, watch_router
+from megamm.models.stage import Share, Stage
+from megamm.parallel.experts import dispatch_tokens, shard_experts
 from megamm.parallel.fsdp import shard_fully
 from megamm.parallel.layout import Layout
+from megamm.parallel.pieces import Cut
 from megamm.parallel.pipeline import drop_modules
 from megamm.parallel.tensor import TensorSharder
 
@@ -24,15 +30,14 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 @dataclass(frozen=True)
 class ModelOptions:
-    hf_config: Any
-    family: Family
-    plan: DecoderPlan
+    architecture: Architecture
     device: torch.device
     dtype: torch.dtype
     frozen: frozenset[str]
     recompute: Recompute
     reshard_after_forward: bool
     overlaps_reduction: bool
+    coefficients: Mapping[str, float]  # of the parts of the loss
 
 
 def build_stage(
@@ -45,100 +50,126 @@ def build_stage(
     post_process: bool,
 ) -> Stage:
     """Nothing takes memory before the last step, and then only this rank's pieces, as zeros."""
-    family, sizes = options.family, DecoderSizes.of(options.hf_config)
-    hf = build_skeleton(options.hf_config)
-    decoder, embedding = hf.get_submodule(family.decoder), hf.get_input_embeddings()
-    embedding_path = next(path for path, module in hf.named_modules() if module is embedding)
-    tied = hf.get_submodule(family.head).weight is embedding.weight
-    use_packed_attention(decoder)
-
-    absent = [f"{family.decoder}.layers.{index}" for index in range(sizes.layers) if index not in layers]
-    if not pre_process:
-        absent += [path for paths in family.components.values() for path in paths]
-    if not post_process:
-        absent.append(f"{family.decoder}.norm")
-    # A tied head is the embedding, so the last stage keeps that instead.
-    ends = {embedding_path: pre_process or (tied and post_process), family.head: post_process and not tied}
-    drop_modules(hf, absent + [path for path, kept in ends.items() if not kept])
+    architecture = options.architecture
+    family, plan, sizes = architecture.family, architecture.plan, architecture.sizes
+    hf = architecture.build()
+    embedding, head = _ends(hf, architecture)
+    ends = {path for path, kept in ((embedding, pre_process), (head, post_process)) if kept}
+    others = {embedding, architecture.head} - ends
+    drop_modules(hf, [*others, *_of_other_stages(architecture, layers, pre_process, post_process)])
     _set_training_and_dtype(hf, options, layout)
 
-    own_layers = [decoder.layers[index] for index in layers]
+    decoder = hf.get_submodule(family.decoder)
+    predictors = [hf.mtp] if architecture.mtp_depths and post_process else []
+    for stack in (decoder, *predictors):
+        use_packed_attention(stack)
+    decoder_layers, further_layers = [decoder.layers[i] for i in layers], [x for p in predictors for x in p.layers]
+    own_layers = [*decoder_layers, *further_layers]
+    expert_cuts: dict[nn.Parameter, Cut] = {}
+    for index, layer in enumerate(own_layers, layers.start):
+        expert_cuts |= _adapt_layer(layer, index, architecture, config, groups, layout)
     # In place needs a buffer of the weights' dtype, and hides gradients from the hooks that start a reduction.
     in_place = options.dtype == torch.float32 and not layout.fsdp and not options.overlaps_reduction
-    recomputed = _apply_recompute(hf, own_layers, options)
+    recomputed = _apply_recompute(hf, decoder_layers, further_layers, options)
 
-    sharder = TensorSharder(groups.tp, layout.sequence_parallel)
+    sharder = TensorSharder(groups.tp, layout.sequence_parallel, cuts=dict(expert_cuts))
     vocabulary = range(sizes.vocabulary)
     if layout.tp.size > 1:
         for layer in own_layers:
-            sharder.shard_layer(layer, options.plan, sizes, recomputed=layer in recomputed)
-        for path in (path for path, kept in ends.items() if kept):
+            sharder.shard_layer(layer, plan, sizes, recomputed=layer in recomputed)
+        for path in ends - ({head} if architecture.labels else set()):
             vocabulary = sharder.shard_vocabulary(hf.get_submodule(path))
-        if layout.sequence_parallel:
-            sharder.summed.update(decoder.norm.parameters())
+        for module in (decoder.norm, *predictors) if layout.sequence_parallel else ():
+            sharder.sum_gradients_of(module)
     if "mlp" not in options.recompute.modules:
         for layer in (layer for layer in own_layers if layer not in recomputed):
-            _make_lean(layer, options.plan, in_place)
+            make_lean(layer, plan, in_place)
     if options.device.type == "cpu":
         return_freed_memory(own_layers)
-        embedding.sparse = in_place  # or each micro-batch fills a table of zeros
-    cuts = {name: sharder.cuts[p] for name, p in hf.named_parameters() if p in sharder.cuts}
-    summed = {name for name, p in hf.named_parameters() if p in sharder.summed}
+        vars(hf.get_submodule(embedding))["sparse"] = in_place  # or each micro-batch fills a table of zeros
 
+    names = {parameter: name for name, parameter in hf.named_parameters()}
+    cuts = {names[parameter]: cut for parameter, cut in sharder.cuts.items()}
+    experts = frozenset(map(names.__getitem__, expert_cuts))
     stage = Stage(
         config,
         hf,
-        family,
+        architecture,
+        Share(layers, pre_process, post_process, embedding, head, vocabulary, cuts, experts),
         groups,
         layout,
-        pre_process=pre_process,
-        post_process=post_process,
-        embedding_path=embedding_path,
-        tied=tied,
-        vocabulary=vocabulary,
-        cuts=cuts,
+        score=functools.partial(scoring.score, options.coefficients),
+        routing=Routing(sizes, options.coefficients["aux_loss"], layout, groups.tp_cp) if sizes.experts else None,
         recompute_attention="core_attn" in options.recompute.modules,
         accumulates_in_place=in_place,
     )
     if layout.fsdp:
         shard_fully(stage, groups, layout, options.device, options.dtype, options.reshard_after_forward)
     _materialize(stage, options.device)
-    _describe_to_megatron(stage, summed)
+    _describe_to_megatron(stage, {names[parameter] for parameter in sharder.summed})
     return stage
+
+
+def _ends(hf: Any, architecture: Architecture) -> tuple[str, str]:
+    """The paths of the embedding and the head. A tied head is the embedding, so the last stage keeps that instead."""
+    embedding = hf.get_submodule(architecture.family.decoder).get_input_embeddings()
+    path = next(path for path, module in hf.named_modules() if module is embedding)
+    return path, path if hf.get_submodule(architecture.head).weight is embedding.weight else architecture.head
+
+
+def _of_other_stages(architecture: Architecture, layers: range, pre_process: bool, post_process: bool) -> list[str]:
+    family = architecture.family
+    paths = [f"{family.decoder}.layers.{index}" for index in range(architecture.sizes.layers) if index not in layers]
+    if not pre_process:
+        paths += [path for paths in family.components.values() for path in paths]
+    if not post_process:
+        paths += [f"{family.decoder}.norm", *[mtp.PATH] * bool(architecture.mtp_depths)]
+    return paths
 
 
 def _set_training_and_dtype(hf: nn.Module, options: ModelOptions, layout: Layout) -> None:
     for name, parameter in hf.named_parameters():
-        parameter.requires_grad = options.family.component_of(name) not in options.frozen
+        parameter.requires_grad = options.architecture.trains(name, options.frozen)
         # Under FSDP the fp32 shards are the master weights, and are cast as they are gathered.
         if not (layout.fsdp and parameter.requires_grad):
             parameter.data = parameter.data.to(options.dtype)
 
 
-def _apply_recompute(hf: nn.Module, layers: list[nn.Module], options: ModelOptions) -> set[nn.Module]:
+def _adapt_layer(
+    layer: nn.Module, index: int, architecture: Architecture, config: Any, groups: Any, layout: Layout
+) -> dict[nn.Parameter, Cut]:
+    """Prepares the blocks that a pack or expert parallelism changes. Returns the cuts of the experts."""
+    plan, sizes, blocks, cuts = architecture.plan, architecture.sizes, [], {}
+    if (net := plan.linear_attention_of(layer)) is not None:
+        keep_samples_apart(net)
+        blocks.append(net)
+    if (experts := plan.experts_of(layer)) is not None:
+        blocks.append(block := layer.get_submodule(plan.mlp))
+        watch_router(block, block.get_submodule(plan.router), index)
+        dispatch_tokens(experts, config, groups, sizes.experts, sizes.experts_per_token)
+        if layout.ep.size * layout.tp.size > 1 and not layout.fsdp:
+            cuts = shard_experts(experts, groups.ep)
+    follow_packing(layer, index, blocks)
+    return cuts
+
+
+def _apply_recompute(
+    hf: nn.Module, layers: list[nn.Module], further_layers: list[nn.Module], options: ModelOptions
+) -> set[nn.Module]:
     """Returns the decoder layers that are recomputed whole."""
-    groups = options.recompute.groups(layers)
-    for group in groups:
-        recompute_together(group)
+    groups, architecture = options.recompute.groups(layers), options.architecture
     if options.recompute.method is not None:
+        groups += [[layer] for layer in further_layers]
         for name, module in hf.named_modules():
-            in_tower = options.family.component_of(name) not in ("language", *options.frozen)
+            in_tower = architecture.family.component_of(name) not in ("language", *options.frozen)
             if in_tower and isinstance(module, GradientCheckpointingLayer):
                 recompute_together([module])
+    for group in groups:
+        recompute_together(group)
     if "mlp" in options.recompute.modules:
-        for layer in layers:
-            recompute_together([layer.get_submodule(options.plan.mlp)])
+        for layer in (*layers, *further_layers):
+            recompute_together([layer.get_submodule(architecture.plan.mlp)])
     return {layer for group in groups for layer in group}
-
-
-def _make_lean(layer: nn.Module, plan: DecoderPlan, in_place: bool) -> None:
-    keep_fewer_activations(layer, plan)
-    # The blocks' output projections stay as they are, for tensor parallelism and for the recomputation to stop at.
-    inputs = [f"{plan.attention}.{name}" for name in (plan.query, *plan.key_value)]
-    inputs += [f"{plan.mlp}.{name}" for name in plan.mlp_inputs]
-    for linear in map(layer.get_submodule, inputs):
-        if in_place and linear.get_parameter("weight").requires_grad:
-            accumulate_in_place(linear)
 
 
 def _materialize(stage: Stage, device: torch.device) -> None:
@@ -149,11 +180,12 @@ def _materialize(stage: Stage, device: torch.device) -> None:
 def _describe_to_megatron(stage: Stage, summed: set[str]) -> None:
     """Megatron reads these attributes to reduce gradients, and to count each value once in their norm."""
     for name, parameter in stage.hf.named_parameters():
-        in_tower = stage.family.component_of(name) != "language"  # each TP rank runs it on other media
+        in_tower = stage.architecture.family.component_of(name) != "language"  # each TP rank runs it on other media
         vars(parameter).update(
             hf_name=name,
             tensor_model_parallel=name in stage.cuts,
             sum_gradients_across_tp_domain=in_tower or name in summed,
+            allreduce=name not in stage.share.experts,
         )
     if stage.share_embeddings_and_output_weights and stage.pre_process != stage.post_process:
         vars(stage.head_weight).update(shared_embedding=True, shared=stage.post_process)

@@ -8,12 +8,16 @@ from torch import nn
 
 from megamm.data.batch import Work
 from megamm.families.family import Family
-from megamm.families.skeleton import DecoderSizes
+from megamm.models.architecture import Architecture
 
 
 class FlopCounter:
-    def __init__(self, skeleton: Any, family: Family, frozen: Collection[str]) -> None:
-        self._sizes, self._frozen = DecoderSizes.of(skeleton.config), frozen
+    def __init__(self, architecture: Architecture, frozen: Collection[str]) -> None:
+        skeleton, family, sizes = architecture.skeleton, architecture.family, architecture.sizes
+        self._sizes, self._frozen = sizes, frozen
+        self._head = sizes.hidden * (len(architecture.labels) or sizes.vocabulary * (1 + architecture.mtp_depths))
+        in_decoder = (name for name, _ in skeleton.named_modules() if family.component_of(name) == "language")
+        self._attention_layers = sum(name.endswith(f".{architecture.plan.attention}") for name in in_decoder)
         self._weights: Counter[str] = Counter()  # that multiply each row, per component, without the head
         audio = tuple(f"{path}." for path in family.components.get("audio", ()))
         for name, module in skeleton.named_modules():
@@ -22,8 +26,11 @@ class FlopCounter:
                 component = "audio projector"
             # An audio tower's convolutions run at rates of their own, so its plans count those.
             counted = nn.Linear if component == "audio" else nn.Linear | nn.Conv2d | nn.Conv3d
-            if isinstance(module, counted) and name != family.head:
+            if isinstance(module, counted) and name != architecture.head:
                 self._weights[component] += module.get_parameter("weight").numel()
+            elif name.endswith(f".{architecture.plan.experts}"):  # A token meets only those that it chooses.
+                held = sum(parameter.numel() for parameter in module.parameters(recurse=False))
+                self._weights[component] += held * sizes.experts_per_token // sizes.experts
         self._widths = {tower: _attention_width(skeleton, family, tower) for tower in ("vision", "audio")}
 
     def __call__(self, work: Work) -> float:
@@ -43,8 +50,8 @@ class FlopCounter:
         total = 0.0
         for tower, (linear, attention, projector) in towers.items():
             total += self._passes(linear, attention, tower) + self._passes(projector, 0, tower, "projector")
-        linear = weights["language"] * work.tokens + sizes.vocabulary * sizes.hidden * work.supervised_tokens
-        attention = 2 * sizes.layers * sizes.heads * sizes.head_dim * work.attended
+        linear = weights["language"] * work.tokens + self._head * work.supervised_tokens
+        attention = 2 * self._attention_layers * sizes.heads * sizes.head_dim * work.attended
         earlier = [component for component in (*towers, "projector") if weights[component]]
         return total + self._passes(linear, attention, *earlier, "language")
 

@@ -16,13 +16,20 @@ from megamm.families.decoder_plan import DecoderPlan
 _cheap_again = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
-def keep_fewer_activations(layer: nn.Module, plan: DecoderPlan) -> None:
+def make_lean(layer: nn.Module, plan: DecoderPlan, in_place: bool) -> None:
     """The norms keep only their input, and the MLP only its two projections: a third less in all."""
     for norm in (module for name, module in layer.named_children() if name.endswith("norm")):
         norm.forward = functools.partial(_cheap_again, norm.forward)
-    mlp = layer.get_submodule(plan.mlp)
-    gate, up, act, down = map(mlp.get_submodule, (*plan.mlp_inputs, plan.mlp_activation, plan.mlp_output))
-    mlp.forward = functools.partial(_gated_mlp, gate, up, act, down)
+    if len(plan.mlp_inputs) == 2 and plan.experts_of(layer) is None and not plan.inferred:
+        mlp = layer.get_submodule(plan.mlp)
+        gate, up, act, down = map(mlp.get_submodule, (*plan.mlp_inputs, plan.mlp_activation, plan.mlp_output))
+        mlp.forward = functools.partial(_gated_mlp, gate, up, act, down)
+    # The blocks' output projections stay as they are, for tensor parallelism and for the recomputation to stop at.
+    inputs = {f"{plan.attention}.{name}" for name in (plan.query, *plan.key_value)}
+    inputs |= {f"{plan.mlp}.{name}" for name in plan.mlp_inputs}
+    for name, linear in layer.named_modules():
+        if in_place and name in inputs and type(linear) is nn.Linear and linear.weight.requires_grad:
+            _accumulate_in_place(linear)
 
 
 def _gated_mlp(gate: nn.Module, up: nn.Module, act: nn.Module, down: nn.Module, x: torch.Tensor) -> torch.Tensor:
@@ -40,7 +47,7 @@ def return_freed_memory(layers: Sequence[nn.Module]) -> None:
             layer.register_forward_hook(after_layer)
 
 
-def accumulate_in_place(linear: nn.Module) -> None:
+def _accumulate_in_place(linear: nn.Module) -> None:
     """The matmul adds the weight's gradient to Megatron's buffer itself, so it never exists as a tensor."""
     linear.forward = lambda x: _AccumulatingLinear.apply(x, linear.weight, linear.bias)
 

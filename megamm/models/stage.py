@@ -3,114 +3,131 @@
 import functools
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import nn
 
-from megamm.data.batch import Batch, MediaBatch
-from megamm.errors import UserError
-from megamm.families.family import Family
-from megamm.losses.cross_entropy import linear_cross_entropy
-from megamm.models.attention import Packing
+from megamm.data.batch import Batch
+from megamm.models.architecture import Architecture
+from megamm.models.merging import merge_inputs
+from megamm.models.packing import Packing
+from megamm.models.routing import Routing
 from megamm.parallel.layout import Layout
 from megamm.parallel.pieces import Cut, Piece, piece_of
-from megamm.parallel.regions import enter_region, leave_region
-from megamm.parallel.tensor import look_up
+from megamm.parallel.regions import leave_region
 
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.tensor_parallel.mappings import all_to_all
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.utils import ensure_params_ready
 
 
+@dataclass(frozen=True)
+class Share:
+    """What of the whole model a stage holds."""
+
+    layers: range
+    pre_process: bool
+    post_process: bool
+    embedding: str
+    head: str  # the embedding again, where they are tied
+    vocabulary: range  # the token ids whose rows this rank holds
+    cuts: dict[str, Cut]
+    experts: frozenset[str]  # the parameters whose replicas are Megatron's expert-data-parallel group
+
+
 class Stage(MegatronModule):
-    """`hf` is the stock model less the modules of other stages, so its parameters keep their names."""
+    """`hf` is the stock model less the modules of other stages, so its parameters keep their names.
+
+    States are [1, S or S / TP, k * H]: the hidden states; the input embeddings, if multi-token prediction needs them;
+    and what deepstack has yet to add to later layers.
+    """
 
     def __init__(
         self,
         config: Any,
         hf: Any,
-        family: Family,
+        architecture: Architecture,
+        share: Share,
         groups: ProcessGroupCollection,
         layout: Layout,
         *,
-        pre_process: bool,
-        post_process: bool,
-        embedding_path: str,
-        tied: bool,
-        vocabulary: range,
-        cuts: dict[str, Cut],
+        score: Callable[["Stage", torch.Tensor, Batch], Any],
+        routing: Routing | None,
         recompute_attention: bool,
         accumulates_in_place: bool,
     ) -> None:
         super().__init__(config)
-        self.hf, self.family, self.layout = hf, family, layout
+        self.hf, self.architecture, self.share, self.layout = hf, architecture, share, layout
         self.pg_collection = groups
-        self.pre_process, self.post_process = pre_process, post_process
-        self.embedding_path, self.tied = embedding_path, tied
-        self.vocabulary = vocabulary  # the token ids whose rows this rank holds
-        self.cuts = cuts
+        self.pre_process, self.post_process = share.pre_process, share.post_process
+        self.score, self.routing = score, routing
         self.recompute_attention = recompute_attention
         self.accumulates_in_place = accumulates_in_place
         self.input_tensor: torch.Tensor | None = None
         self.placed = False
 
-    def forward(self, batch: Batch) -> torch.Tensor:
-        """Token losses [N] on the last stage; hidden states [1, S or S / TP, H] on the others."""
-        hidden = self._embed(batch)[None] if self.pre_process else self.input_tensor
-        packing = Packing(batch.split, self.pg_collection.cp, self.layout.cp_comm_type, self.recompute_attention)
-        hidden = self.hf.get_submodule(self.family.decoder)(
-            inputs_embeds=hidden, position_ids=batch.position_ids, use_cache=False, packing=packing
-        ).last_hidden_state
-        return self._token_losses(hidden.squeeze(0), batch) if self.post_process else hidden
+    def forward(self, batch: Batch) -> Any:
+        """Scores on the last stage, and states on the others."""
+        states = self._embed(batch) if self.pre_process else self.input_tensor
+        assert states is not None
+        states = self._run_layers(states, batch)
+        return self.score(self, states, batch) if self.post_process else states
 
     def _embed(self, batch: Batch) -> torch.Tensor:
         # Ranks may skip the tower, and must not differ in the order of overlapped parameter gathers.
         ensure_params_ready(self.tower_parameters)
-        input_ids = batch.input_ids
-        for media in batch.media:
-            input_ids = input_ids.index_fill(0, media.placeholders, -1)
-        part = look_up(self.hf.get_submodule(self.embedding_path), input_ids, self.vocabulary)  # [S, H]
-        for media in batch.media:
-            part = part.index_copy(0, media.route.slots, self._features(media, like=part))
-        return leave_region(part, self.pg_collection.tp, self.layout.sequence_parallel)
+        family, sizes, groups = self.architecture.family, self.architecture.sizes, self.pg_collection
+        embedding, backbone = map(self.hf.get_submodule, (self.share.embedding, family.backbone))
+        trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.tower_parameters)
+        part = merge_inputs(batch, embedding, self.vocabulary, backbone, family, groups.cp, sizes.deepstack, trains)
+        if trains and self.layout.ep.size > 1 and not part.requires_grad:
+            part.requires_grad_()  # This rank's experts serve the backward pass of ranks that do have media.
+        states = leave_region(part, groups.tp, self.layout.sequence_parallel)[None]
+        return torch.cat([states[..., : sizes.hidden], states], -1) if self.architecture.mtp_depths else states
 
-    def _features(self, media: MediaBatch, like: torch.Tensor) -> torch.Tensor:
-        """The rows that fill `media.route.slots`."""
-        route = media.route
-        if media.inputs:
-            backbone = self.hf.get_submodule(self.family.backbone)
-            method = self.family.modalities[media.kind].features
-            encode = getattr(backbone, method) if isinstance(method, str) else functools.partial(method, backbone)
-            items = encode(**media.inputs, return_dict=True).pooler_output
-            features = torch.cat([item.reshape(-1, like.shape[-1]) for item in items]).to(like.dtype)
-            _check_rows(media, len(features))
-        else:  # It needs a gradient when the other ranks' features do, to join their backward collectives.
-            trained = any(parameter.requires_grad for parameter in self.tower_parameters)
-            features = like.new_zeros(0, like.shape[-1]).requires_grad_(trained)
-        features = features.index_select(0, route.send_order)
-        return all_to_all(self.pg_collection.cp, features, route.receive_counts, route.send_counts)
+    def _run_layers(self, states: torch.Tensor, batch: Batch) -> torch.Tensor:
+        width, layers = self.architecture.sizes.hidden, self.share.layers
+        hidden, *rest = states.split(width, -1) if states.shape[-1] > width else [states]
+        embeddings = [rest.pop(0)] if self.architecture.mtp_depths else []
+        packing = Packing(
+            batch.split,
+            self.pg_collection.cp,
+            self.layout.cp_comm_type,
+            self.recompute_attention,
+            two_way=batch.two_way,
+            additions=dict(zip(layers, rest, strict=False)),
+            balance=self.routing.balancer(batch) if self.routing else None,
+        )
+        hidden = self.hf.get_submodule(self.architecture.family.decoder)(
+            inputs_embeds=hidden, position_ids=batch.position_ids, use_cache=False, packing=packing
+        ).last_hidden_state
+        carried = embeddings if self.post_process else embeddings + rest[len(layers) :]
+        return torch.cat([hidden, *carried], -1) if carried else hidden
 
-    def _token_losses(self, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
-        group, weight = self.pg_collection.tp, self.head_weight
-        ensure_params_ready([weight])
-        if self.layout.sequence_parallel:
-            rows = enter_region(hidden, group, sequence_parallel=True).index_select(0, batch.predicting)
-        else:
-            rows = enter_region(hidden.index_select(0, batch.predicting), group, sequence_parallel=False)
-        sink = getattr(weight, "main_grad", None) if self.accumulates_in_place else None
-        return linear_cross_entropy(rows, weight, batch.targets, self.vocabulary, group, sink)
+    @property
+    def vocabulary(self) -> range:
+        return self.share.vocabulary
+
+    @property
+    def cuts(self) -> dict[str, Cut]:
+        return self.share.cuts
 
     @property
     def head_weight(self) -> nn.Parameter:
-        return self.hf.get_submodule(self.embedding_path if self.tied else self.family.head).weight
+        return self.hf.get_submodule(self.share.head).weight
 
     @property
+    def head_gradient(self) -> torch.Tensor | None:
+        """Megatron's buffer, where the loss may add to it directly."""
+        return getattr(self.head_weight, "main_grad", None) if self.accumulates_in_place else None
+
+    @functools.cached_property
     def tower_parameters(self) -> list[nn.Parameter]:
         """Those of the towers and the projector, which a micro-batch of text does not use."""
-        paths = [path for paths in self.family.components.values() for path in paths if self.pre_process]
-        return [parameter for path in paths for parameter in self.hf.get_submodule(path).parameters()]
+        component_of = self.architecture.family.component_of
+        return [parameter for name, parameter in self.hf.named_parameters() if component_of(name) != "language"]
 
     def pieces(self) -> dict[str, list[Piece]]:
         """What this rank holds of each tensor, under its name in the stock model."""
@@ -119,12 +136,12 @@ class Stage(MegatronModule):
 
     def is_original(self, name: str) -> bool:
         """False where this stage, or this tensor-parallel rank, holds only a copy of `name`."""
-        tied_copy = name == f"{self.embedding_path}.weight" and not self.pre_process
+        tied_copy = name == f"{self.share.embedding}.weight" and not self.pre_process
         return not tied_copy and (name in self.cuts or self.layout.tp.rank == 0)
 
     def answers_for(self, name: str) -> bool:
         """Of all ranks that hold the same piece of `name`, exactly one says yes. Replicas share that work."""
-        group = self.pg_collection.dp_cp
+        group = self.pg_collection.expt_dp if name in self.share.experts else self.pg_collection.dp_cp
         sharded = self.layout.fsdp and isinstance(self.hf.get_parameter_or_buffer(name), nn.Parameter)
         replicas = self.layout.fsdp_replicas if sharded else group.size()
         replica = group.rank() * replicas // group.size()
@@ -137,7 +154,8 @@ class Stage(MegatronModule):
 
     @property
     def share_embeddings_and_output_weights(self) -> bool:
-        return self.tied and (self.pre_process or self.post_process) and self.head_weight.requires_grad
+        tied = self.share.head == self.share.embedding
+        return tied and (self.pre_process or self.post_process) and self.head_weight.requires_grad
 
     def shared_embedding_or_output_weight(self) -> nn.Parameter:
         return self.head_weight
@@ -145,12 +163,3 @@ class Stage(MegatronModule):
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
         """Once placed, ignores Megatron's move and cast, which would turn RoPE's frequencies to bf16."""
         return self if self.placed else super()._apply(fn, recurse)
-
-
-def _check_rows(media: MediaBatch, rows: int) -> None:
-    expected = len(media.route.send_order)
-    if expected and rows != expected:  # None are expected of the blank that keeps FSDP's ranks in step.
-        raise UserError(
-            f"the model makes {rows} {media.kind} features where the processor writes {expected} placeholder "
-            "tokens. The processor's settings do not fit the model: check --processor-kwargs."
-        )

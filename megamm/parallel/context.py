@@ -1,26 +1,27 @@
 """Context parallelism: the two ways for ranks that each hold part of the tokens to attend over all of them.
 
-Tensors are [tokens, heads, head_dim]. `attend(query, key, value)` is causal attention within one sample,
-with the queries as its last tokens.
+Tensors are [tokens, heads, head_dim]. `attend(span, query, key, value)` is attention within one sample: the queries
+are that span of it, and the keys and values are all of it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from megamm.parallel.token_split import TokenSplit
+from megamm.parallel.token_split import Span, TokenSplit
 
 from megatron.core.tensor_parallel.mappings import all_to_all, gather_from_sequence_parallel_region
 
-Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+Attend = Callable[[Span, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def attend_per_sample(
-    attend: Attend, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, lengths: list[int]
+    attend: Attend, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, lengths: Sequence[int]
 ) -> torch.Tensor:
-    outputs = list(map(attend, query.split(lengths), key.split(lengths), value.split(lengths)))
+    spans = (Span(sample, 0, length) for sample, length in enumerate(lengths))
+    outputs = list(map(attend, spans, *(x.split(list(lengths)) for x in (query, key, value))))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
@@ -37,8 +38,7 @@ def attend_with_all_gather(
     samples = gathered.index_select(0, split.order).split(split.lengths)  # each [length, 2, heads, dim]
     *queries, padding = query.split([span.stop - span.start for span in split.spans] + [split.padding])
     outputs = [
-        attend(part, *samples[span.sample][: span.stop].unbind(1))
-        for part, span in zip(queries, split.spans, strict=True)
+        attend(span, part, *samples[span.sample].unbind(1)) for part, span in zip(queries, split.spans, strict=True)
     ]
     # Tying the padding to the gather keeps a rank that holds nothing else in the backward collective.
     outputs.append(padding * samples[0][0, 0, 0] * 0)
@@ -56,12 +56,21 @@ def attend_with_all_to_all(
     """Ranks trade a share of the tokens for a share of the heads, and back (Ulysses)."""
     ranks, (width, heads, dim) = group.size(), query.shape
     parts = [x.view(width, ranks, -1, dim) for x in _with_divisible_heads(query, key, value, ranks)]
-    traded = all_to_all(group, torch.cat(parts, 2).transpose(0, 1)).flatten(0, 1)  # [ranks * width, ., dim]
-    query, key, value = traded.index_select(0, split.order).split([part.shape[2] for part in parts], 1)
-    output = attend_per_sample(attend, query, key, value, list(split.lengths))
-    output = output.new_zeros(ranks * width, *output.shape[1:]).index_copy(0, split.order, output)
-    output = all_to_all(group, output).view(ranks, width, -1, dim)
-    return output.transpose(0, 1).flatten(1, 2)[:, :heads]
+    traded = trade_for_heads(torch.cat(parts, 2).flatten(1, 2), split, group)
+    query, key, value = traded.split([part.shape[2] for part in parts], 1)
+    return trade_for_tokens(attend_per_sample(attend, query, key, value, split.lengths), split, group)[:, :heads]
+
+
+def trade_for_heads(x: torch.Tensor, split: TokenSplit, group: dist.ProcessGroup) -> torch.Tensor:
+    """[S, heads, dim] -> [T, heads / CP, dim], in the order of the samples."""
+    traded = all_to_all(group, x.unflatten(1, (group.size(), -1)).transpose(0, 1))
+    return traded.flatten(0, 1).index_select(0, split.order)
+
+
+def trade_for_tokens(x: torch.Tensor, split: TokenSplit, group: dist.ProcessGroup) -> torch.Tensor:
+    """The way back."""
+    by_rank = x.new_zeros(group.size() * split.width, *x.shape[1:]).index_copy(0, split.order, x)
+    return all_to_all(group, by_rank).unflatten(0, (group.size(), -1)).transpose(0, 1).flatten(1, 2)
 
 
 def _with_divisible_heads(

@@ -18,6 +18,7 @@ class Layout:
     cp: Axis = _ALONE
     pp: Axis = _ALONE
     dp: Axis = _ALONE
+    ep: Axis = _ALONE  # cuts across the other axes of a pipeline stage
     sequence_parallel: bool = False
     cp_comm_type: str = "all_gather"
     fsdp: bool = False

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 
 @dataclass(frozen=True)
 class Cut:
-    """This rank's parameter begins with `held` of the `size` entries that the whole one has along `dim`."""
+    """Which of the `size` entries along `dim` this rank's parameter holds. What lies between the runs is padding."""
 
     dim: int
-    held: range
     size: int
+    runs: tuple[tuple[int, range], ...]  # (where it starts here, its entries in the whole)
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,22 @@ class Piece:
     data: torch.Tensor
     box: tuple[slice, ...]
     whole_shape: tuple[int, ...]
+
+
+def cut_parameter(
+    module: nn.Module, name: str, dim: int, rank: int, widths: Sequence[int], blocks: Sequence[int] = ()
+) -> tuple[nn.Parameter, Cut]:
+    """Replaces it by this rank's part, without values: `widths[i]` of each of the `blocks` that it is fused from."""
+    whole, runs, start = module.get_parameter(name), [], 0
+    for index, (width, size) in enumerate(zip(widths, blocks or [whole.shape[dim]], strict=True)):
+        first, last = (start + min(edge * width, size) for edge in (rank, rank + 1))
+        runs.append((sum(widths[:index]), range(first, last)))
+        start += size
+    shape = [sum(widths) if axis == dim else size for axis, size in enumerate(whole.shape)]
+    part = nn.Parameter(whole.new_empty(shape), requires_grad=whole.requires_grad)
+    owner, _, leaf = name.rpartition(".")
+    setattr(module.get_submodule(owner), leaf, part)
+    return part, Cut(dim, whole.shape[dim], tuple(runs))
 
 
 def piece_of(tensor: torch.Tensor, cut: Cut | None = None) -> list[Piece]:
@@ -60,13 +77,13 @@ def _boxes(flat: torch.Tensor, start: int, shape: tuple[int, ...]) -> Iterator[t
 
 def _placed(data: torch.Tensor, offsets: list[int], shape: Sequence[int], cut: Cut | None) -> list[Piece]:
     """`data` lies at `offsets` in this rank's tensor-parallel part, which has `shape`."""
-    whole = list(shape)
-    if cut is not None:
-        whole[cut.dim] = cut.size
-        offsets[cut.dim] += cut.held.start
-    box = tuple(
-        slice(min(offset, size), min(offset + width, size))
-        for offset, width, size in zip(offsets, data.shape, whole, strict=True)
-    )
-    data = data[tuple(slice(part.stop - part.start) for part in box)]
-    return [Piece(data, box, tuple(whole))] if data.numel() else []
+    box = [slice(offset, offset + width) for offset, width in zip(offsets, data.shape, strict=True)]
+    if cut is None or not data.numel():
+        return [Piece(data, tuple(box), tuple(shape))] if data.numel() else []
+    whole, here, pieces = (*shape[: cut.dim], cut.size, *shape[cut.dim + 1 :]), box[cut.dim], []
+    for at, held in cut.runs:
+        start, stop = max(here.start, at), min(here.stop, at + len(held))
+        if start < stop:
+            box[cut.dim] = slice(held.start + start - at, held.start + stop - at)
+            pieces.append(Piece(data.narrow(cut.dim, start - here.start, stop - start), tuple(box), whole))
+    return pieces

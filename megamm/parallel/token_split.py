@@ -21,12 +21,19 @@ class TokenSplit:
 
     lengths: tuple[int, ...]  # of the samples; their sum is T
     width: int
+    rank: int
     spans: tuple[Span, ...]  # this rank's
     order: torch.Tensor  # [T]: token t is row `order[t] % width` of rank `order[t] // width`
 
     @property
     def padding(self) -> int:
         return self.width - sum(span.stop - span.start for span in self.spans)
+
+    def local(self, per_sample: Sequence[torch.Tensor]) -> torch.Tensor:
+        """[..., T] -> [..., width], with zeros for padding."""
+        whole, held = torch.cat(list(per_sample), -1), self.order // self.width == self.rank
+        padded = whole.new_zeros(*whole.shape[:-1], self.width)
+        return padded.index_copy(-1, self.order[held] % self.width, whole[..., held])
 
 
 def split_tokens(lengths: Sequence[int], rank: int, ranks: int, multiple: int = 1) -> TokenSplit:
@@ -41,7 +48,7 @@ def split_tokens(lengths: Sequence[int], rank: int, ranks: int, multiple: int = 
             rows[span] = torch.arange(row, row + span.stop - span.start)
             row += span.stop - span.start
     order = torch.cat([rows[span] for span in sorted(rows)])
-    return TokenSplit(tuple(lengths), width, tuple(spans[rank]), order)
+    return TokenSplit(tuple(lengths), width, rank, tuple(spans[rank]), order)
 
 
 def _zigzag(lengths: Sequence[int], ranks: int) -> list[list[Span]]:

@@ -6,20 +6,35 @@ import json
 from argparse import Namespace
 from typing import Any
 
+from megamm.checkpoint.description import amended
 from megamm.checkpoint.megatron_checkpoint import Checkpoint
 from megamm.checkpoint.safetensors_folder import fingerprint_of
 from megamm.checkpoint.source import HFSource
 from megamm.data.dataset import Dataset
 from megamm.data.loader import Loader
 from megamm.errors import UserError
+from megamm.models.architecture import Architecture
 
 _WRITER_FIELDS = ("transformers_version", "_name_or_path")
 _PROCESSOR_FLAGS = ("processor_kwargs", "max_pixels")
 
 
-def check_same_model(args: Namespace, source: HFSource, resumed: Checkpoint) -> None:
-    configs = (json.loads((folder / "config.json").read_bytes()) for folder in (resumed.description, source.folder))
-    changes = differences(*configs)
+def describe_model(architecture: Architecture) -> dict[str, Any]:
+    """What the flags add to the stock model."""
+    return {"--mtp-num-layers": architecture.mtp_depths, "the labels of --task": list(architecture.labels)}
+
+
+def check_same_model(args: Namespace, source: HFSource, architecture: Architecture, resumed: Checkpoint) -> None:
+    stock = describe_model(Architecture(source.config, source.family, source.plan))
+    if changes := differences(stock | resumed.manifest.get("model", {}), describe_model(architecture)):
+        raise UserError(
+            f"these flags do not give the model of {resumed.folder}: {_joined(changes)}. Undo that, or start a new "
+            "run with --finetune and another --save folder."
+        )
+    saved, given = (
+        json.loads((folder / "config.json").read_bytes()) for folder in (resumed.description, source.folder)
+    )
+    changes = differences(saved, amended(given, architecture))
     origin = resumed.manifest["origin"]
     # A resumed run does not need the weights of --hf-model, so they may be absent.
     if not changes and origin["is_hf_model"] and fingerprint_of(source.folder) not in (None, origin["fingerprint"]):

@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
 from megamm import __version__
-from megamm.checkpoint.source import HFSource
 from megamm.data.batch import Work
 from megamm.data.cache import cache_folder, name_for
+from megamm.data.classes import LabelEncoder
 from megamm.data.collate import Collator
 from megamm.data.dataset import Dataset
 from megamm.data.encode import Encoder
@@ -20,17 +19,28 @@ from megamm.data.findings import Finding
 from megamm.data.ledger import Policy
 from megamm.data.mixture import StepShape
 from megamm.data.stream import StreamOptions
+from megamm.models.architecture import Architecture
 from megamm.models.flops import FlopCounter
 from megamm.training.datasets import given_cache
+from megamm.training.model_setup import compute_dtype
 from megamm.training.outputs import append_text
 
 _LIST_VERSION = 1
 
 
-def build_collator(args: Namespace, source: HFSource, encoder: Encoder, datasets: Mapping[str, Dataset]) -> Collator:
-    dtype, truncate = torch.bfloat16 if args.bf16 else torch.float32, args.on_long_sample == "truncate"
-    cost = FlopCounter(source.skeleton, source.family, args.freeze)
-    return Collator(datasets, encoder, args.seq_length, args.loss_normalization, dtype, truncate, cost)
+def build_encoder(processor: Any, architecture: Architecture) -> Encoder:
+    model = (processor, architecture.family, architecture.skeleton)
+    return LabelEncoder(*model, architecture.labels) if architecture.labels else Encoder(*model)
+
+
+def build_collator(
+    args: Namespace, architecture: Architecture, encoder: Encoder, datasets: Mapping[str, Dataset]
+) -> Collator:
+    dtype, truncate = compute_dtype(args), args.on_long_sample == "truncate"
+    cost = FlopCounter(architecture, args.freeze)
+    return Collator(
+        datasets, encoder, args.seq_length, args.loss_normalization, dtype, truncate, cost, architecture.mtp_depths
+    )
 
 
 def stream_settings(args: Namespace, name: str) -> tuple[StreamOptions, StepShape]:
@@ -70,11 +80,11 @@ def skip_policy(args: Namespace, rank: int, say: Callable[[str], None]) -> Polic
 def stored_lengths(args: Namespace, collator: Collator, name: str) -> Path | None:
     """Named for everything that a row's length and cost depend on, but for the media files themselves."""
     dataset, processor = collator.datasets[name], collator.encoder.processor
-    if not all(source["digest"] for source in dataset.describe()):
+    if not all(digests := [source["digest"] for source in dataset.describe()]):
         return None
     facts: list[Any] = [
-        [__version__, transformers.__version__, collator.seq_length, collator.truncate],
-        [source["digest"] for source in dataset.describe()],
+        [__version__, transformers.__version__, collator.seq_length, collator.truncate, collator.encoder.labels],
+        digests,
         sorted({str(file.locator) for source in dataset.sources for file in source.files}),
         [processor.to_dict(), processor.chat_template, processor.tokenizer.backend_tokenizer.to_str()],
         collator.cost(Work(*range(1, len(Work()) + 1))),

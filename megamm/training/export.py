@@ -15,10 +15,10 @@ from megamm.parallel.transfer import gather_tensors
 def export_run(
     args: Namespace, pieces: Pieces, weights: Weights, describe: Callable[[Path], None], group: dist.ProcessGroup
 ) -> None:
-    keys = [entry.key for entry in weights.entries]
-    trained = gather_tensors(pieces, [weights.names[key] for key in keys if key in weights.names], group)
+    keys, placed = [entry.key for entry in weights.entries], weights.placements
+    trained = gather_tensors(weights.by_key(pieces), [weights.saved_as(key) for key in keys if key in placed], group)
     if group.rank() > 0:
         list(trained)
         return
-    values = (next(trained) if key in weights.names else weights.carried[key] for key in keys)
+    values = (next(trained) if key in placed else weights.carried[key] for key in keys)
     export_model(args.export_hf, describe, weights.entries, values, args.export_dtype)

@@ -106,11 +106,3 @@ class Feed(Callback):
     def _switch_to_test(self) -> None:
         """Megatron has one step count for both sets."""
         get_run_config().validation.eval_iters = self.steps.get("test", 0)
-
-
-def reported_by_source(loss_func: Callable[..., Any], batch: Batch, output: torch.Tensor) -> Any:
-    """Megatron adds up each key of the report over the steps that have it."""
-    loss, count, report = loss_func(batch, output)
-    if batch.source and "lm loss" in report:
-        report = {**report, f"loss/{batch.source}": report["lm loss"]}
-    return loss, count, report

@@ -12,11 +12,11 @@ _POSITIVE = """
     eval_interval tensorboard_log_interval recompute_num_layers tensor_model_parallel_size context_parallel_size
     pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank
     num_distributed_optimizer_instances distributed_timeout_minutes ddp_bucket_size lr_decay_iters adam_eps
-    save_interval keep_last_checkpoints exit_interval ckpt_step
+    save_interval keep_last_checkpoints exit_interval ckpt_step expert_model_parallel_size
 """
 _NOT_NEGATIVE = """
     lr min_lr weight_decay clip_grad num_workers eval_iters lr_warmup_iters lr_warmup_fraction sgd_momentum
-    decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers
+    decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers mtp_num_layers mtp_loss_scaling_factor
 """
 
 
@@ -28,14 +28,14 @@ def check_flags(args: Namespace) -> None:
 def _problems(args: Namespace) -> Iterator[str]:
     for name in ("seq_length", "lr"):
         if getattr(args, name) is None:
-            yield f"{_flag(name)} is required."
+            yield f"{flag_for(name)} is required."
     if (args.train_iters is None) == (args.train_epochs is None):
         yield "give one of --train-iters and --train-epochs."
     for names, bound in ((_POSITIVE, "above 0"), (_NOT_NEGATIVE, "0 or more")):
         for name in names.split():
             value = getattr(args, name)
             if value is not None and not (0 < value < math.inf or (value == 0 and names is _NOT_NEGATIVE)):
-                yield f"{_flag(name)} is {value}. It must be {bound}."
+                yield f"{flag_for(name)} is {value}. It must be {bound}."
     if (args.min_lr or 0) > args.lr:
         yield f"--min-lr {args.min_lr} is above --lr {args.lr}. Lower it."
     if not 0 <= args.max_skipped_fraction <= 1:
@@ -52,6 +52,8 @@ def _problems(args: Namespace) -> Iterator[str]:
     if args.cp_comm_type not in (["a2a"], ["all_gather"]):
         yield f"--cp-comm-type {' '.join(args.cp_comm_type)} is not supported. Use a2a or all_gather."
     yield from _recompute_problems(args)
+    yield from _expert_problems(args)
+    yield from _label_problems(args)
     for flags, holds, remedy in _conditions(args):
         for flag in sorted(args.given.intersection(flags.split())):
             if not holds:
@@ -63,6 +65,25 @@ def _recompute_problems(args: Namespace) -> Iterator[str]:
         yield f"--recompute-modules {min(unknown)} is not supported. Use {' or '.join(SELECTIVE_MODULES)}."
     if args.use_torch_fsdp2 and args.recompute_method != "block" and (args.recompute_num_layers or 1) > 1:
         yield "FSDP gathers one layer at a time. Use --recompute-num-layers 1, or --recompute-method block."
+
+
+def _expert_problems(args: Namespace) -> Iterator[str]:
+    if args.expert_tensor_parallel_size != 1:
+        yield "--expert-tensor-parallel-size must be 1: experts stay whole. Raise --expert-model-parallel-size instead."
+    if args.moe_token_dispatcher_type != "alltoall":
+        yield f"--moe-token-dispatcher-type {args.moe_token_dispatcher_type} is not supported. Use alltoall."
+    if (given := args.moe_aux_loss_coeff) and not (len(given) == 1 and 0 <= given[0] < math.inf):
+        yield "--moe-aux-loss-coeff takes one number, of 0 or more."
+
+
+def _label_problems(args: Namespace) -> Iterator[str]:
+    names, count = args.label_names or [], args.num_labels
+    if (count is not None and count < 2) or len(names) == 1:
+        yield "--num-labels and --label-names need two classes or more. Regression is not supported."
+    if len(set(names)) < len(names):
+        yield "--label-names repeats a name. Give each class once."
+    if names and count not in (None, len(names)):
+        yield f"--num-labels is {count}, but --label-names has {len(names)}. Remove one of the flags."
 
 
 def _conditions(args: Namespace) -> list[tuple[str, object, str]]:
@@ -81,6 +102,9 @@ def _conditions(args: Namespace) -> list[tuple[str, object, str]]:
         ("--recompute-modules", selective, "needs --recompute-granularity selective"),
         ("--recompute-activations", args.recompute_granularity != "full",
          "means selective recomputation. Remove it or --recompute-granularity full"),
+        ("--num-labels --label-names", args.task == "classification", "needs --task classification"),
+        ("--loss-normalization --mtp-num-layers", args.task == "causal-lm", "does not apply to --task classification"),
+        ("--mtp-loss-scaling-factor", args.mtp_num_layers, "needs --mtp-num-layers"),
         ("--split", args.data_path, "needs --data-path"),
         ("--train-data-path --valid-data-path --test-data-path", not args.data_path,
          "cannot be combined with --data-path. Use one or the other"),
@@ -107,5 +131,5 @@ def _conditions(args: Namespace) -> list[tuple[str, object, str]]:
     ]  # fmt: skip
 
 
-def _flag(name: str) -> str:
+def flag_for(name: str) -> str:
     return "--" + name.replace("_", "-")

@@ -7,6 +7,7 @@ from argparse import Namespace
 
 from megamm.errors import UserError
 from megamm.families.skeleton import DecoderSizes
+from megamm.training.flag_rules import flag_for
 
 from megatron.core.transformer.enums import LayerType
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
@@ -25,6 +26,8 @@ _STAGE_FLAGS = {
 
 def plan_stages(args: Namespace, sizes: DecoderSizes) -> list[int]:
     """The number of decoder layers in each chunk of the pipeline, in the order in which they run."""
+    # Megatron's dispatcher needs each tensor-parallel rank to route other tokens.
+    args.sequence_parallel |= bool(sizes.experts) and args.tensor_model_parallel_size > 1
     try:
         return _plan(args, sizes)
     except UserError as error:
@@ -56,6 +59,7 @@ def _plan(args: Namespace, sizes: DecoderSizes) -> list[int]:
         raise UserError(f"--tensor-model-parallel-size {tp} is more than the model's {sizes.heads} heads.")
     if args.use_torch_fsdp2 and pp > 1:
         raise UserError("Megatron cannot combine --use-torch-fsdp2 with --pipeline-model-parallel-size.")
+    _check_experts(args, sizes)
     dp, replicas = args.world_size // (tp * pp * cp), args.num_distributed_optimizer_instances
     if dp * cp % replicas:
         raise UserError(
@@ -78,8 +82,21 @@ def _plan(args: Namespace, sizes: DecoderSizes) -> list[int]:
     return stages
 
 
+def _check_experts(args: Namespace, sizes: DecoderSizes) -> None:
+    ep, in_stage = args.expert_model_parallel_size, args.world_size // args.pipeline_model_parallel_size
+    if ep > 1 and not sizes.experts:
+        raise UserError(f"--expert-model-parallel-size {ep} needs a mixture of experts, and this model has none.")
+    if ep > 1 and args.use_torch_fsdp2:
+        raise UserError("Megatron cannot combine --use-torch-fsdp2 with --expert-model-parallel-size.")
+    if sizes.experts % ep or in_stage % ep:
+        raise UserError(
+            f"--expert-model-parallel-size {ep} must divide the model's {sizes.experts} experts and the {in_stage} "
+            "rank(s) of a pipeline stage."
+        )
+
+
 def _layers_per_chunk(args: Namespace, layers: int, pp: int) -> list[int]:
-    used = [f"--{name.replace('_', '-')}" for name, unset in _STAGE_FLAGS.items() if getattr(args, name) != unset]
+    used = [flag_for(name) for name, unset in _STAGE_FLAGS.items() if getattr(args, name) != unset]
     if used and pp == 1:
         raise UserError(f"{used[0]} needs --pipeline-model-parallel-size above 1.")
     if args.pipeline_model_parallel_layout is not None:
@@ -127,18 +144,19 @@ def _from_layout(text: str, layers: int, pp: int) -> list[int]:
 
 
 def _nearest_layouts(args: Namespace, sizes: DecoderSizes) -> list[str]:
-    wanted = [getattr(args, name) for name in _SIZES]
+    names = [*_SIZES, *["expert_model_parallel_size"] * (args.expert_model_parallel_size > 1)]
+    wanted = [getattr(args, name) for name in names]
     divisors = [size for size in range(1, args.world_size + 1) if args.world_size % size == 0]
     working = []
-    for shape in itertools.product(divisors, repeat=3):
+    for shape in itertools.product(divisors, repeat=len(names)):
         candidate = without_stage_flags(args)
-        vars(candidate).update(zip(_SIZES, shape, strict=True))
+        vars(candidate).update(zip(names, shape, strict=True))
         try:
             _plan(candidate, sizes)
         except UserError:
             continue
         working.append((sum(abs(math.log(a / b)) for a, b in zip(shape, wanted, strict=True)), shape))
     return [
-        " ".join(f"--{name.replace('_', '-')} {size}" for name, size in zip(_SIZES, shape, strict=True))
+        " ".join(f"{flag_for(name)} {size}" for name, size in zip(names, shape, strict=True))
         for _, shape in sorted(working)[:3]
     ]

@@ -39,6 +39,9 @@ _FIXED = {
     "recompute_num_layers": None,
     "recompute_modules": None,
     "recompute_activations": False,
+    "mtp_num_layers": None,
+    "moe_aux_loss_coeff": 0.0,
+    "moe_grouped_gemm": False,
 }
 
 
@@ -70,6 +73,8 @@ def configure_megatron(flags: Namespace, sizes: DecoderSizes, stages: list[int],
         save_interval=args.save and (args.save_interval or counted["train_iters"]),
         **counted,
     )
+    if args.expert_model_parallel_size > 1:
+        vars(args).update(num_experts=sizes.experts, moe_ffn_hidden_size=sizes.intermediate, add_bias_linear=False)
     if len(stages) > 1:
         args.pipeline_model_parallel_layout = layout_string(stages)
     try:

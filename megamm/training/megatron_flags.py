@@ -32,6 +32,11 @@ _GROUPS = {
         --decoder-last-pipeline-num-layers --pipeline-model-parallel-layout
         --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split
     """,
+    "experts": """
+        --expert-model-parallel-size --expert-tensor-parallel-size --moe-aux-loss-coeff --moe-token-dispatcher-type
+        --moe-grouped-gemm
+    """,
+    "multi-token prediction": "--mtp-num-layers --mtp-loss-scaling-factor",
     "checkpoints": """
         --save --save-interval --load --pretrained-checkpoint --ckpt-step --finetune --no-load-optim --no-load-rng
         --no-save-optim --no-save-rng --async-save --exit-signal-handler --exit-interval --exit-duration-in-mins
@@ -48,6 +53,9 @@ DEFAULTS = {
     "eval_iters": None,
     "cp_comm_type": ["all_gather"],
     "distributed_backend": None,
+    "expert_tensor_parallel_size": 1,
+    "moe_aux_loss_coeff": None,
+    "moe_token_dispatcher_type": "alltoall",
 }
 
 _FROM_CONFIG = "The model's config.json sets this."
@@ -64,6 +72,9 @@ INSTEAD = {
     "--tokenizer-type": _FROM_PROCESSOR,
     "--tokenizer-model": _FROM_PROCESSOR,
     "--num-layers": _FROM_CONFIG,
+    "--num-experts": _FROM_CONFIG,
+    "--moe-router-topk": _FROM_CONFIG,
+    "--moe-ffn-hidden-size": _FROM_CONFIG,
     "--hidden-size": _FROM_CONFIG,
     "--ffn-hidden-size": _FROM_CONFIG,
     "--num-attention-heads": _FROM_CONFIG,

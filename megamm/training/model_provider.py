@@ -8,14 +8,15 @@ import torch
 import torch.distributed as dist
 
 from megamm.checkpoint.optimizer_state import OptimizerState, Pieces
-from megamm.checkpoint.source import HFSource
 from megamm.checkpoint.weights import Weights
 from megamm.compat.skipped_gradients import reduce_after_backward
+from megamm.models.architecture import Architecture
 from megamm.models.build import ModelOptions, build_stage
 from megamm.models.recompute import Recompute
 from megamm.models.stage import Stage
 from megamm.parallel.layout import Axis, Layout
 from megamm.parallel.transfer import fill, fill_from_rank_0
+from megamm.training.model_setup import compute_dtype, loss_coefficients
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.training.callbacks import Callback, CallbackContext
@@ -24,12 +25,14 @@ from megatron.training.callbacks import Callback, CallbackContext
 def current_layout(args: Namespace) -> Layout:
     """Valid once Megatron has built its process groups."""
     groups = ProcessGroupCollection.use_mpu_process_groups()
-    tp, cp, pp, dp = (Axis(group.rank(), group.size()) for group in (groups.tp, groups.cp, groups.pp, groups.dp))
+    axes = (groups.tp, groups.cp, groups.pp, groups.dp, groups.ep)
+    tp, cp, pp, dp, ep = (Axis(group.rank(), group.size()) for group in axes)
     return Layout(
         tp,
         cp,
         pp,
         dp,
+        ep,
         sequence_parallel=args.sequence_parallel and tp.size > 1,
         cp_comm_type=args.cp_comm_type[0],
         fsdp=args.use_torch_fsdp2,
@@ -41,7 +44,7 @@ class ModelProvider(Callback):
     def __init__(
         self,
         args: Namespace,
-        source: HFSource,
+        architecture: Architecture,
         weights: Weights,
         layers: list[int],
         device: torch.device,
@@ -49,16 +52,15 @@ class ModelProvider(Callback):
     ) -> None:
         self.stages: list[Stage] = []
         self._args, self._weights, self._layers, self._group = args, weights, layers, group
-        self._options = ModelOptions(
-            hf_config=source.config,
-            family=source.family,
-            plan=source.plan,
+        self.options = ModelOptions(
+            architecture=architecture,
             device=device,
-            dtype=torch.bfloat16 if args.bf16 else torch.float32,
+            dtype=compute_dtype(args),
             frozen=frozenset(args.freeze),
             recompute=_recompute(args),
             reshard_after_forward=args.torch_fsdp2_reshard_after_forward,
             overlaps_reduction=args.overlap_grad_reduce,
+            coefficients=loss_coefficients(args, architecture),
         )
 
     @functools.cached_property
@@ -75,7 +77,7 @@ class ModelProvider(Callback):
     ) -> Stage:
         chunk = (vp_stage or 0) * self.layout.pp.size + self.layout.pp.rank
         layers = range(sum(self._layers[:chunk]), sum(self._layers[: chunk + 1]))
-        stage = build_stage(self._options, config, pg_collection, self.layout, layers, pre_process, post_process)
+        stage = build_stage(self.options, config, pg_collection, self.layout, layers, pre_process, post_process)
         self._load(stage.pieces())
         self.stages.append(stage)
         return stage
@@ -88,6 +90,7 @@ class ModelProvider(Callback):
             self._load(self.optimizer.masters_to_load())
 
     def _load(self, pieces: Pieces) -> None:
+        pieces = self._weights.by_key(pieces)
         if self._args.broadcast_weights:
             fill_from_rank_0(pieces, self._weights.read, self._group)
         else:

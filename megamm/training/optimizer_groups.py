@@ -5,19 +5,19 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
-from megamm.checkpoint.source import HFSource
 from megamm.errors import UserError
+from megamm.models.architecture import Architecture
 
 from megatron.core.optimizer import ParamKey, ParamPredicate
 
 
-def check_components(args: Namespace, source: HFSource) -> None:
-    names = [name for name, _ in source.skeleton.named_parameters()]
-    present = dict.fromkeys(map(source.family.component_of, names))
+def check_components(args: Namespace, architecture: Architecture) -> None:
+    names = [name for name, _ in architecture.skeleton.named_parameters()]
+    present = dict.fromkeys(map(architecture.family.component_of, names))
     for flag, components in (("--freeze", args.freeze), ("--component-lr", dict(args.component_lr))):
         if absent := set(components) - present.keys():
             raise UserError(f"{flag} {min(absent)}: the model has no such part. It has: {', '.join(present)}.")
-    if present.keys() <= set(args.freeze):
+    if not any(architecture.trains(name, args.freeze) for name in names):
         raise UserError(f"--freeze {' '.join(args.freeze)} leaves nothing to train. Take one off the list.")
     if both := dict(args.component_lr).keys() & set(args.freeze):
         raise UserError(f"--component-lr sets a rate for {min(both)}, which --freeze stops. Remove one.")
@@ -26,7 +26,7 @@ def check_components(args: Namespace, source: HFSource) -> None:
             raise UserError(f"--no-weight-decay {pattern} matches no parameter. Names look like {names[-2]}.")
 
 
-def group_overrides(args: Namespace, source: HFSource) -> dict[ParamKey, dict[str, Any]]:
+def group_overrides(args: Namespace, architecture: Architecture) -> dict[ParamKey, dict[str, Any]]:
     """Added to Megatron's own rule, which takes the decay off biases and one-dimensional parameters."""
     overrides: dict[ParamKey, dict[str, Any]] = {}
 
@@ -35,7 +35,7 @@ def group_overrides(args: Namespace, source: HFSource) -> dict[ParamKey, dict[st
 
     def override_rate(component: str, rate: float) -> None:
         floor = (args.min_lr or 0) * rate / args.lr if args.lr else 0.0  # the schedule keeps its shape
-        override(component, lambda name: source.family.component_of(name) == component, max_lr=rate, min_lr=floor)
+        override(component, lambda name: architecture.family.component_of(name) == component, max_lr=rate, min_lr=floor)
 
     if args.optimizer == "adam":
         override("fused", lambda name: True, fused=True)  # torch's AdamW reads this from each group

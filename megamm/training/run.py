@@ -10,16 +10,14 @@ from typing import Any
 
 import torch
 
-from megamm.checkpoint.processor import load_processor
+from megamm.checkpoint.description import amending
 from megamm.compat import cpu_device, fsdp, grad_norm, output, param_groups, saving, startup
-from megamm.data.encode import Encoder
 from megamm.data.workers import Workers
-from megamm.families.skeleton import DecoderSizes
 from megamm.models.flops import FlopCounter
 from megamm.parallel.agreement import host_group
 from megamm.training import changes
 from megamm.training.arguments import AddFlags, parse_flags
-from megamm.training.data_setup import build_collator, skip_policy
+from megamm.training.data_setup import build_collator, build_encoder, skip_policy
 from megamm.training.datasets import DatasetProvider, provide_datasets
 from megamm.training.export import export_run
 from megamm.training.feed import Feed
@@ -29,6 +27,7 @@ from megamm.training.layout_rules import plan_stages
 from megamm.training.megatron_config import configure_megatron, set_connection_limit
 from megamm.training.metrics import Metrics
 from megamm.training.model_provider import ModelProvider
+from megamm.training.model_setup import architecture_for, processor_for
 from megamm.training.optimizer_groups import check_components, group_overrides
 from megamm.training.outputs import open_outputs
 from megamm.training.run_state import RunState
@@ -61,41 +60,42 @@ def start_run(
 
         start = find_start(args)
         source, resumed = start.source, start.resumed
+        architecture = architecture_for(args, source)
         if resumed is not None:
-            changes.check_same_model(args, source, resumed)
+            changes.check_same_model(args, source, architecture, resumed)
             changes.inherit_processor_flags(args, resumed)
-        sizes = DecoderSizes.of(source.config)
+        sizes = architecture.sizes
         stages = plan_stages(args, sizes)
         args.global_batch_size = args.global_batch_size or _packs_at_once(args)
-        check_components(args, source)
+        check_components(args, architecture)
         log = open_outputs(args, job, start)
         output.send_megatron_output_to(log)
 
-        processor = load_processor(
-            source, args.processor_kwargs, args.max_pixels, args.chat_template, args.trust_remote_code
-        )
-        encoder = Encoder(processor, source.family, source.skeleton)
+        processor = processor_for(args, source)
+        encoder = build_encoder(processor, architecture)
         datasets = provide_datasets(dataset_provider, args)
-        workers = Workers(build_collator(args, source, encoder, datasets), args.num_workers)
+        workers = Workers(build_collator(args, architecture, encoder, datasets), args.num_workers)
         job.before_failing.append(workers.kill)
 
         group = job.start_process_groups(args.distributed_backend, timeout)
         args.distributed_backend = torch.distributed.get_backend()
-        weights, origin = open_weights(start, args, group)
-        models = ModelProvider(args, source, weights, stages, job.device, group)
+        weights, origin = open_weights(start, architecture, args, group)
+        models = ModelProvider(args, architecture, weights, stages, job.device, group)
         feed = Feed(args, workers, group, job.device, lambda: models.layout, skip_policy(args, job.rank, job.say))
         data = changes.describe_data(args, datasets["train"], feed.loaders["train"], processor)
         keeps_position = resumed is not None and changes.keeps_position(args, data, resumed)
 
         _patch_megatron(job.device)
-        param_groups.add_group_overrides(group_overrides(args, source))
+        param_groups.add_group_overrides(group_overrides(args, architecture))
         config = configure_megatron(args, sizes, stages, train_iters=feed.steps["train"], eval_iters=feed.eval_iters)
-        metrics = Metrics(args, job, group, feed, FlopCounter(source.skeleton, source.family, args.freeze))
+        metrics = Metrics(args, job, group, feed, FlopCounter(architecture, args.freeze), models)
         state = RunState(args, job, group, weights, models, feed.loaders["train"], resumed, keeps_position)
-        describe = source.describer(processor)
-        saver = Saver(args, state, metrics, describe, origin=origin, data=data)
+        describe = amending(source.describer(processor), architecture)
+        saver = Saver(
+            args, state, metrics, describe, origin=origin, data=data, model=changes.describe_model(architecture)
+        )
         saving.save_with(saver.save)
-        job.say(summary(args, job, start, encoder.template, feed, stages, log.name))
+        job.say(summary(args, job, start, architecture, encoder.template, feed, stages, log.name))
 
         with saver.saving_if_stopped():
             yield Run(config, models, feed.provider(), [models, state, metrics, feed, saver])

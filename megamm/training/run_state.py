@@ -37,18 +37,18 @@ class RunState(Callback):
     optimizer_steps: int = 0
 
     def pieces(self) -> Pieces:
-        args, keys, optimizer = self.args, self.weights.keys, self.models.optimizer
-        pieces = {keys[name]: held for name, held in optimizer.weights_to_save().items()}
+        args, optimizer = self.args, self.models.optimizer
+        pieces = self.weights.by_key(optimizer.weights_to_save())
         if self.job.rank == 0:
             pieces |= {key: piece_of(tensor) for key, tensor in self.weights.carried.items()}
         for moment in () if args.no_save_optim else MOMENTS[args.optimizer]:
-            pieces |= {_moment_key(moment, keys[n]): held for n, held in optimizer.moments_to_save(moment).items()}
+            pieces |= self._moments(moment, optimizer.moments_to_save(moment))
         if not args.no_save_rng:
             pieces |= {self._rng_key(name): piece_of(state) for name, state in capture_rng(self.job.device).items()}
         return pieces
 
     def fields(self) -> dict[str, Any]:
-        args, names, keys = self.args, self.weights.names, self.weights.keys
+        args, weights = self.args, self.weights
         optimizer = {
             "name": args.optimizer,
             "steps": self.optimizer_steps,
@@ -56,7 +56,7 @@ class RunState(Callback):
         }
         return {
             "flags": args.argv,
-            "tied": {key: keys[name] for key, name in names.items() if key != keys[name]},
+            "tied": {key: twin for key in weights.placements if (twin := weights.saved_as(key)) != key},
             "optimizer": None if args.no_save_optim else optimizer,
             "rng": None if args.no_save_rng else self._layout,
             "position": self.loader.state(),
@@ -89,19 +89,24 @@ class RunState(Callback):
         self.optimizer_steps += 1
 
     def _restore_optimizer(self, resumed: Checkpoint) -> None:
-        saved, kind, keys = resumed.manifest["optimizer"], self.args.optimizer, self.weights.keys
+        saved, kind = resumed.manifest["optimizer"], self.args.optimizer
         remedy = "Pass --no-load-optim to go on with a fresh optimizer and schedule."
         if saved is None or saved["name"] != kind:
             raise UserError(f"{resumed.folder} has no state of --optimizer {kind}. {remedy}")
         for moment in MOMENTS[kind]:
             pieces = self.models.optimizer.moments_to_load(moment)
-            if absent := [name for name in pieces if _moment_key(moment, keys[name]) not in resumed]:
-                raise UserError(f"{absent[0]} was frozen in {resumed.folder}, but --freeze now trains it. {remedy}")
-            fill({_moment_key(moment, keys[name]): held for name, held in pieces.items()}, resumed.read)
+            for name, held in pieces.items():
+                stored = self._moments(moment, {name: held})
+                if not all(key in resumed for key in stored):
+                    raise UserError(f"{name} was frozen in {resumed.folder}, but --freeze now trains it. {remedy}")
+                fill(stored, resumed.read)
         self.optimizer_steps = saved["steps"]
         if kind == "adam":
             self.models.optimizer.set_adam_steps(saved["steps"])
         self._scheduler.step(increment=saved["schedule"] * self.args.global_batch_size)
+
+    def _moments(self, moment: str, pieces: Pieces) -> Pieces:
+        return {f"optimizer.state.{moment}.{key}": held for key, held in self.weights.by_key(pieces).items()}
 
     @property
     def _layout(self) -> dict[str, Any]:
@@ -113,7 +118,3 @@ class RunState(Callback):
 
     def _rng_key(self, name: str) -> str:
         return f"rng_state.{self.job.rank}.{name}"
-
-
-def _moment_key(moment: str, key: str) -> str:
-    return f"optimizer.state.{moment}.{key}"

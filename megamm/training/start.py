@@ -15,7 +15,8 @@ from megamm.checkpoint.source import HFSource, fetch_weights, open_source
 from megamm.checkpoint.store import Entry, TensorStore
 from megamm.checkpoint.weights import Weights
 from megamm.errors import UserError
-from megamm.parallel.agreement import errors_shared
+from megamm.models.architecture import Architecture
+from megamm.parallel.agreement import errors_shared, gather_lists
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ def find_start(args: Namespace) -> Start:
     return Start(open_source(described, args.trust_remote_code), weights, resumed)
 
 
-def open_weights(start: Start, args: Namespace, group: dist.ProcessGroup) -> tuple[Weights, dict[str, Any]]:
+def open_weights(
+    start: Start, architecture: Architecture, args: Namespace, group: dist.ProcessGroup
+) -> tuple[Weights, dict[str, Any]]:
     """A collective. Also returns the manifest's `origin`: which Hugging Face weights the first run began with."""
     _check_all_see_the_same(start, group)
     store: TensorStore | None = None
@@ -69,7 +72,7 @@ def open_weights(start: Start, args: Namespace, group: dist.ProcessGroup) -> tup
     if store is None and shared[0] is not None:
         store = _OnRankZero(Path(str(start.weights)), shared[0])
     with errors_shared(group):
-        weights = Weights(store, start.source.skeleton, start.source.dtype, args.seed)
+        weights = Weights(store, architecture, args.seed)
         if group.rank() == 0:
             # What an earlier run was allowed to carry along needs no second permission.
             weights.check(args.allow_missing_tensors, args.allow_unexpected_tensors or start.resumed is not None)
@@ -117,8 +120,7 @@ def _check_save_folder(args: Namespace, loaded: Checkpoint | str | None, resumed
 
 
 def _check_all_see_the_same(start: Start, group: dist.ProcessGroup) -> None:
-    steps = [0] * group.size()
-    dist.all_gather_object(steps, start.resumed.iteration if start.resumed else 0, group=group)
+    steps = gather_lists([start.resumed.iteration if start.resumed else 0], group)
     if len(set(steps)) > 1:
         raise UserError(
             f"rank {steps.index(max(steps))} sees a checkpoint of step {max(steps)}, but rank "

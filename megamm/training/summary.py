@@ -5,6 +5,7 @@ from collections import Counter
 
 from megamm import __version__
 from megamm.data.chat import ChatTemplate
+from megamm.models.architecture import Architecture
 from megamm.training import hardware
 from megamm.training.data_setup import skipped_file
 from megamm.training.feed import Feed
@@ -16,6 +17,7 @@ def summary(
     args: Namespace,
     job: Job,
     start: Start,
+    architecture: Architecture,
     template: ChatTemplate,
     feed: Feed,
     stages: list[int],
@@ -23,11 +25,11 @@ def summary(
 ) -> str:
     source = start.source
     counts: Counter[str] = Counter()
-    for name, parameter in source.skeleton.named_parameters():
-        counts[source.family.component_of(name)] += parameter.numel()
+    for name, parameter in architecture.skeleton.named_parameters():
+        counts[architecture.part_of(name)] += parameter.numel()
     parts = [f"{name} {count / 1e6:,.1f}M" + " (frozen)" * (name in args.freeze) for name, count in counts.items()]
     rows = {
-        "model": f"{source.name} ({type(source.skeleton).__name__})",
+        "model": f"{source.name} ({type(architecture.skeleton).__name__})",
         "start": str(start),
         "parts": ", ".join(parts),
         "ranks": f"{job.size} x {hardware.device_name(job.device)}; {describe_layout(args, stages)}",
@@ -41,7 +43,9 @@ def summary(
         rows["mixture"] = ", ".join(f"{weight:.1%} {source.name} ({len(source):,} rows)" for source, weight in shares)
     if listing := skipped_file(args):
         rows["skipped"] = f"rows are listed in {listing}"
-    if not template.end_token:
+    if getattr(source.family, "inferred", False) or source.plan.inferred:
+        rows["inferred"] = "megamm has no description of this model. Prove its guess with `megamm check` first"
+    if not template.end_token and not architecture.labels:
         rows["notice"] = "the chat template ends replies with no token, so the model will not learn to stop"
     return "\n".join([f"megamm {__version__}", *(f"  {label:<8} {text}" for label, text in rows.items())])
 
@@ -59,5 +63,6 @@ def describe_layout(args: Namespace, stages: list[int]) -> str:
             f"PP {pp}" + f" (layers {'+'.join(map(str, stages))})" * (pp > 1),
             f"CP {cp}" + f" ({args.cp_comm_type[0]})" * (cp > 1),
             f"DP {args.world_size // (tp * pp * cp)}{sharding}",
+            *[f"EP {args.expert_model_parallel_size}"] * (args.expert_model_parallel_size > 1),
         ]
     )

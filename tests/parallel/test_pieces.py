@@ -16,7 +16,7 @@ def test_any_runs_of_padded_shards_cover_the_whole_tensor_once():
         padded = torch.cat([whole, torch.zeros(*shape[:dim], width * ranks - shape[dim], *shape[dim + 1 :])], dim)
         rebuilt, counts = torch.zeros(shape), torch.zeros(shape)
         for rank, part in enumerate(padded.split(width, dim)):
-            cut = Cut(dim, range(rank * width, max(rank * width, min((rank + 1) * width, shape[dim]))), shape[dim])
+            cut = Cut(dim, shape[dim], ((0, range(rank * width, min((rank + 1) * width, shape[dim]))),))
             bounds = sorted({0, part.numel(), *(chance.randrange(math.prod(part.shape)) for _ in range(3))})
             for start, stop in itertools.pairwise(bounds):
                 for piece in flat_pieces(part.reshape(-1)[start:stop], start, tuple(part.shape), cut):

@@ -9,6 +9,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from examples import pretrain_custom
 from megamm.checkpoint.source import open_source
 from megamm.data.batch import Work
+from megamm.models.architecture import Architecture
 from megamm.models.flops import FlopCounter
 from tests.support import oracle
 from tests.support.conversations import MIXED, write_conversations
@@ -99,7 +100,7 @@ def test_counted_flops_are_those_that_torch_counts(tiny, data, frozen):
         patches=16 * tiles,
         patches_attended=256 * tiles,
     )
-    assert FlopCounter(source.skeleton, source.family, frozen)(work) == pytest.approx(
+    assert FlopCounter(Architecture(source.config, source.family, source.plan), frozen)(work) == pytest.approx(
         counter.get_total_flops(), rel=0.02
     )
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import multiprocessing
 import tempfile
 from argparse import ArgumentParser, Namespace
@@ -13,7 +14,6 @@ import transformers
 from safetensors.torch import load_file
 
 import pretrain_vlm
-from megamm.checkpoint.processor import load_processor
 from megamm.checkpoint.source import open_source
 from megamm.commands.check import miniature, reference
 from megamm.commands.check.local_ranks import run_ranks
@@ -23,9 +23,10 @@ from megamm.data.encode import Encoder
 from megamm.errors import UserError
 from megamm.families.skeleton import DecoderSizes
 from megamm.training.arguments import parse_flags
-from megamm.training.flag_rules import check_flags
+from megamm.training.flag_rules import check_flags, flag_for
 from megamm.training.layout_rules import layout_string, plan_stages
 from megamm.training.megatron_flags import HONOURED
+from megamm.training.model_setup import architecture_for, processor_for
 from megamm.training.optimizer_groups import check_components
 from megamm.training.start import find_start
 from megamm.training.summary import describe_layout
@@ -40,10 +41,8 @@ def run(argv: Sequence[str]) -> None:
     args = _parse(argv)
     source = open_source(args.hf_model, args.trust_remote_code) if args.hf_model else find_start(args).source
     stages = plan_stages(args, DecoderSizes.of(source.config))
-    check_components(args, source)
-    processor = load_processor(
-        source, args.processor_kwargs, args.max_pixels, args.chat_template, args.trust_remote_code
-    )
+    check_components(args, architecture_for(args, source))
+    processor = processor_for(args, source)
 
     depth = 1 + min(args.recompute_num_layers or 1, 2)
     small = [min(layers, depth) for layers in stages]
@@ -94,6 +93,10 @@ def _parse(argv: Sequence[str]) -> Namespace:
     if args.data_parallel_size is None:
         shards = args.use_torch_fsdp2 or args.use_distributed_optimizer or args.overlap_grad_reduce
         args.data_parallel_size = 2 * args.num_distributed_optimizer_instances if shards else 1
+        sharing = args.tensor_model_parallel_size * args.context_parallel_size
+        args.data_parallel_size = (
+            math.lcm(args.data_parallel_size * sharing, args.expert_model_parallel_size) // sharing
+        )
     if args.data_parallel_size < 1:
         raise UserError(f"--data-parallel-size is {args.data_parallel_size}. It must be above 0.")
     pp = args.pipeline_model_parallel_size
@@ -116,14 +119,14 @@ def _miniature_flags(args: Namespace, folder: Path, stages: list[int], longest: 
         flags += ["--ddp-bucket-size", 10_000]  # several buckets, as the real model has
     for name in _KEPT_VALUES.split():
         if value := getattr(args, name):
-            flags += [f"--{name.replace('_', '-')}", *(value if isinstance(value, list) else [value])]
+            flags += [flag_for(name), *(value if isinstance(value, list) else [value])]
     return [*map(str, flags), *sorted(args.given.intersection(_KEPT_SWITCHES.split()))]
 
 
 _KEPT_VALUES = """
     tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size cp_comm_type
-    num_distributed_optimizer_instances micro_batch_size global_batch_size freeze loss_normalization
-    recompute_granularity recompute_method recompute_num_layers recompute_modules
+    expert_model_parallel_size num_distributed_optimizer_instances micro_batch_size global_batch_size freeze
+    loss_normalization recompute_granularity recompute_method recompute_num_layers recompute_modules
 """
 _KEPT_SWITCHES = """
     --sequence-parallel --use-torch-fsdp2 --torch-fsdp2-no-reshard-after-forward --use-distributed-optimizer

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-from megamm.parallel.agreement import host_group
+from megamm.parallel.agreement import gather_lists, host_group
 from megamm.parallel.pieces import piece_of
 from megamm.parallel.transfer import gather_tensors
 
@@ -35,9 +35,7 @@ class GradientRecorder(Callback):
             for name, parameter in stage.hf.named_parameters():
                 if parameter.requires_grad and stage.answers_for(name):
                     pieces[name] = piece_of(parameter.main_grad, stage.cuts.get(name))
-        everyone: list[list[str]] = [[]] * self._group.size()
-        dist.all_gather_object(everyone, list(pieces), group=self._group)
-        names = sorted(set().union(*everyone))
+        names = sorted(set(gather_lists(list(pieces), self._group)))
         if tensors := list(gather_tensors(pieces, names, self._group)):
             save_file(dict(zip(names, tensors, strict=True)), self._folder / f"gradients{step}.safetensors")
 
@@ -45,7 +43,7 @@ class GradientRecorder(Callback):
 def _complete_gradients(model: Any) -> None:
     """Under the distributed optimizer, each rank has only its own part of each bucket reduced."""
     if model.ddp_config.use_distributed_optimizer:
-        for buffer in model.buffers:
+        for buffer in (*model.buffers, *model.expert_parallel_buffers):
             group = buffer.data_parallel_group
             for bucket in buffer.buckets:
                 parts = list(bucket.grad_data.chunk(group.size()))

@@ -1,5 +1,6 @@
 """Compares losses and gradients, and lays the errors out as a table."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ class Report:
         for name, wanted in hf_grads.items():
             difference = float((grads[name] - wanted).double().norm()) if name in grads else torch.inf
             error = difference and difference / (float(wanted.double().norm()) + _FLOOR * total)
+            error = error if math.isfinite(error) else math.inf  # `max` would drop a NaN
             module = re.sub(r"\.\d+(?=\.|$)", ".*", name.rpartition(".")[0])
             self.modules[module] = max(self.modules.get(module, (0.0, name)), (error, name))
 

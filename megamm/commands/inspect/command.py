@@ -6,17 +6,16 @@ from pathlib import Path
 
 import torch
 
-from megamm.checkpoint.processor import load_processor
 from megamm.checkpoint.source import open_source
 from megamm.commands.inspect.page import render_page
 from megamm.commands.inspect.survey import survey_set
-from megamm.data.encode import Encoder
 from megamm.data.workers import Workers
 from megamm.errors import UserError
 from megamm.training.arguments import parse_flags
-from megamm.training.data_setup import build_collator, stream_settings
+from megamm.training.data_setup import build_collator, build_encoder, stream_settings
 from megamm.training.datasets import datasets_from_flags, provide_datasets
 from megamm.training.flag_rules import check_flags
+from megamm.training.model_setup import architecture_for, processor_for
 from megamm.training.outputs import append_text
 
 
@@ -24,13 +23,11 @@ def run(argv: Sequence[str]) -> None:
     torch.set_num_threads(1)  # The workers are forked, and OpenMP's threads do not survive that.
     args = _parse(argv)
     source = open_source(args.hf_model, args.trust_remote_code)
-    processor = load_processor(
-        source, args.processor_kwargs, args.max_pixels, args.chat_template, args.trust_remote_code
-    )
+    architecture, processor = architecture_for(args, source), processor_for(args, source)
     datasets = provide_datasets(datasets_from_flags, args)
     _check_output(args.output)
-    encoder = Encoder(processor, source.family, source.skeleton)
-    workers = Workers(build_collator(args, source, encoder, datasets), args.num_workers)
+    encoder = build_encoder(processor, architecture)
+    workers = Workers(build_collator(args, architecture, encoder, datasets), args.num_workers)
     try:
         surveys = [survey_set(name, workers, stream_settings(args, name)[0], args.all) for name in datasets]
     finally:

@@ -27,14 +27,14 @@ def parse_row(row: Any, locator: Locator) -> Sample:
     if not isinstance(row, Mapping):
         raise BadSample(f"is a {type(row).__name__}, not an object with `messages` or `conversations`.")
     row = present(row)
-    if row.get("label") is False and "text" not in row:
-        raise BadSample("has `label: false`, which marks a reply to avoid. Remove the row.")
     if "chosen" in row and "rejected" in row:
         raise BadSample("is a preference pair (`chosen`, `rejected`). Make the chosen reply its last message.")
-    if drafts := _conversation(row, locator) or _whole_text(row):
+    if drafts := _conversation(row, locator) or _whole_text(row) or _to_classify(row, locator):
         place_media(drafts, {kind: _listed(row, kind, locator) for kind in KINDS})
     else:
         drafts = _interleaved(row, locator)
+    if row.get("label") is False and any(draft.role == "assistant" for draft in drafts):
+        raise BadSample("has `label: false`, which marks a reply to avoid. Remove the row.")
     sample = Sample(tuple(map(_finished, drafts)), parse_tools(row.get("tools")), row.get("label"))
     if len(sample.turns) > limits.MESSAGES or len(sample.media) > limits.MEDIA_ITEMS:
         raise BadSample(f"has more than {limits.MESSAGES} messages or {limits.MEDIA_ITEMS} media items. Split it.")
@@ -97,6 +97,14 @@ def _exchanges(pairs: list[Any]) -> list[dict[str, Any]]:
 def _whole_text(row: dict[str, Any]) -> list[Draft]:
     texts = as_list(row.get("caption", row.get("text")))
     return [Draft("document", [texts[0]])] if texts and isinstance(texts[0], str) else []
+
+
+def _to_classify(row: dict[str, Any], locator: Locator) -> list[Draft]:
+    """A question without an answer, or media alone."""
+    question = next((row[asking] for asking, _ in _PAIRS if asking in row), "")
+    if "label" not in row or "texts" in row or not (question or any(_listed(row, kind, locator) for kind in KINDS)):
+        return []
+    return parse_messages(question if _are_messages(question) else [{"role": "user", "content": question}], locator)
 
 
 def _interleaved(row: dict[str, Any], locator: Locator) -> list[Draft]:

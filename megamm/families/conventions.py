@@ -1,0 +1,81 @@
+"""Whether a decoder without a plan follows the conventions that megamm relies on. Where in doubt, it does not."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from megamm.errors import UserError
+from megamm.families.decoder_plan import DecoderPlan
+from megamm.families.skeleton import build_skeleton
+
+_PLAIN_EXPERTS = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
+
+
+def infer_plan(config: Any) -> DecoderPlan:
+    text = config.get_text_config()
+    plan = DecoderPlan((text.model_type,), inferred=True)
+    for departure in _departures(build_skeleton(config), text, plan):
+        raise UserError(
+            f"its language model, of type {text.model_type!r}, is not supported: {departure}. "
+            "Use another model; docs/models.md lists those that work."
+        )
+    return plan
+
+
+def _departures(model: Any, text: Any, plan: DecoderPlan) -> Iterator[str]:
+    decoder = model.get_decoder()
+    if not (hasattr(decoder, "layers") and hasattr(decoder, "norm")):
+        yield "it has no `layers` and `norm`"
+    if not decoder._supports_attention_backend:
+        yield "it does not call attention through transformers' AttentionInterface"
+    if kinds := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        yield f"it has {min(kinds)} layers"
+    if getattr(text, "attn_logit_softcapping", None):
+        yield "it caps its attention scores"
+    for layer in decoder.layers:
+        yield from _layer_departures(layer, text, plan)
+    if not _only_layers_compute(model, decoder, text.hidden_size):
+        yield "it changes the embeddings before its layers, or the logits after its head"
+
+
+def _layer_departures(layer: nn.Module, text: Any, plan: DecoderPlan) -> Iterator[str]:
+    for name, child in layer.named_children():
+        if name not in (plan.attention, plan.mlp) and any(p.ndim > 1 for p in child.parameters()):
+            yield f"its layers have a `{name}` beside `{plan.attention}` and `{plan.mlp}`"
+    attention = getattr(layer, plan.attention, None)
+    if attention is None or not hasattr(layer, plan.mlp) or not getattr(attention, "is_causal", True):
+        yield f"its layers lack a causal `{plan.attention}` or an `{plan.mlp}`"
+        return
+    if any(True for _ in attention.parameters(recurse=False)) or any(isinstance(m, nn.Conv1d) for m in layer.modules()):
+        yield "its attention is more than a softmax over keys"
+    windowed = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
+    windowed = windowed and bool(getattr(text, "sliding_window", None))
+    if windowed and "sliding_window=" not in inspect.getsource(type(attention).forward):
+        yield "its attention is not told of its sliding window"
+    if (experts := plan.experts_of(layer)) is not None:
+        router = getattr(layer.get_submodule(plan.mlp), plan.router, None)
+        plain = all(getattr(experts, name, None) == value for name, value in _PLAIN_EXPERTS.items())
+        plain = plain and type(experts)._apply_gate.__name__ == "_default_apply_gate"
+        if not (plain and router is not None and list(router.state_dict()) == ["weight"]):
+            yield "its experts are not gated MLPs behind a softmax router"
+        if not hasattr(text, "router_aux_loss_coef"):
+            yield "its router is not balanced by a loss"
+
+
+class _Skipped(nn.Module):
+    def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return hidden_states
+
+
+def _only_layers_compute(model: Any, decoder: Any, hidden: int) -> bool:
+    """Every pipeline stage runs the decoder's `forward`, and the loss stands in for the head."""
+    decoder.layers, decoder.norm = nn.ModuleList(_Skipped() for _ in decoder.layers), _Skipped()
+    model.set_output_embeddings(_Skipped())
+    embeddings = torch.linspace(-50, 50, 3 * hidden).view(1, 3, hidden)
+    try:
+        return torch.equal(model.train()(inputs_embeds=embeddings, use_cache=False).logits, embeddings)
+    except Exception:  # It uses weights outside its layers, or calls them otherwise.
+        return False

@@ -1,0 +1,65 @@
+"""The model that a run trains: the stock one, and what the run's flags add to it."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+
+from megamm.families.decoder_plan import DecoderPlan
+from megamm.families.family import Family
+from megamm.families.skeleton import DecoderSizes, build_skeleton, parameters_on_meta
+from megamm.models import mtp
+
+SCORE = "score"  # a classifier's head, as Hugging Face names it
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config: Any
+    family: Family
+    plan: DecoderPlan
+    mtp_depths: int = 0
+    labels: tuple[str, ...] = ()  # a classifier's
+
+    @functools.cached_property
+    def sizes(self) -> DecoderSizes:
+        return DecoderSizes.of(self.config)
+
+    @property
+    def head(self) -> str:
+        return SCORE if self.labels else self.family.head
+
+    @functools.cached_property
+    def skeleton(self) -> Any:
+        """Read it; do not change it."""
+        return self.build()
+
+    def build(self) -> Any:
+        """Without weights."""
+        model = build_skeleton(self.config)
+        with parameters_on_meta():
+            if self.mtp_depths:
+                predictor = mtp.build_predictor(model.get_submodule(self.family.decoder), self.mtp_depths)
+                model.add_module(mtp.PATH, predictor)
+            if self.labels:
+                model.set_submodule(self.family.head, nn.Identity())
+                model.add_module(SCORE, nn.Linear(self.sizes.hidden, len(self.labels), bias=False))
+        return model
+
+    def is_added(self, name: str) -> bool:
+        """Such a tensor starts fresh if the weights lack it."""
+        return name.startswith((f"{mtp.PATH}.", f"{SCORE}."))
+
+    def part_of(self, name: str) -> str:
+        return name.partition(".")[0] if self.is_added(name) else self.family.component_of(name)
+
+    def trains(self, name: str, frozen: Collection[str]) -> bool:
+        return self.is_added(name) or self.family.component_of(name) not in frozen
+
+    @property
+    def classifier_class(self) -> str | None:
+        """The name of Hugging Face's own, if this is a classifier and the family has one."""
+        return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(self.config.model_type) if self.labels else None

@@ -1,0 +1,58 @@
+"""What the layers must know of a micro-batch, and how it reaches them."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from megamm.parallel.token_split import Span, TokenSplit
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Travels through the stock decoder's `**kwargs`, so a recomputed layer gets its own micro-batch's again."""
+
+    split: TokenSplit
+    cp_group: dist.ProcessGroup | None = None
+    cp_comm_type: str = "all_gather"
+    recompute: bool = False
+    two_way: Sequence[Span] = ()  # tokens that also see each other ahead
+    additions: Mapping[int, torch.Tensor] = field(default_factory=dict)  # to the output of these layers (deepstack)
+    balance: Callable[..., Any] | None = None  # sees each router's output
+    masks: dict[Any, torch.Tensor] = field(default_factory=dict)  # shared by layers
+
+    @property
+    def across_ranks(self) -> bool:
+        return self.cp_group is not None and self.cp_group.size() > 1
+
+    @property
+    def lengths_with_padding(self) -> list[int]:
+        """Without context parallelism, the padding is one more sample."""
+        return [*self.split.lengths, self.split.padding] if self.split.padding else list(self.split.lengths)
+
+
+def follow_packing(layer: nn.Module, index: int, blocks: Sequence[nn.Module]) -> None:
+    """Hands the packing on to `blocks`, which the stock layer would not, and makes the layer's addition.
+
+    Both happen inside `forward`, which is what recomputation repeats.
+    """
+    current: list[Packing] = []
+
+    def forward(stock: Callable[..., torch.Tensor], *args: Any, packing: Packing, **kwargs: Any) -> torch.Tensor:
+        current.append(packing)
+        try:
+            hidden = stock(*args, packing=packing, **kwargs)
+        finally:
+            current.pop()
+        return hidden + packing.additions[index] if index in packing.additions else hidden
+
+    def hand_on(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return args, {**kwargs, "packing": current[-1]}
+
+    layer.forward = functools.partial(forward, layer.forward)
+    for block in blocks:
+        block.register_forward_pre_hook(hand_on, with_kwargs=True)

@@ -1,0 +1,54 @@
+"""Turns the model's flags into typed values, and refuses those that this model cannot honour."""
+
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from megamm.checkpoint.processor import load_processor
+from megamm.checkpoint.source import HFSource
+from megamm.errors import UserError
+from megamm.models.architecture import Architecture
+
+_EXPERT_FLAGS = {"--moe-aux-loss-coeff", "--moe-token-dispatcher-type", "--moe-grouped-gemm"}
+
+
+def architecture_for(args: Namespace, source: HFSource) -> Architecture:
+    architecture = Architecture(
+        source.config, source.family, source.plan, args.mtp_num_layers or 0, _labels(args, source)
+    )
+    if not architecture.sizes.experts and (flags := args.given & _EXPERT_FLAGS):
+        raise UserError(f"{min(flags)} needs a mixture of experts, and {source.name} has none. Remove it.")
+    return architecture
+
+
+def processor_for(args: Namespace, source: HFSource) -> Any:
+    return load_processor(source, args.processor_kwargs, args.max_pixels, args.chat_template, args.trust_remote_code)
+
+
+def compute_dtype(args: Namespace) -> torch.dtype:
+    return torch.bfloat16 if args.bf16 else torch.float32
+
+
+def loss_coefficients(args: Namespace, architecture: Architecture) -> dict[str, float]:
+    """Of the parts that are added to the main loss, by their names in the metrics."""
+    depths = architecture.mtp_depths
+    coefficients = {f"mtp_loss_{depth + 1}": args.mtp_loss_scaling_factor / depths for depth in range(depths)}
+    if architecture.sizes.experts:
+        default = getattr(architecture.config.get_text_config(), "router_aux_loss_coef", 0.0)
+        coefficients["aux_loss"] = args.moe_aux_loss_coeff[0] if args.moe_aux_loss_coeff else default
+    return coefficients
+
+
+def _labels(args: Namespace, source: HFSource) -> tuple[str, ...]:
+    if args.task != "classification":
+        return ()
+    saved = tuple(name for _, name in sorted(source.config.id2label.items()))
+    is_classifier = source.config.problem_type == "single_label_classification"
+    if args.label_names:
+        return tuple(args.label_names)
+    if is_classifier and args.num_labels in (None, len(saved)):
+        return saved
+    if args.num_labels is None:
+        raise UserError("--task classification needs --num-labels, or --label-names.")
+    return tuple(f"LABEL_{index}" for index in range(args.num_labels))
