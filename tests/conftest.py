@@ -6,7 +6,7 @@ import huggingface_hub.constants
 import pytest
 import transformers
 
-from tests.support import conversations, tiny_models
+from tests.support import conversations, tiny_models, tiny_omni
 
 # The ranks of a test share one machine and talk over gloo.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -21,7 +21,13 @@ pytest.register_assert_rewrite("tests.support.parity", "tests.support.launch")
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny(name, **changes to the decoder) is the folder of that model. Do not write to it."""
-    return functools.cache(lambda name, **changes: tiny_models.save(name, tmp_path_factory.mktemp(name), **changes))
+
+    @functools.cache
+    def folder(name, **changes):
+        maker = tiny_omni if name in tiny_omni.BUILDERS else tiny_models
+        return maker.save(name, tmp_path_factory.mktemp(name), **changes)
+
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -11,9 +11,11 @@ from megamm.families import (
     idefics3,
     internvl,
     llava,
+    qwen2_5_omni,
     qwen2_5_vl,
     qwen2_vl,
     qwen3_5,
+    qwen3_omni_moe,
     qwen3_vl,
 )
 from megamm.families.conventions import infer_plan
@@ -34,6 +36,8 @@ FAMILIES = {
         qwen2_5_vl.FAMILY,
         qwen3_vl.FAMILY,
         qwen3_5.FAMILY,
+        *qwen2_5_omni.FAMILIES,
+        *qwen3_omni_moe.FAMILIES,
     )
     for model_type in family.model_types
 }

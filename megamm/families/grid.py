@@ -47,13 +47,17 @@ def plan_image(processor: Any, config: Any, header: Any) -> MediaPlan:
     return grid_plan(processor.replace_image_token(geometry, 0), config, geometry)
 
 
-def plan_video(processor: Any, config: Any, header: Any) -> MediaPlan:
-    videos, frames = processor.video_processor, len(header.frames_indices)
+def video_grid(videos: Any, header: Any) -> torch.Tensor:
+    frames = len(header.frames_indices)
     most, depth = videos.size["longest_edge"], videos.temporal_patch_size
     if videos.cap_pixels_per_frame:  # Frames then share a budget for the whole video.
         budget = int(videos.max_video_tokens * (videos.patch_size * videos.merge_size) ** 2 * 0.9)
         most = max(min(most, budget * depth // frames), int(videos.size["shortest_edge"] * 1.05))
-    geometry = {"video_grid_thw": frame_grid(videos, header, -(-frames // depth), most)}
+    return frame_grid(videos, header, -(-frames // depth), most)
+
+
+def plan_video(processor: Any, config: Any, header: Any) -> MediaPlan:
+    geometry = {"video_grid_thw": video_grid(processor.video_processor, header)}
     return grid_plan(processor.replace_video_token(geometry, 0), config, geometry)
 
 

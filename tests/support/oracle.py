@@ -8,7 +8,14 @@ from pathlib import Path
 
 import torch
 from PIL import Image
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
+    AutoProcessor,
+    Qwen2_5OmniForConditionalGeneration,
+)
 
 END_TOKENS = ("<end_of_utterance>", "<|im_end|>", "</s>", "<end_of_turn>", "<hy_Assistant>")
 
@@ -23,16 +30,25 @@ class Step:
 
 
 def auto_class(config):
+    if hasattr(config, "thinker_config"):
+        return AutoModelForMultimodalLM
     return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
 def load_model(folder, **options):
     """Experts run one by one: torch's grouped product takes no odd widths."""
-    auto = auto_class(AutoConfig.from_pretrained(folder))
+    config = AutoConfig.from_pretrained(folder)
+    if hasattr(config, "thinker_config"):
+        options.setdefault("enable_audio_output", False)
+    auto = auto_class(config)
+    if config.model_type == "qwen2_5_omni" and options.get("output_loading_info"):  # Its own loader fails on that.
+        auto = super(Qwen2_5OmniForConditionalGeneration, Qwen2_5OmniForConditionalGeneration)
     return auto.from_pretrained(folder, experts_implementation="eager", **options)
 
 
 def component(name):
+    if "audio_tower" in name:
+        return "projector" if "audio_tower.proj" in name else "audio"
     if any(part in name for part in ("connector", "merger", "multi_modal_projector", "downsample", "image_newline")):
         return "projector"
     return "vision" if any(part in name for part in ("vision_model", "visual", "vision_tower")) else "language"
@@ -84,7 +100,7 @@ def weighted_losses(model, samples, normalization="token"):
     for sample, count in zip(samples, counts, strict=True):
         inputs = {name: value for name, value in sample.items() if name != "labels"}
         # In fp32, torch's softmax over a real vocabulary is itself 1.5e-4 off in one of SmolVLM's gradients.
-        logits = model(**inputs, use_cache=False).logits[0, :-1].double()
+        logits = getattr(model, "thinker", model)(**inputs, use_cache=False).logits[0, :-1].double()
         summed = torch.nn.functional.cross_entropy(logits, sample["labels"][0, 1:], reduction="sum")
         yield {
             "token": summed / sum(counts),

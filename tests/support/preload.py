@@ -26,6 +26,8 @@ for family, parts in {
     **dict.fromkeys(("qwen3_vl", "internvl"), ("modeling", "processing", "video_processing")),
     **dict.fromkeys(("gemma3", "hunyuan_vl"), ("modeling", "processing", "image_processing")),
     **dict.fromkeys(("llama", "qwen2", "qwen3_moe", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "siglip"), ("modeling",)),
+    **dict.fromkeys(("qwen2_5_omni", "qwen3_omni_moe"), ("modeling", "processing")),
+    "whisper": ("feature_extraction",),
     "got_ocr2": ("image_processing",),
     "clip": ("modeling", "image_processing"),
     "auto": ("processing", "tokenization", "image_processing", "video_processing"),
