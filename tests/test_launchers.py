@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import unittest.mock
 from pathlib import Path
 
 import pytest
@@ -17,9 +18,12 @@ from megamm.training.layout_rules import plan_stages
 from megamm.training.megatron_config import configure_megatron, set_connection_limit
 from tests.support.launch import launch
 
+from megatron.training.global_vars import unset_global_variables
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LAUNCHERS = sorted(path.with_suffix(".sh") for path in EXAMPLES.glob("*/*.yaml") if path.with_suffix(".sh").exists())
-# The published models' layers, hidden, intermediate, heads, KV heads, head size, vocabulary.
+# The published models' layers, hidden, intermediate, heads, KV heads, head size, vocabulary;
+# then experts, experts a token, layers with experts, and deepstack's layers.
 TRUE_SIZES = {
     "HuggingFaceTB/SmolVLM-256M-Instruct": DecoderSizes(30, 576, 1536, 9, 3, 64, 49280),
     "HuggingFaceTB/SmolVLM2-2.2B-Instruct": DecoderSizes(24, 2048, 8192, 32, 32, 64, 49280),
@@ -27,7 +31,20 @@ TRUE_SIZES = {
     "Qwen/Qwen2.5-VL-7B-Instruct": DecoderSizes(28, 3584, 18944, 28, 4, 128, 152064),
     "Qwen/Qwen2.5-VL-32B-Instruct": DecoderSizes(64, 5120, 27648, 40, 8, 128, 152064),
     "Qwen/Qwen2.5-VL-72B-Instruct": DecoderSizes(80, 8192, 29568, 64, 8, 128, 152064),
+    "Qwen/Qwen3-VL-2B-Instruct": DecoderSizes(28, 2048, 6144, 16, 8, 128, 151936, deepstack=3),
+    "Qwen/Qwen3-VL-8B-Instruct": DecoderSizes(36, 4096, 12288, 32, 8, 128, 151936, deepstack=3),
+    "Qwen/Qwen3-VL-32B-Instruct": DecoderSizes(64, 5120, 25600, 64, 8, 128, 151936, deepstack=3),
+    "Qwen/Qwen3-VL-30B-A3B-Instruct": DecoderSizes(48, 2048, 6144, 32, 4, 128, 151936, 128, 8, 48, 3),
+    "Qwen/Qwen3-VL-235B-A22B-Instruct": DecoderSizes(94, 4096, 12288, 64, 4, 128, 151936, 128, 8, 94, 3),
+    "Qwen/Qwen3.5-27B": DecoderSizes(64, 5120, 17408, 24, 4, 256, 248320),
+    "Qwen/Qwen3.5-35B-A3B": DecoderSizes(40, 2048, 512, 16, 2, 256, 248320, 256, 8, 40),
+    "Qwen/Qwen2.5-Omni-7B": DecoderSizes(28, 3584, 18944, 28, 4, 128, 152064),
+    "Qwen/Qwen3-Omni-30B-A3B-Instruct": DecoderSizes(48, 2048, 768, 32, 4, 128, 152064, 128, 8, 48, 3),
+    "tencent/HunyuanOCR": DecoderSizes(24, 1024, 3584, 16, 8, 128, 120818),
+    "google/gemma-3-4b-it": DecoderSizes(34, 2560, 10240, 8, 4, 256, 262208),
+    "google/gemma-3-27b-it": DecoderSizes(62, 5376, 21504, 32, 16, 128, 262208),
 }
+QWEN3_5_LINEAR_KEY_HEADS = 16
 
 
 def script(path, body):
@@ -45,7 +62,17 @@ def commands_of(tmp_path, launcher, *flags, **environment):
     return [(" ".join(torchrun.split("\n")), rest.split("\n")[1:]) for torchrun, _, rest in calls]
 
 
-def validate(flags, ranks, folder):
+def validate_all(runs, folder):
+    """In a process of its own, since Megatron's set-up changes it."""
+    run_megatron_on_cpu()
+    for flags, ranks in runs:
+        print("validating", *flags[:2], flush=True)
+        with unittest.mock.patch.dict(os.environ):
+            validate(flags, ranks)
+        unset_global_variables()
+
+
+def validate(flags, ranks):
     os.environ["WORLD_SIZE"] = str(ranks)
     args = parse_flags(flags)
     check_flags(args)
@@ -54,19 +81,25 @@ def validate(flags, ranks, folder):
     stages = plan_stages(args, sizes)
     assert sum(stages) == sizes.layers
     assert sizes.heads % args.tensor_model_parallel_size == 0, "padding heads would waste a rank's time"
-    run_megatron_on_cpu()
+    assert "Qwen3.5" not in args.hf_model or QWEN3_5_LINEAR_KEY_HEADS % args.tensor_model_parallel_size == 0
     configure_megatron(args, sizes, stages, train_iters=1000, eval_iters=0)
 
 
-def test_each_model_size_has_a_launcher():
-    assert len(LAUNCHERS) == len(TRUE_SIZES)
-
-
-@pytest.mark.parametrize("launcher", LAUNCHERS, ids=lambda path: f"{path.parent.name}-{path.stem}")
-def test_launcher_is_valid_at_true_size(tmp_path, launcher):
+def gpus_for(launcher):
     nodes, gpus = re.search(r"For (\d+) node\(s\) of (\d+) GPU", launcher.with_suffix(".yaml").read_text()).groups()
-    ((_, flags),) = commands_of(tmp_path, launcher, DATA="train.jsonl")
-    launch(functools.partial(validate, flags, int(nodes) * int(gpus)), tmp_path).succeeded()
+    return int(nodes) * int(gpus)
+
+
+def test_each_model_size_has_a_launcher_that_the_manual_lists_with_its_gpus():
+    assert len(LAUNCHERS) == len(TRUE_SIZES)
+    manual = (EXAMPLES.parent / "docs/training.md").read_text()
+    for launcher in LAUNCHERS:
+        assert re.search(rf"`{launcher.relative_to(EXAMPLES)}`[^|]*\| {gpus_for(launcher)} \|", manual), launcher
+
+
+def test_every_launcher_is_valid_at_true_size(tmp_path):
+    runs = [(commands_of(tmp_path, launcher, DATA="train.jsonl")[0][1], gpus_for(launcher)) for launcher in LAUNCHERS]
+    launch(functools.partial(validate_all, runs), tmp_path).succeeded()
 
 
 def test_the_environment_and_then_the_command_line_override_the_file(tmp_path):

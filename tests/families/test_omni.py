@@ -19,6 +19,7 @@ from megamm.checkpoint.source import open_source
 from megamm.data.batch import Work
 from megamm.data.encode import Encoder
 from megamm.errors import BadSample, UserError
+from megamm.models.architecture import Architecture
 from megamm.models.flops import FlopCounter
 from tests.support import oracle, parity
 from tests.support.conversations import noise_image, write_rows
@@ -204,7 +205,8 @@ def test_counted_audio_flops_are_those_that_torch_counts(tmp_path, tiny, name, f
     tokens, plan = len(item.tokens), item.plan
     work = Work(media_tokens=tokens, audio_tokens=tokens, audio_rows=plan.patches)
     work = work._replace(audio_attended=plan.attended, audio_stem=plan.stem)
-    counted = FlopCounter(opened(tiny(name)).skeleton, encoder.family, frozen)(work)
+    source = opened(tiny(name))
+    counted = FlopCounter(Architecture(source.config, source.family, source.plan), frozen)(work)
     assert counted == pytest.approx(counter.get_total_flops(), rel=0.02)
 
 

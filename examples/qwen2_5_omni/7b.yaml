@@ -1,0 +1,20 @@
+# For 1 node(s) of 8 GPU(s) with 80 GB each.
+model:
+  hf-model: Qwen/Qwen2.5-Omni-7B
+  max-pixels: 602112  # 768 tokens an image, or a pair of frames
+  processor-kwargs: '{"use_audio_in_video": true}'
+  freeze: [vision, audio]
+training:
+  bf16: true
+  seq-length: 8192
+  global-batch-size: 16
+  train-epochs: 1
+  lr: 1e-5
+  lr-decay-style: cosine
+  lr-warmup-fraction: 0.03
+layout:
+  tensor-model-parallel-size: 2
+  sequence-parallel: true
+  use-distributed-optimizer: true
+  overlap-grad-reduce: true
+  overlap-param-gather: true

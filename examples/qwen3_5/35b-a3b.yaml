@@ -1,0 +1,20 @@
+# For 2 node(s) of 8 GPU(s) with 80 GB each.
+model:
+  hf-model: Qwen/Qwen3.5-35B-A3B
+  max-pixels: 1310720  # 1,280 tokens an image
+  freeze: [vision]
+  mtp-num-layers: 1
+training:
+  bf16: true
+  seq-length: 8192
+  global-batch-size: 64
+  train-epochs: 1
+  lr: 5e-6
+  lr-decay-style: cosine
+  lr-warmup-fraction: 0.03
+  recompute-granularity: full
+layout:
+  expert-model-parallel-size: 8
+  pipeline-model-parallel-size: 2
+  decoder-first-pipeline-num-layers: 21
+  use-distributed-optimizer: true

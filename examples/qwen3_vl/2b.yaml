@@ -1,0 +1,17 @@
+# For 1 node(s) of 8 GPU(s) with 80 GB each.
+model:
+  hf-model: Qwen/Qwen3-VL-2B-Instruct
+  max-pixels: 1310720  # 1,280 tokens an image
+  freeze: [vision]
+training:
+  bf16: true
+  seq-length: 8192
+  global-batch-size: 16
+  train-epochs: 1
+  lr: 1e-5
+  lr-decay-style: cosine
+  lr-warmup-fraction: 0.03
+layout:
+  use-distributed-optimizer: true
+  overlap-grad-reduce: true
+  overlap-param-gather: true
