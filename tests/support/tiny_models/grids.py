@@ -96,6 +96,7 @@ _HYBRID = {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 6,
+    "initializer_range": 0.03,  # At 0.1, plain transformers in fp32 is itself up to 3e-4 off its fp64 gradients.
     **_rope(mrope_interleaved=True, partial_rotary_factor=0.5),
 }
 
