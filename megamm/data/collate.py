@@ -163,7 +163,7 @@ class Collator:
             decoded.append(self.encoder.tower_inputs(self.encoder.blank(kind)))
 
         dim = self.encoder.family.modalities[kind].concat_dim
-        joined = {name: _joined([one[name] for one in decoded], dim) for name in (decoded or [{}])[0]}
+        joined = {name: join_padded([one[name] for one in decoded], dim) for name in (decoded or [{}])[0]}
         inputs = {name: x.to(self.dtype) if x.is_floating_point() else x for name, x in joined.items()}
         places = split.order[torch.cat([torch.empty(0, dtype=torch.long), *tokens])]
         return MediaBatch(kind, inputs, route, places[places // split.width == layout.cp.rank] % split.width)
@@ -198,7 +198,7 @@ def _media_spans(samples: Sequence[EncodedSample]) -> Iterator[Span]:
                 yield Span(number, int(run[0]), int(run[-1]) + 1)
 
 
-def _joined(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
+def join_padded(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
     """Padded as a processor pads a batch."""
     largest = [max(sizes) for sizes in zip(*(x.shape for x in tensors), strict=True)]
 

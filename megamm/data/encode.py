@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from megamm.data.media.audio import sound_track
 from megamm.data.media.kinds import READERS
 from megamm.data.sample import Media, Sample
 from megamm.errors import BadSample
-from megamm.families.family import Family, MediaPlan
+from megamm.families.family import Family, MediaPlan, Modality
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,12 @@ class Encoder:
                 takes = " and ".join(self._placeholders) or "text"
                 raise BadSample(f"has {item}, and this model takes only {takes}. Remove the row, or change the model.")
         text, replies, notice = self.template.render(sample)
-        planned = [self._tracks(item) for item in media]
+        planned = [self._tracks(self._among(item, media)) for item in media]
         expanded, replies, expansions = self._expand(text, replies, media, [written for written, _ in planned])
         self._check_openers(text, media)
-        input_ids, offsets = self._tokenize(expanded)
+        # A bare tokenizer adds no token to what its template writes.
+        complete = not self._placeholders and sample.turns[0].role != "document"
+        input_ids, offsets = self._tokenize(expanded, complete)
 
         supervised = np.zeros(len(input_ids), dtype=bool)
         for start, stop in replies:  # Any overlap counts: a reply's first space may merge with the header.
@@ -106,25 +108,34 @@ class Encoder:
     def tower_inputs(self, media: Media) -> dict[str, torch.Tensor]:
         """Decodes the media and runs the processor, which must do what the plan said it would."""
         header, plan = self._plan(media)
-        modality = self.family.modalities[media.kind]
+        modality = self._modality(media)
         content = READERS[media.kind].content(media, header) | modality.options(self.processor, header)
         with _rejecting(media):
             text = self._placeholders[media.kind]
-            output = self.processor(text=text, **content, add_special_tokens=False, return_tensors="pt")
+            arguments = {"text": text, **content, "add_special_tokens": False, "return_tensors": "pt"}
+            output = modality.process(self.processor, arguments)
         planned = self._tokenizer(plan.text, add_special_tokens=False, verbose=False)["input_ids"]
         if output["input_ids"][0].tolist() != planned or not all(
             torch.equal(torch.as_tensor(output[name]), value) for name, value in plan.geometry.items() if name in output
         ):
             raise BadSample(f"{media} is processed to another size than its header gives. Save it again, or cut it.")
-        return {name: output[name] for name in modality.inputs}
+        return {name: (output if name in output else plan.geometry)[name] for name in modality.inputs}
 
     def blank(self, kind: str) -> Media:
         return READERS[kind].blank
 
+    def _among(self, item: Media, media: Sequence[Media]) -> Media:
+        differs = self.family.modalities[item.kind].among_others
+        return replace(item, alone=False) if differs and sum(other.kind == item.kind for other in media) > 1 else item
+
+    def _modality(self, media: Media) -> Modality:
+        modality = self.family.modalities[media.kind]
+        return modality if media.alone else modality.among_others or modality
+
     def _plan(self, media: Media) -> tuple[Any, MediaPlan]:
         with _rejecting(media):
             header = READERS[media.kind].header(self.processor, media)
-            return header, self.family.modalities[media.kind].plan(self.processor, self._backbone.config, header)
+            return header, self._modality(media).plan(self.processor, self._backbone.config, header)
 
     def _tracks(self, media: Media) -> tuple[str, list[tuple[Media, MediaPlan]]]:
         """What its placeholder expands to, and what fills that: the item, and a video's sound if that is heard."""
@@ -171,7 +182,7 @@ class Encoder:
             done = match.end()
         return expanded + text[done:], [(moved(start), moved(stop)) for start, stop in replies], expansions
 
-    def _tokenize(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+    def _tokenize(self, text: str, complete: bool) -> tuple[np.ndarray, np.ndarray]:
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -179,7 +190,7 @@ class Encoder:
         bos = self._tokenizer.bos_token  # As in the processor: a template that writes it gets no second one.
         tokens = self._tokenizer(
             text,
-            add_special_tokens=not (bos and text.startswith(bos)),
+            add_special_tokens=not (complete or (bos and text.startswith(bos))),
             return_offsets_mapping=True,
             verbose=False,
         )

@@ -35,6 +35,7 @@ class Media:
     kind: str
     source: "Path | Url | LmdbKey | bytes | Image.Image | tuple[Media, ...]"  # a tuple: a video's frames
     fps: float | None = None  # of frames that are given one by one
+    alone: bool = True  # false beside others of its kind, where the model then treats it differently
 
     def __str__(self) -> str:
         if isinstance(self.source, Path | Url | LmdbKey):

@@ -29,7 +29,7 @@ class Modality:
 
     # (processor, config, header). A video's header is a `VideoMetadata` whose frames are already chosen.
     plan: Callable[[Any, Any, Any], MediaPlan]
-    inputs: tuple[str, ...] = ("pixel_values",)  # processor outputs that the tower takes
+    inputs: tuple[str, ...] = ("pixel_values",)  # what the tower takes of the processor's output or the geometry
     concat_dim: int = 0  # several items' inputs join along it, and are padded with zeros along the others
     token: str = "image_token"  # names the placeholder on the processor
     fills: str | None = None  # names the token that features replace, if the placeholder expands to another
@@ -41,6 +41,9 @@ class Modality:
     # (processor, the plan of a video's frames, that of its sound) -> what the placeholder expands to with both.
     interleave: Callable[[Any, MediaPlan, MediaPlan], str] | None = None
     frame: tuple[str, str] | None = None  # names two tokens around the placeholder that the plan's text replaces too
+    among_others: "Modality | None" = None  # plans and processes an item that is not the only one of its kind
+    # (processor, the arguments of its call for one item) -> its output.
+    process: Callable[[Any, dict[str, Any]], Mapping[str, Any]] = lambda processor, arguments: processor(**arguments)
 
     def placeholder(self, processor: Any) -> str:
         names = (self.frame[0], self.token, self.frame[1]) if self.frame else (self.token,)
@@ -60,7 +63,7 @@ class Family:
 
     model_types: tuple[str, ...]
     decoder: str
-    # Component -> its modules. The longest matching path wins; what none matches is "language".
+    # Component -> its modules or parameters. The longest matching path wins; what none matches is "language".
     components: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     modalities: Mapping[str, Modality] = field(default_factory=dict)
     # (image processor, N) -> the settings that keep an image within N pixels.
@@ -74,6 +77,7 @@ class Family:
     backbone: str = "model"
     head: str = "lm_head"
     bidirectional_media: bool = False  # each unbroken run of feature tokens attends both ways
+    inferred: bool = False  # from Hugging Face's conventions, because nobody has described the model
 
     def component_of(self, name: str) -> str:
         matches = [

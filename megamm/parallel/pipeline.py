@@ -15,4 +15,6 @@ class Elsewhere(nn.Module):
 
 def drop_modules(model: nn.Module, paths: list[str]) -> None:
     for path in sorted(paths, key=len, reverse=True):  # children first
-        model.set_submodule(path, Elsewhere())
+        parent, _, name = path.rpartition(".")
+        owner = model.get_submodule(parent)
+        setattr(owner, name, None if isinstance(getattr(owner, name), nn.Parameter) else Elsewhere())
