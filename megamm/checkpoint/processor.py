@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 from PIL import Image
-from transformers import AutoProcessor
+from transformers import AutoProcessor, AutoTokenizer
 from transformers.video_utils import VideoMetadata
 
+from megamm.checkpoint.rehearsal import rehearse
 from megamm.checkpoint.source import HFSource
+from megamm.checkpoint.text_processor import TextProcessor
 from megamm.errors import UserError
 
 _NOT_VIDEO_SETTINGS = {"return_tensors", "device", "do_sample_frames", "video_metadata", "return_metadata"}
@@ -25,6 +27,38 @@ def load_processor(
     max_pixels: int | None = None,
     chat_template: str | None = None,
     trust_remote_code: bool = False,
+) -> Any:
+    if source.family.modalities:
+        processor = _load_multimodal(source, settings, max_pixels, trust_remote_code)
+    elif settings or max_pixels is not None:
+        flag = "--processor-kwargs" if settings else "--max-pixels"
+        raise UserError(f"{flag} is for media, and {source.name} takes only text. Leave it out.")
+    else:
+        processor = _load_text(source, trust_remote_code)
+
+    if chat_template is not None:
+        processor.chat_template = _read_template(chat_template)
+    processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
+    if not processor.chat_template and source.family.modalities:  # A base language model still trains on documents.
+        raise UserError(f"{source.name} has no chat template. Pass one with --chat-template.")
+    if source.family.inferred:
+        rehearse(source, processor)
+    return processor
+
+
+def _load_text(source: HFSource, trust_remote_code: bool) -> TextProcessor:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
+        # Where its files are missing, transformers makes an empty tokenizer from the model's type.
+        if tokenizer.backend_tokenizer.get_vocab_size(with_added_tokens=False) <= len(tokenizer.get_added_vocab()):
+            raise ValueError("it has no vocabulary")
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"{source.name}: its tokenizer cannot be loaded ({error}). Save it beside the model.") from None
+    return TextProcessor(tokenizer)
+
+
+def _load_multimodal(
+    source: HFSource, settings: Mapping[str, Any] | None, max_pixels: int | None, trust_remote_code: bool
 ) -> Any:
     try:
         processor = AutoProcessor.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
@@ -46,12 +80,6 @@ def load_processor(
         except UserError as error:
             raise UserError(f"--max-pixels {max_pixels} is too low: {error} Raise it.") from None
     processor.image_processor = images
-
-    if chat_template is not None:
-        processor.chat_template = _read_template(chat_template)
-    processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
-    if not processor.chat_template:
-        raise UserError(f"{source.name} has no chat template. Pass one with --chat-template.")
     return processor
 
 
@@ -69,6 +97,12 @@ def _apply_settings(processor: Any, settings: dict[str, Any]) -> Any:
         close = difflib.get_close_matches(name, known, 1)
         remedy = f"Did you mean {close[0]!r}?" if close else f"It takes: {', '.join(sorted(known))}."
         raise UserError(f"--processor-kwargs: {type(processor).__name__} has no setting {name!r}. {remedy}")
+    for name, value in _overrides(processor).items():
+        if settings.get(name, value) != value:
+            raise UserError(
+                f"--processor-kwargs: {type(processor).__name__} sets {name}={value} on every call, so neither "
+                "training nor the export would follow your setting. Leave it out."
+            )
     for name in settings.keys() & own:
         setattr(processor, name, settings.pop(name))
     try:
@@ -77,6 +111,12 @@ def _apply_settings(processor: Any, settings: dict[str, Any]) -> Any:
     except Exception as error:  # Which one depends on the setting, and the setting is the user's.
         raise UserError(f"--processor-kwargs: the processor rejects {settings} ({error}). Fix it.") from None
     return images
+
+
+def _overrides(processor: Any) -> dict[str, Any]:
+    """What the processor passes to its image processor, over that one's own settings."""
+    older = getattr(processor.valid_processor_kwargs, "_defaults", {}).get("images_kwargs", {})
+    return {**getattr(processor, "images_kwargs", {}), **older}
 
 
 def _set_up_video(processor: Any, source: HFSource, settings: Any, max_pixels: int | None) -> None:

@@ -87,11 +87,12 @@ def open_source(name: str, trust_remote_code: bool = False) -> HFSource:
     except (ValueError, AttributeError) as error:
         raise UserError(f"{folder / 'config.json'} is not a valid config ({error}). Restore it.") from None
     try:
-        family = family_for(model_type)
+        if model_type is None:
+            raise UserError("its config.json names no model_type. Give a folder written by save_pretrained.")
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         if getattr(config, "quantization_config", None):
             raise UserError("it is quantized. Use the unquantized model.")
-        return HFSource(name, folder, config, family, plan_for(config))
+        return HFSource(name, folder, config, family_for(config), plan_for(config))
     except (UserError, OSError, ValueError) as error:
         raise UserError(f"{name}: {error}") from None
 

@@ -30,6 +30,10 @@ class Rendered(NamedTuple):
 class ChatTemplate:
     def __init__(self, processor: Any) -> None:
         self._processor = processor
+        self._media_text = functools.cache(self._find_media_text)
+        if not processor.chat_template:  # a base language model, which takes only documents
+            self.end_token, self._opening = processor.tokenizer.eos_token or "", ""
+            return
         try:
             probe = self._render([Turn("user", ("?",)), Turn("assistant", (_MARK,))])
         except BadSample as error:
@@ -42,13 +46,14 @@ class ChatTemplate:
         self.end_token = max(added, key=len, default="")
         bos = processor.tokenizer.bos_token
         self._opening = bos if bos and probe.startswith(bos) else ""
-        self._media_text = functools.cache(self._find_media_text)
 
     def render(self, sample: Sample) -> Rendered:
         """A reply runs from the generation prompt through the end token."""
         turns = sample.turns
         if turns[0].role == "document":
             return self._render_document(turns[0])
+        if not self._processor.chat_template:
+            raise BadSample("is a conversation, and the model has no chat template. Pass one with --chat-template.")
         text = self._render(turns, sample.tools)
         replies = [index for index, turn in enumerate(turns) if turn.role == "assistant" and turn.trained and index]
         return Rendered(text, [self._reply_range(text, sample, index) for index in replies], self._notice(text, sample))

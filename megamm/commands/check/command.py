@@ -43,6 +43,7 @@ def run(argv: Sequence[str]) -> None:
     stages = plan_stages(args, DecoderSizes.of(source.config))
     check_components(args, architecture_for(args, source))
     processor = processor_for(args, source)
+    processor.chat_template = processor.chat_template or miniature.TEMPLATE
 
     depth = 1 + min(args.recompute_num_layers or 1, 2)
     small = [min(layers, depth) for layers in stages]
@@ -50,8 +51,15 @@ def run(argv: Sequence[str]) -> None:
     print(f"shrunk to {sum(small)} narrow layers with random weights; generated data; fp32; {_STEPS} AdamW steps\n")
     with tempfile.TemporaryDirectory(prefix="megamm-check-") as name:
         folder = Path(name)
-        miniature.write_model(folder / "model", source, processor, sum(small), args.tensor_model_parallel_size)
-        miniature.write_conversations(folder / "data.jsonl")
+        miniature.write_model(
+            folder / "model",
+            source,
+            processor,
+            sum(small),
+            args.tensor_model_parallel_size,
+            args.expert_model_parallel_size,
+        )
+        miniature.write_conversations(folder / "data.jsonl", with_images="image" in source.family.modalities)
         samples = reference.prepare_samples(folder / "data.jsonl", Encoder(processor, source.family, source.skeleton))
         longest = max(sample["input_ids"].shape[1] for sample in samples)
         lines = _train(_miniature_flags(args, folder, small, longest), args.world_size, folder)

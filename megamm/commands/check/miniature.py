@@ -3,36 +3,51 @@
 import copy
 import json
 import random
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText
+from transformers import PreTrainedConfig
 
 from megamm.checkpoint.source import HFSource
 from megamm.families.shrink import shrink_decoder
+from megamm.families.skeleton import auto_class
 
 _WORDS = ["a", "red", "bird", "sits", "on", "the", "old", "wall", "near", "two", "green", "doors"]
 _IMAGES_PER_ROW = (1, 0, 0, 2, 0, 1, 0)  # an odd count, so that ranks and steps get different mixes
+_RANDOM = re.compile("dropout|pdrop|drop_path|jitter")
+# For a base language model, which has none.
+TEMPLATE = "{% for message in messages %}{{ message.content + eos_token }}{% endfor %}"
 
 
-def write_model(folder: Path, source: HFSource, processor: Any, layers: int, tensor_parallel: int) -> None:
+def write_model(
+    folder: Path, source: HFSource, processor: Any, layers: int, tensor_parallel: int, expert_parallel: int = 1
+) -> None:
     config = copy.deepcopy(source.config)
-    shrink_decoder(config, layers, tensor_parallel)
+    shrink_decoder(config, layers, tensor_parallel, expert_parallel)
     source.family.shrink(config)
-    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-        vars(part).update({name: 0.0 for name in vars(part) if name.endswith("dropout")})
+    _remove_dropout(config)
     torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    model = auto_class(config).from_config(config, dtype=torch.float32)
     for parameter in model.parameters():
-        if parameter.ndim == 1:  # Zero biases and unit norms would hide a bias added twice, or a swapped norm.
+        # Zero biases and unit norms would hide a bias added twice or a swapped norm, and a zero matrix its input.
+        if parameter.ndim == 1 or not parameter.any():
             parameter.data += 0.05 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
 
 
-def write_conversations(path: Path) -> None:
+def _remove_dropout(config: Any) -> None:
+    rates = [name for name, value in vars(config).items() if isinstance(value, float) and _RANDOM.search(name)]
+    vars(config).update(dict.fromkeys(rates, 0.0))
+    for part in vars(config).values():
+        if isinstance(part, PreTrainedConfig):
+            _remove_dropout(part)
+
+
+def write_conversations(path: Path, with_images: bool) -> None:
     chance = random.Random(0)
 
     def text(most_words: int) -> dict[str, str]:
@@ -47,7 +62,7 @@ def write_conversations(path: Path) -> None:
         for row, images in enumerate(_IMAGES_PER_ROW):
             messages = []
             for turn in range(1 + row % 2):
-                shown = [image(f"{row}-{index}.png") for index in range(0 if turn else images)]
+                shown = [image(f"{row}-{index}.png") for index in range(images if with_images and not turn else 0)]
                 messages.append({"role": "user", "content": [*shown, text(12)]})
                 messages.append({"role": "assistant", "content": [text(24)]})
             file.write(json.dumps({"messages": messages}) + "\n")

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText
+from transformers import AutoConfig
 
 from megamm.data.encode import Encoder
 from megamm.data.paths import open_dataset
 from megamm.errors import UserError
+from megamm.families.skeleton import auto_class
 
 # At Adam's usual epsilon of 1e-8, rounding noise in a near-zero gradient becomes a full-size update.
 LR, EPSILON = 1e-3, 1e-5
@@ -41,7 +42,9 @@ def reference_steps(
     is_frozen: Callable[[str], bool],
 ) -> Iterator[tuple[float, dict[str, torch.Tensor]]]:
     """Each step's loss and gradients."""
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).train()
+    # Experts run one by one: torch's grouped product takes no odd widths.
+    auto = auto_class(AutoConfig.from_pretrained(folder))
+    model = auto.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager").train()
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad_(not is_frozen(name)).requires_grad}
     optimizer = torch.optim.AdamW(trained.values(), lr=LR, eps=EPSILON, weight_decay=0)
     stream = itertools.cycle(samples)

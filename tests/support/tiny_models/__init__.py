@@ -31,6 +31,9 @@ BUILDERS = {
     "hunyuan_vl": grids.hunyuan_vl,
     "llama": text.llama,
     "qwen3_moe": text.qwen3_moe,
+    "llava_next": tiles.llava_next,
+    "vipllava": tiles.vipllava,
+    "mistral3": tiles.mistral3,
 }
 
 

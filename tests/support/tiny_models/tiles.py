@@ -115,3 +115,45 @@ def llava_onevision(**decoder):
     settings = {"num_image_tokens": 4, "vision_feature_select_strategy": "full"}
     videos, chat = tf.LlavaOnevisionVideoProcessor(size=size), _chatml("<image>\n", "<video>\n")
     return config, tf.LlavaOnevisionProcessor(images, tokens, videos, chat_template=chat, **settings)
+
+
+# The models below have no family of their own.
+
+
+def _on_clip(config_class, **settings):
+    tokens = tokenizer(["</s>", "<image>"], add_bos=True)
+    config = config_class(
+        text_config={"model_type": "llama", **decoder_config(tokens, 4, 2)},
+        vision_config={"model_type": "clip_vision_model", **VIT, "image_size": 28, "patch_size": 14},
+        **token_ids(tokens, image_token_index="<image>"),
+        **settings,
+    )
+    chat = template("", "{{ message.role | upper }}: ", "<image>\n", "</s>", "ASSISTANT:")
+    options = {"patch_size": 14, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    return config, {"tokenizer": tokens, "chat_template": chat, **options}
+
+
+_CROP = {"size": {"shortest_edge": 28}, "crop_size": {"height": 28, "width": 28}}
+
+
+def llava_next():
+    grids = {"image_grid_pinpoints": [[28, 56], [56, 28], [56, 56]]}
+    config, options = _on_clip(tf.LlavaNextConfig, **grids)
+    return config, tf.LlavaNextProcessor(tf.LlavaNextImageProcessor(**_CROP, **grids), **options)
+
+
+def vipllava():
+    config, options = _on_clip(tf.VipLlavaConfig, vision_feature_layers=[-2, 0])
+    return config, tf.LlavaProcessor(tf.CLIPImageProcessor(**_CROP), **options)
+
+
+def mistral3():
+    tokens = tokenizer(["</s>", "[IMG]", "[IMG_BREAK]", "[IMG_END]"])
+    config = tf.Mistral3Config(
+        text_config={"model_type": "mistral", **decoder_config(tokens, 4, 2, head_dim=8)},
+        vision_config={"model_type": "pixtral", **VIT, "head_dim": 8, "image_size": 84, "patch_size": 14},
+        **token_ids(tokens, image_token_index="[IMG]"),
+    )
+    chat = template("<s>", "{{ message.role }}: ", "[IMG]", "</s>", "assistant:")
+    images = tf.PixtralImageProcessor(size={"longest_edge": 84}, patch_size=14)
+    return config, tf.PixtralProcessor(images, tokens, patch_size=14, spatial_merge_size=2, chat_template=chat)

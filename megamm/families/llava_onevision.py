@@ -1,0 +1,70 @@
+"""LLaVA-OneVision: a sample's only image is tiled, others are one square each, and a video's frames are pooled."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from PIL import Image
+
+from megamm.families.family import Family, MediaPlan, Modality
+
+
+def plan_image(processor: Any, config: Any, header: Any, images: int = 1) -> MediaPlan:
+    side = config.vision_config.image_size
+    shape_only = torch.empty(1, 1, side, side, device="meta")
+    made = {"image_sizes": [(header.height, header.width)], "pixel_values": shape_only, "batch_num_images": [images]}
+    text = processor.replace_image_token(made, 0)
+    tiles = round(text.count(processor.image_token) / processor.num_image_tokens)  # less what is only padding
+    return _plan(text, processor, tiles, tiled=torch.tensor([images == 1]))
+
+
+def plan_video(processor: Any, config: Any, header: Any) -> MediaPlan:
+    frames = len(header.frames_indices)
+    text = processor.replace_video_token({"pixel_values_videos": torch.empty(1, frames, device="meta")}, 0)
+    return _plan(text, processor, frames, frames=torch.tensor([[frames]]))
+
+
+def _plan(text: str, processor: Any, tiles: int, **geometry: torch.Tensor) -> MediaPlan:
+    return MediaPlan(text, tiles * processor.num_image_tokens, tiles * processor.num_image_tokens**2, geometry)
+
+
+def process_untiled(processor: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The processor leaves an image whole only beside another."""
+    pair = [[*arguments["images"], Image.new("RGB", (8, 8))]]
+    output = processor(**{**arguments, "text": 2 * arguments["text"], "images": pair})
+    return {"input_ids": output["input_ids"].chunk(2, 1)[0], **{name: output[name][:1] for name in IMAGE_INPUTS[:2]}}
+
+
+def image_features(backbone: Any, pixel_values: Any, image_sizes: Any, tiled: torch.Tensor, **options: Any) -> Any:
+    """The model is told of samples, not of images: here each tiled image is one, and all the others are the last."""
+    order = tiled.argsort(descending=True, stable=True)
+    counts = [1] * int(tiled.sum()) + [len(tiled) + 1]
+    output = backbone.get_image_features(pixel_values[order], image_sizes[order], batch_num_images=counts, **options)
+    output.pooler_output = [output.pooler_output[index] for index in order.argsort().tolist()]
+    return output
+
+
+def video_features(backbone: Any, pixel_values_videos: torch.Tensor, frames: torch.Tensor, **options: Any) -> Any:
+    """Videos of different lengths pass through the tower as one. Each then gets its own closing row."""
+    vision, output = backbone.config.vision_config, backbone.get_video_features(pixel_values_videos, **options)
+    rows = (frames[0] * math.ceil(vision.image_size // vision.patch_size / 2) ** 2).tolist()
+    videos = output.pooler_output[0, : sum(rows)].split(rows)
+    output.pooler_output = [torch.cat([video, backbone.image_newline[None]]) for video in videos]
+    return output
+
+
+IMAGE_INPUTS = ("pixel_values", "image_sizes", "tiled")
+_UNTILED = Modality(functools.partial(plan_image, images=2), IMAGE_INPUTS, process=process_untiled)
+FAMILY = Family(
+    model_types=("llava_onevision",),
+    decoder="model.language_model",
+    components={
+        "vision": ("model.vision_tower",),
+        "projector": ("model.multi_modal_projector", "model.image_newline"),
+    },
+    modalities={
+        "image": Modality(plan_image, IMAGE_INPUTS, features=image_features, among_others=_UNTILED),
+        "video": Modality(plan_video, ("pixel_values_videos", "frames"), 1, "video_token", features=video_features),
+    },
+)
