@@ -119,7 +119,8 @@ class Encoder:
             torch.equal(torch.as_tensor(output[name]), value) for name, value in plan.geometry.items() if name in output
         ):
             raise BadSample(f"{media} is processed to another size than its header gives. Save it again, or cut it.")
-        return {name: (output if name in output else plan.geometry)[name] for name in modality.inputs}
+        known = {**plan.geometry, **output}  # A tower may take an input that only some processors make.
+        return {name: known[name] for name in modality.inputs if name in known}
 
     def blank(self, kind: str) -> Media:
         return READERS[kind].blank

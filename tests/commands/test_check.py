@@ -19,6 +19,13 @@ TP2 = "--tensor-model-parallel-size 2"
             "--use-torch-fsdp2 --freeze vision --bf16 --data-path absent --train-epochs 2 --save-interval 9",
         ),
         ("HuggingFaceTB/SmolVLM-256M-Instruct", "--context-parallel-size 2 --cp-comm-type a2a --max-pixels 262144"),
+        ("qwen3_5_moe", "--expert-model-parallel-size 2"),
+        ("qwen3_vl", ""),
+        ("hunyuan_vl", ""),
+        # These three have no family of their own.
+        ("llava_next", "--pipeline-model-parallel-size 2"),
+        ("mistral3", TP2),
+        ("vipllava", "--freeze vision"),
     ],
 )
 def test_a_sound_layout_passes_with_a_table(tmp_path, tiny, model, flags):
