@@ -20,8 +20,8 @@ from megamm.families.decoder_plan import DecoderPlan
 from megamm.families.family import Family
 from megamm.families.skeleton import build_skeleton
 
-_VOICES = "spk_dict.pt"  # A model that speaks does not load without it. It is copied, and never unpickled.
-_DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", _VOICES]
+VOICES = "spk_dict.pt"  # A model that speaks does not load without it. It is copied, and never unpickled.
+_DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", VOICES]
 _WEIGHTS = ["model*.safetensors"]
 
 
@@ -48,7 +48,7 @@ class HFSource:
         The configs keep their bytes, so that older releases still read them. They are read now, because their
         folder may be a checkpoint that is pruned later.
         """
-        paths = (self.folder / name for name in ("config.json", "generation_config.json", _VOICES))
+        paths = (self.folder / name for name in ("config.json", "generation_config.json", VOICES))
         configs = {path.name: path.read_bytes() for path in paths if path.exists()}
 
         def describe(folder: Path) -> None:

@@ -92,6 +92,12 @@ def _rate(videos: Any, header: Any) -> float:
     return float(asked if only_rounded and not videos.num_frames else header.sampled_fps)
 
 
+def audio_features(thinker: Any, **inputs: Any) -> Any:
+    output = thinker.get_audio_features(**inputs)
+    output.pooler_output = output.last_hidden_state  # which early releases leave empty
+    return output
+
+
 def interleave(turns: Callable[..., Any], processor: Any, video: MediaPlan, sound: MediaPlan) -> str:
     """`turns(processor, seconds of each video token, audio tokens)` ranks the tokens of both. Video wins a tie."""
     slices, seconds = int(video.geometry["video_grid_thw"][0, 0]), float(video.geometry["second_per_grids"])

@@ -37,6 +37,6 @@ def turns(processor: Any, seconds: np.ndarray, audio_tokens: int) -> list[np.nda
 FAMILIES = omni.families(
     "qwen2_5_omni",
     projector=("visual.merger", "audio_tower.proj"),
-    audio=Modality(plan_audio, features="get_audio_features", options=audio_options),
+    audio=Modality(plan_audio, features=omni.audio_features, options=audio_options),
     turns=turns,
 )

@@ -35,7 +35,7 @@ def audio_features(thinker: Any, **inputs: Any) -> Any:
             widths = -(-widths // 2)
             blank = functools.partial(_blank_padding, iter(widths.split(tower.conv_chunksize)))
             hooks.enter_context(convolution.register_forward_pre_hook(blank))
-        return thinker.get_audio_features(**inputs)
+        return omni.audio_features(thinker, **inputs)
 
 
 def _blank_padding(widths: Iterator[torch.Tensor], convolution: Any, args: tuple[torch.Tensor]) -> torch.Tensor:

@@ -187,9 +187,8 @@ def test_a_sound_is_heard_the_same_in_any_company(tmp_path, tiny, name):
         key: torch.cat([torch.nn.functional.pad(one[key], (0, 300 - one[key].shape[-1])) for one in inputs])
         for key in inputs[0]
     }
-    hear = encoder.family.modalities["audio"].features
-    together = getattr(thinker, hear)(**joined) if isinstance(hear, str) else hear(thinker, **joined)
-    torch.testing.assert_close(together.last_hidden_state, alone, rtol=0, atol=1e-5)
+    together = encoder.family.modalities["audio"].features(thinker, **joined)
+    torch.testing.assert_close(together.pooler_output, alone, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(("name", "frozen"), [(QWEN2_5, ()), (QWEN2_5, ("audio",)), (QWEN3, ())])

@@ -59,7 +59,7 @@ def run(argv: Sequence[str]) -> None:
             args.tensor_model_parallel_size,
             args.expert_model_parallel_size,
         )
-        miniature.write_conversations(folder / "data.jsonl", with_images="image" in source.family.modalities)
+        miniature.write_conversations(folder / "data.jsonl", source.family.modalities)
         samples = reference.prepare_samples(folder / "data.jsonl", Encoder(processor, source.family, source.skeleton))
         longest = max(sample["input_ids"].shape[1] for sample in samples)
         lines = _train(_miniature_flags(args, folder, small, longest), args.world_size, folder)

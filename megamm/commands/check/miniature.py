@@ -4,6 +4,8 @@ import copy
 import json
 import random
 import re
+import wave
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,13 @@ import torch
 from PIL import Image
 from transformers import PreTrainedConfig
 
-from megamm.checkpoint.source import HFSource
+from megamm.checkpoint.source import VOICES, HFSource
 from megamm.families.shrink import shrink_decoder
 from megamm.families.skeleton import auto_class
 
 _WORDS = ["a", "red", "bird", "sits", "on", "the", "old", "wall", "near", "two", "green", "doors"]
 _IMAGES_PER_ROW = (1, 0, 0, 2, 0, 1, 0)  # an odd count, so that ranks and steps get different mixes
+_SOUND_SAMPLES = {1: 9000, 3: 37_000, 6: 21_000}  # by row
 _RANDOM = re.compile("dropout|pdrop|drop_path|jitter")
 # For a base language model, which has none.
 TEMPLATE = "{% for message in messages %}{{ message.content + eos_token }}{% endfor %}"
@@ -37,6 +40,8 @@ def write_model(
             parameter.data += 0.05 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    if hasattr(model, "speaker_map"):  # It does not load without a file of voices, even with its talker off.
+        torch.save({}, folder / VOICES)
 
 
 def _remove_dropout(config: Any) -> None:
@@ -47,7 +52,7 @@ def _remove_dropout(config: Any) -> None:
             _remove_dropout(part)
 
 
-def write_conversations(path: Path, with_images: bool) -> None:
+def write_conversations(path: Path, kinds: Collection[str]) -> None:
     chance = random.Random(0)
 
     def text(most_words: int) -> dict[str, str]:
@@ -58,11 +63,19 @@ def write_conversations(path: Path, with_images: bool) -> None:
         Image.frombytes("RGB", size, chance.randbytes(3 * size[0] * size[1])).save(path.with_name(name))
         return {"type": "image", "image": name}
 
+    def sound(name: str, samples: int) -> dict[str, str]:
+        with wave.open(str(path.with_name(name)), "wb") as file:
+            file.setparams((1, 2, 16_000, 0, "NONE", ""))
+            file.writeframes(chance.randbytes(2 * samples))
+        return {"type": "audio", "audio": name}
+
     with path.open("w") as file:
         for row, images in enumerate(_IMAGES_PER_ROW):
             messages = []
             for turn in range(1 + row % 2):
-                shown = [image(f"{row}-{index}.png") for index in range(images if with_images and not turn else 0)]
+                shown = [image(f"{row}-{index}.png") for index in range(images if "image" in kinds and not turn else 0)]
+                if "audio" in kinds and row in _SOUND_SAMPLES and not turn:
+                    shown.append(sound(f"{row}.wav", _SOUND_SAMPLES[row]))
                 messages.append({"role": "user", "content": [*shown, text(12)]})
                 messages.append({"role": "assistant", "content": [text(24)]})
             file.write(json.dumps({"messages": messages}) + "\n")

@@ -2,10 +2,12 @@
 
 import itertools
 import json
+import wave
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from transformers import AutoConfig
@@ -26,6 +28,9 @@ def prepare_samples(data: Path, encoder: Encoder) -> list[dict[str, Any]]:
         messages = json.loads(line)["messages"]
         for part in (part for message in messages for part in message["content"] if "image" in part):
             part["image"] = Image.open(data.parent / part["image"]).convert("RGB")
+        for part in (part for message in messages for part in message["content"] if "audio" in part):
+            with wave.open(str(data.parent / part["audio"])) as file:
+                part["audio"] = np.frombuffer(file.readframes(file.getnframes()), np.int16) / np.float32(2**15)
         inputs = encoder.processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
         ours = encoder.encode(dataset[row])
         if not torch.equal(inputs["input_ids"][0], ours.input_ids):
@@ -56,7 +61,7 @@ def reference_steps(
             parameter.grad = torch.zeros_like(parameter)
         total = 0.0
         for sample, share in zip(step, shares, strict=True):
-            loss = model(**sample, use_cache=False).loss * share / sum(shares)
+            loss = getattr(model, "thinker", model)(**sample, use_cache=False).loss * share / sum(shares)
             total += loss.item()
             if loss.requires_grad:
                 loss.backward()
