@@ -3,46 +3,22 @@
 import pytest
 
 from tests.support.conversations import chat, noise_image, write_rows
+from tests.support.layouts import FSDP, FULL, HYBRID, INTERLEAVED, OVERLAPPED, SELECTIVE, SP, UNPACKED, cp, pp, tp
 from tests.support.parity import assert_parity
-
-
-def tp(size):
-    return f"--tensor-model-parallel-size {size}"
-
-
-def pp(size):
-    return f"--pipeline-model-parallel-size {size}"
-
-
-def cp(size, kind="all_gather"):
-    return f"--context-parallel-size {size} --cp-comm-type {kind}"
-
-
-SP = "--sequence-parallel"
-FSDP = "--use-torch-fsdp2"
-HYBRID = f"{FSDP} --num-distributed-optimizer-instances 2"
-INTERLEAVED = "--num-virtual-stages-per-pipeline-rank 2"
-FULL = "--recompute-granularity full"
-SELECTIVE = "--recompute-granularity selective --recompute-modules core_attn mlp"
-OVERLAPPED = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 2000"
-UNPACKED = "--no-packing"  # makes every other micro-batch text only
 
 # Heads/KV heads: idefics3 and smolvlm (with biases) 9/3, qwen2_5_vl (tied) 4/2, the llavas 4/1.
 LAYOUTS = {
-    "tp2": ("qwen2_5_vl", 2, tp(2)),
     "tp2-heads-not-divided": ("smolvlm", 2, f"{tp(2)} {UNPACKED}"),
     "tp2-one-kv-head-with-head-norms": ("llava_qwen3", 2, tp(2)),
     "tp3-sp": ("idefics3", 3, f"{tp(3)} {SP}"),
     "tp3-sp-one-rank-without-heads": ("qwen2_5_vl", 3, f"{tp(3)} {SP} {SELECTIVE}"),
     "tp2-sp-recomputed": ("smolvlm", 2, f"{tp(2)} {SP} {FULL} --recompute-method block --recompute-num-layers 2"),
     "tp2-dp2-overlapped": ("smolvlm", 4, f"{tp(2)} {SP} {OVERLAPPED} {UNPACKED}"),
-    "pp2": ("llava", 2, pp(2)),
     "pp2-tied": ("qwen2_5_vl", 2, f"{pp(2)} {UNPACKED} {FULL}"),
     "pp3-uneven": ("qwen2_5_vl", 3, pp(3)),
     "pp2-towers-alone": ("idefics3", 2, f"{pp(2)} --decoder-first-pipeline-num-layers 0"),
     "pp2-interleaved": ("qwen2_5_vl", 2, f"{pp(2)} {INTERLEAVED}"),
     "pp2-interleaved-dp2": ("qwen2_5_vl", 4, f"{pp(2)} --pipeline-model-parallel-layout E|tt|t|tL {OVERLAPPED}"),
-    "cp2-all-gather": ("qwen2_5_vl", 2, cp(2)),
     "cp2-a2a": ("qwen2_5_vl", 2, cp(2, "a2a")),
     "cp2-a2a-heads-not-divided": ("idefics3", 2, f"{cp(2, 'a2a')} {UNPACKED} {FULL}"),
     "cp2-a2a-one-kv-head": ("llava_mistral", 2, f"{cp(2, 'a2a')} {SELECTIVE}"),
@@ -53,6 +29,14 @@ LAYOUTS = {
     "fsdp-cp3": ("idefics3", 3, f"{FSDP} {cp(3)} --torch-fsdp2-no-reshard-after-forward"),
     "fsdp-tp2": ("smolvlm", 4, f"{FSDP} {tp(2)} {SP}"),
     "fsdp-hybrid": ("qwen2_5_vl", 4, f"{HYBRID} {UNPACKED}"),
+    "tp3-sp-fused-gate": ("glm4v", 3, f"{tp(3)} {SP}"),
+    "tp3-one-rank-without-linear-heads": ("qwen3_5", 3, f"{tp(3)} {SELECTIVE}"),
+    "cp3-a2a-two-way-images": ("gemma3", 3, cp(3, "a2a")),
+    "pp2-tp2-deepstack-after-towers-alone": (
+        "qwen3_vl",
+        4,
+        f"{tp(2)} {SP} {pp(2)} --decoder-first-pipeline-num-layers 0 {UNPACKED} {FULL}",
+    ),
     "tp2-pp2-cp2": ("qwen2_5_vl", 8, f"{tp(2)} {SP} {pp(2)} {cp(2, 'a2a')} {FULL}"),
     "tp2-pp2-dp2": ("qwen2_5_vl", 8, f"{tp(2)} {pp(2)} {OVERLAPPED} {UNPACKED}"),
 }

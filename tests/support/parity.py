@@ -14,12 +14,23 @@ BASE = (
 )
 
 
-def assert_parity(parent, model, data, flags="", ranks=1, base=BASE, loss_func=pretrain_vlm.loss_func, **recipe):
+def assert_parity(
+    parent, model, data, flags="", ranks=1, base=BASE, loss_func=pretrain_vlm.loss_func, steps=STEPS, **recipe
+):
     """`recipe` tells the oracle what `flags` tell megamm. The export must match the oracle's weights too."""
     export = parent / "export"
     inputs = ("--hf-model", model, "--train-data-path", data, "--export-hf", export)
-    run = train(parent, *inputs, base, flags, ranks=ranks, record=range(1, STEPS + 1), loss_func=loss_func).succeeded()
-    assert [line["iteration"] for line in run.steps] == list(range(1, STEPS + 1))
+    run = train(
+        parent,
+        *inputs,
+        base,
+        f"--train-iters {steps}",
+        flags,
+        ranks=ranks,
+        record=range(1, steps + 1),
+        loss_func=loss_func,
+    ).succeeded()
+    assert [line["iteration"] for line in run.steps] == list(range(1, steps + 1))
     expected, trained = expect(model, data, tuple(line["samples"] for line in run.steps), **recipe)
     assert_same_steps(run, expected)
     assert_same_update(model, export, trained)

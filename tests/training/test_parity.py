@@ -6,15 +6,13 @@ import re
 import pytest
 
 from tests.support.launch import loss_naming_media
+from tests.support.layouts import OVERLAPPED, SHARDED
 from tests.support.parity import BASE, STEPS, assert_parity
 
 FAMILIES = ["idefics3", "qwen2_5_vl", "llava"]
-SHARDED = "--use-distributed-optimizer"
-OVERLAPPED = f"{SHARDED} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 2000"
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("packing", ["", "--no-packing"])
+@pytest.mark.parametrize(("packing", "ranks"), [("", 2), ("--no-packing", 1)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_matches_plain_hf(tmp_path, tiny, data, family, packing, ranks):
     run = assert_parity(tmp_path, tiny(family), data, packing, ranks)

@@ -1,0 +1,28 @@
+"""Flags of layouts, by short names."""
+
+
+def tp(size):
+    return f"--tensor-model-parallel-size {size}"
+
+
+def pp(size):
+    return f"--pipeline-model-parallel-size {size}"
+
+
+def cp(size, kind="all_gather"):
+    return f"--context-parallel-size {size} --cp-comm-type {kind}"
+
+
+def ep(size):
+    return f"--expert-model-parallel-size {size}"
+
+
+SP = "--sequence-parallel"
+FSDP = "--use-torch-fsdp2"
+HYBRID = f"{FSDP} --num-distributed-optimizer-instances 2"
+INTERLEAVED = "--num-virtual-stages-per-pipeline-rank 2"
+FULL = "--recompute-granularity full"
+SELECTIVE = "--recompute-granularity selective --recompute-modules core_attn mlp"
+SHARDED = "--use-distributed-optimizer"
+OVERLAPPED = f"{SHARDED} --overlap-grad-reduce --overlap-param-gather --ddp-bucket-size 2000"
+UNPACKED = "--no-packing"  # makes every other micro-batch text only
