@@ -185,7 +185,7 @@ def test_long_stereo_sound_is_mixed_down_and_resampled_whole(tmp_path, name, rat
 
 
 class Listener(tf.Qwen2AudioProcessor):
-    """No supported family hears yet. This processor gives a token for each 40 ms, and Whisper keeps only 30 s."""
+    """This processor gives a token for each 40 ms, and Whisper keeps only 30 s."""
 
     def __call__(self, text, **inputs):
         output = super().__call__(text=f"<|audio_bos|>{text}<|audio_eos|>", **inputs)
