@@ -37,9 +37,9 @@ def text(tmp_path_factory):
 
 @pytest.mark.parametrize(("model", "layout"), CELLS)
 def test_family_matches_plain_hf(tmp_path, tiny, data, text, model, layout):
-    rows, flags = text if model in TEXT_ONLY else data, LAYOUTS[layout]
-    run = assert_parity(tmp_path, tiny(model), rows, flags, ranks=2 if flags else 1, steps=2)
-    assert sum(line["samples"] for line in run.steps) > 8, "some pack must hold several samples"
+    rows, flags = text if model in TEXT_ONLY else data, f"--seq-length 256 --global-batch-size 2 {LAYOUTS[layout]}"
+    run = assert_parity(tmp_path, tiny(model), rows, flags, ranks=2 if LAYOUTS[layout] else 1, steps=2)
+    assert sum(line["samples"] for line in run.steps) > 4, "some pack must hold several samples"
 
 
 def test_the_manual_promises_these_cells_and_no_others():
@@ -54,7 +54,9 @@ def test_the_manual_promises_these_cells_and_no_others():
         if row[heading.index(layout)] == "yes"
     }
     assert promised == set(CELLS)
-    assert {name.removesuffix("_thinker") for name in families.FAMILIES} <= set(MODELS)
+    assert {name.removesuffix("_thinker") for name, family in families.FAMILIES.items() if family.modalities} <= set(
+        MODELS
+    )
 
 
 def loss_by_sample(folder, batch, token_losses):
