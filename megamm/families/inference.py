@@ -17,7 +17,7 @@ from megamm.families import grid
 from megamm.families.family import Family, MediaPlan, Modality, plain_positions
 from megamm.families.skeleton import build_skeleton
 
-_PROJECTOR = re.compile("merger|projector|aligner|adapter|connector")
+_PROJECTOR = re.compile("merger|project|aligner|adapter|connector")
 
 
 def infer_family(config: Any) -> Family:
@@ -30,6 +30,8 @@ def infer_family(config: Any) -> Family:
         model = build_skeleton(config)
     except UserError:
         raise UserError("it does not generate text") from None
+    except Exception as error:  # Such as a library that its tower needs.
+        raise UserError(f"it cannot be built ({type(error).__name__}: {' '.join(str(error).split())})") from None
     paths = {module: path for path, module in model.named_modules()}
     backbone, decoder, head = model.base_model, model.get_decoder(), model.get_output_embeddings()
     if head is None or not all(hasattr(decoder, name) for name in ("layers", "norm")):
@@ -57,11 +59,14 @@ def _describe_media(backbone: Any, decoder: Any, prefix: str) -> dict[str, Any]:
     towers = [
         name
         for name, part in parts.items()
-        if type(getattr(part, "config", None)) is vision and not _PROJECTOR.search(name) and "proj" not in name
+        if type(getattr(part, "config", None)) is vision and not _PROJECTOR.search(name)
     ]
     if not towers:
         raise UserError("no module of its base model is built from its `vision_config`")
     projector = [name for name in parts if name not in towers]
+    for name in projector:
+        if not _PROJECTOR.search(name):
+            raise UserError(f"it is unclear whether its `{name}` is tower or projector")
     projector += [name for name, _ in backbone.named_parameters(recurse=False)]
     projector += [f"{t}.{name}" for t in towers for name, _ in parts[t].named_children() if _PROJECTOR.search(name)]
     forwarded = inspect.signature(backbone.forward).parameters

@@ -12,15 +12,17 @@ def shrink_decoder(config: Any, layers: int, tensor_parallel: int, expert_parall
     """Keeps the head counts, and the remainder that each split size leaves over the tensor-parallel ranks."""
     sizes, text = DecoderSizes.of(config), config.get_text_config()
     head_dim = _shrink_rope(text)
-    _change(text, hidden_size=sizes.heads * head_dim, head_dim=head_dim, num_hidden_layers=layers)
+    # The vocabulary stays, so the width decides the size. Only a config without a head size derives one from it.
+    width = sizes.heads * (HEAD_DIM if hasattr(text, "head_dim") else head_dim)
+    _change(text, hidden_size=width, head_dim=head_dim, num_hidden_layers=layers)
     _change(text, linear_key_head_dim=HEAD_DIM, linear_value_head_dim=HEAD_DIM, query_pre_attn_scalar=head_dim)
     for name in ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"):
         if size := getattr(text, name, None):
             setattr(text, name, 16 * tensor_parallel + size % tensor_parallel)
-    if kinds := getattr(text, "layer_types", None):
+    for name in ("layer_types", "mlp_layer_types"):
         # Every kind appears, even where the first and the last layer are of the same one.
-        distinct = list(dict.fromkeys(kinds))
-        text.layer_types = [distinct[index % len(distinct)] for index in range(layers)]
+        if kinds := list(dict.fromkeys(getattr(text, name, None) or ())):
+            setattr(text, name, [kinds[index % len(kinds)] for index in range(layers)])
     if getattr(text, "sliding_window", None):
         text.sliding_window = 16  # shorter than a sample, or it would go untested
     for name in _EXPERT_COUNTS:

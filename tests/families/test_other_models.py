@@ -71,7 +71,12 @@ def test_a_language_model_that_scales_its_logits_is_refused_even_with_a_plan(tmp
 
 @pytest.mark.parametrize(
     ("model_type", "reason"),
-    [("t5", "encoder-decoder"), ("vit", "does not generate text"), ("mllama", "cross-attention")],
+    [
+        ("t5", "encoder-decoder"),
+        ("vit", "does not generate text"),
+        ("mllama", "cross-attention"),
+        ("janus", "`vqmodel`"),
+    ],
 )
 def test_another_kind_of_model_is_refused_with_the_reason(model_type, reason):
     with pytest.raises(UserError, match=f"'{model_type}' is not supported: .*{reason}"):
