@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class BadSample(UserError):
     """One sample cannot be used. Whoever knows its row puts that in front of the message."""
+
+
+class TeacherMismatch(UserError):
+    """A teacher's stored logits are not for this sample. Never skipped. Whoever knows its row puts that in front."""

@@ -17,6 +17,7 @@ _COMMANDS = {
     "assemble": ("assemble", "join a vision tower and a language model with a fresh projector"),
     "check": ("check.command", "run a layout on CPU processes and compare it with plain Hugging Face"),
     "inspect": ("inspect.command", "write an HTML page of what the model will see and be trained on"),
+    "label": ("label.command", "write a teacher's top-k log-probabilities, or its replies"),
 }
 
 
@@ -31,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=_COMMANDS)
     argv = list(sys.argv[1:] if argv is None else argv)
     name = parser.parse_args(argv[:1]).command
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # before Megatron's import asks, as torch keeps the answer
+    if name != "label":  # the only one that runs a model of full size
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # before Megatron's import asks, as torch keeps the answer
     with hidden_import_warnings():
         command = importlib.import_module(f"megamm.commands.{_COMMANDS[name][0]}")
     try:

@@ -58,6 +58,13 @@ class ChatTemplate:
         replies = [index for index, turn in enumerate(turns) if turn.role == "assistant" and turn.trained and index]
         return Rendered(text, [self._reply_range(text, sample, index) for index in replies], self._notice(text, sample))
 
+    def prompt(self, sample: Sample) -> tuple[str, str]:
+        """The text that asks for the next reply, and the white space that the template puts before a reply."""
+        prompt = self._render(sample.turns, sample.tools, add_generation_prompt=True)
+        answered = self._render([*sample.turns, Turn("assistant", (_MARK,))], sample.tools)
+        between = answered.rpartition(_MARK)[0].removeprefix(prompt)
+        return prompt, between if between.isspace() else ""
+
     def _render_document(self, turn: Turn) -> Rendered:
         """No roles and no frame: only media is written the way the template writes it."""
         text, ranges = self._opening, []

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from megamm.errors import UserError
+from megamm.training.easydistill import Translate, read_job, training_settings
 
 Actions = Mapping[str, argparse.Action]
 
@@ -28,7 +29,9 @@ def flags_in(words: Sequence[str]) -> list[str]:
     return [word.partition("=")[0] for word in words if word.startswith("--")]
 
 
-def with_config_file(words: Sequence[str], actions: Actions, check_name: Callable[[str], None]) -> list[str]:
+def with_config_file(
+    words: Sequence[str], actions: Actions, check_name: Callable[[str], None], translate: Translate = training_settings
+) -> list[str]:
     """On the command line, --no-X also turns off a switch X that the file turns on."""
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     finder.add_argument("--config", action="append", default=[])
@@ -38,7 +41,7 @@ def with_config_file(words: Sequence[str], actions: Actions, check_name: Callabl
         raise UserError("--config needs a file.") from None
     settings: dict[str, list[str]] = {}
     for path in found.config:  # a later file wins
-        settings |= _read(Path(path), actions, check_name)
+        settings |= _read(Path(path), actions, check_name, translate)
     cancelled = {word for word in typed if word not in actions and settings.get(_opposite(word)) == [_opposite(word)]}
     overridden = {actions[flag].dest for flag in flags_in(typed) if flag in actions}
     overridden |= {other for dest in overridden for other in _DISPLACES.get(dest, ())}
@@ -48,10 +51,12 @@ def with_config_file(words: Sequence[str], actions: Actions, check_name: Callabl
     return [*(word for written in kept for word in written), *(word for word in typed if word not in cancelled)]
 
 
-def _read(path: Path, actions: Actions, check_name: Callable[[str], None]) -> dict[str, list[str]]:
+def _read(
+    path: Path, actions: Actions, check_name: Callable[[str], None], translate: Translate
+) -> dict[str, list[str]]:
     settings: dict[str, list[str]] = {}
     try:
-        for key, value in _flattened(_load(path)):
+        for key, value in _flattened(translate(job) if (job := read_job(path)) else _load(path)):
             flag = _flag(key)
             if flag not in actions and isinstance(value, bool) and _opposite(flag) in actions:
                 flag, value = _opposite(flag), not value  # "shuffle: false" for --no-shuffle

@@ -1,0 +1,1 @@
+"""`megamm label`: a teacher's top-k log-probabilities, or its replies."""

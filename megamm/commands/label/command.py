@@ -1,0 +1,147 @@
+"""The loop of `megamm label`. In each round the ranks share the next rows, and rank 0 writes what they made."""
+
+import contextlib
+import json
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from megamm.commands.label.flags import parse_flags
+from megamm.commands.label.job import Job, open_job
+from megamm.commands.label.output import SKIPPED, Output
+from megamm.commands.label.rows import Row, prompt_of
+from megamm.commands.label.server import ServedTeacher
+from megamm.commands.label.teacher import LocalTeacher
+from megamm.data.findings import Finding
+from megamm.data.formats.rows import parse_row
+from megamm.data.formats.writing import row_of
+from megamm.errors import UserError
+from megamm.parallel.agreement import errors_shared, host_group
+
+_TIMEOUT = timedelta(hours=3)  # One rank may still be downloading a teacher, or waiting for a server.
+_GRACE = 20  # rows that may be skipped whatever their share
+
+
+def run(argv: Sequence[str]) -> None:
+    args = parse_flags(argv)
+    with _ranks(args) as (device, group), contextlib.ExitStack() as stack:
+        output = None
+        with errors_shared(group):
+            job = open_job(args, device, group)
+            if group.rank() == 0:
+                output = Output(args.output, job.settings, job.replies, job.manifest)
+                stack.callback(output.close)
+        try:
+            _label_all(args, job, output, group)
+        except torch.OutOfMemoryError:
+            remedies = "Lower --micro-batch-size or --max-pixels, or pass --bf16 or --shard-teacher"
+            raise UserError(f"{device} is out of memory. {remedies}.") from None
+        finally:
+            if output:
+                output.save()
+        with errors_shared(group):
+            if output:
+                _finish(args, job, output)
+
+
+@contextlib.contextmanager
+def _ranks(args: Namespace) -> Iterator[tuple[torch.device, dist.ProcessGroup]]:
+    """This rank's device, and a gloo group of all ranks."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available() and not args.teacher_url:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    backend = "nccl" if device.type == "cuda" and args.shard_teacher else "gloo"
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        dist.init_process_group(backend, timeout=_TIMEOUT)
+    else:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield device, host_group(_TIMEOUT)
+    finally:
+        dist.destroy_process_group()
+
+
+def _label_all(args: Namespace, job: Job, output: Output | None, group: dist.ProcessGroup) -> None:
+    counts = torch.tensor([output.state.rows, output.state.skipped] if output else [0, 0])
+    dist.broadcast(counts, 0, group)
+    (done, skipped), total, step = counts.tolist(), len(job.dataset), job.rows_a_round * group.size()
+    if done == total:
+        return
+    with errors_shared(group):
+        teacher = job.load()
+    with tqdm(desc="labelling", total=total, initial=done, unit="row", disable=output is None) as bar:
+        for start in range(done, total, step):
+            numbers = range(start, min(start + step, total))
+            with errors_shared(group):
+                mine = _label(args, job, teacher, numbers[group.rank() :: group.size()])
+            gathered: list[list[Row]] = [[] for _ in range(group.size())]
+            dist.gather_object(mine, gathered if output else None, dst=0, group=group)
+            with errors_shared(group):
+                if output:
+                    rows = sorted((row for held in gathered for row in held), key=lambda row: row.number)
+                    findings = _allowed_faults(args, job, rows, skipped)
+                    skipped += len(findings)
+                    output.add(rows, findings)
+            bar.update(len(numbers))
+
+
+def _label(args: Namespace, job: Job, teacher: LocalTeacher | ServedTeacher, numbers: range) -> list[Row]:
+    rows = [Row(number) for number in numbers]
+    for row in rows:
+        with row.failing():
+            sample = job.dataset[row.number]
+            row.sample = prompt_of(sample, args.system_prompt) if args.generate else sample
+    if args.generate:
+        teacher.reply([row for row in rows if row.sample])
+        locator = job.dataset.sources[0].files[0].locator  # The written paths are absolute, so any will do.
+        for row in rows:
+            with row.failing():
+                if row.sample:
+                    row.line = _line(row_of(row.sample))
+                    row.sample = parse_row(json.loads(row.line), locator)  # as training will read it
+    if job.manifest:
+        assert isinstance(teacher, LocalTeacher)
+        teacher.score([row for row in rows if row.sample], job.manifest.k)
+    for row in rows:
+        row.sample = None  # Rank 0 has no use for it.
+    return rows
+
+
+def _line(row: dict) -> str:
+    """Readable in any language. Half of a surrogate pair has no UTF-8, and keeps its escape."""
+    return json.dumps(row, ensure_ascii=False, default=str).encode(errors="backslashreplace").decode() + "\n"
+
+
+def _allowed_faults(args: Namespace, job: Job, rows: Sequence[Row], skipped: int) -> list[Finding]:
+    findings = [
+        Finding(row.number, row.fault[0], job.dataset.where(row.number), row.fault[1]) for row in rows if row.fault
+    ]
+    for finding in findings:
+        if getattr(args, f"on_{finding.kind}_sample") != "skip":
+            raise UserError(f"{finding} To go on without it, pass --on-{finding.kind}-sample skip.")
+    skipped, read = skipped + len(findings), rows[-1].number + 1
+    if findings and (skipped > max(_GRACE, args.max_skipped_fraction * read) or skipped == len(job.dataset)):
+        raise UserError(
+            f"{skipped:,} of the {read:,} rows read so far were skipped, more than --max-skipped-fraction "
+            f"{args.max_skipped_fraction}. Mend the data or raise it. The last: {findings[-1]}"
+        )
+    return findings
+
+
+def _finish(args: Namespace, job: Job, output: Output) -> None:
+    output.finish()
+    state = output.state
+    print(f"labelled {state.rows - state.skipped:,} of {state.rows:,} rows")
+    if state.skipped:
+        print(f"skipped {state.skipped:,}, which {args.output / SKIPPED} lists")
+    if state.unended:
+        print(f"{state.unended:,} replies were cut at --max-new-tokens {args.max_new_tokens}")
+    data = [f"--train-data-path {job.replies}"] * bool(job.replies)
+    logits = [f"--teacher-logits {args.output} --kd-temperature {args.kd_temperature}"] * bool(job.manifest)
+    print("train with:", *data, *logits)

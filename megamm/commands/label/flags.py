@@ -1,0 +1,122 @@
+"""The command line of `megamm label`."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from megamm.errors import UserError
+from megamm.training.config_file import flags_in, with_config_file
+from megamm.training.easydistill import labelling_settings
+
+_LOCAL_ONLY = """
+    --top-k --bf16 --shard-teacher --micro-batch-size --seq-length --on-long-sample --processor-kwargs
+    --max-pixels --chat-template --trust-remote-code
+"""
+
+
+def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+
+    def check_name(flag: str) -> None:
+        if flag not in parser._option_string_actions:
+            _refuse(f"{flag} is not a flag of megamm label")
+
+    words = with_config_file(argv, parser._option_string_actions, check_name, labelling_settings)
+    args = parser.parse_args(words)
+    if not (args.teacher_model or args.teacher_url):
+        raise UserError("give the teacher with --teacher-model or --teacher-url.")
+    args.generate = args.generate or bool(args.teacher_url)
+    if args.top_k is None and not args.generate:
+        args.top_k = 64
+    for flags, holds, remedy in [
+        (_LOCAL_ONLY, not args.teacher_url, "needs a teacher that runs here. Remove it or --teacher-url"),
+        ("--api-key --concurrency --retries --request-timeout", args.teacher_url, "needs --teacher-url"),
+        ("--max-new-tokens --temperature --system-prompt --replies-file", args.generate, "needs --generate"),
+        ("--top-p --sample-top-k --seed", args.temperature, "needs --generate and a --temperature above 0"),
+        ("--kd-temperature", args.top_k, "needs --top-k"),
+        ("--on-long-sample", args.seq_length, "needs --seq-length"),
+        ("--max-skipped-fraction", "skip" in (args.on_bad_sample, args.on_long_sample), "needs a policy of skip"),
+    ]:
+        if not holds and (given := set(flags_in(words)) & set(flags.split())):
+            raise UserError(f"{min(given)} {remedy}.")
+    if args.media_root is not None and not args.media_root.is_dir():
+        raise UserError(f"--media-root {args.media_root} is not a folder. Check the path.")
+    return args
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="megamm label",
+        usage="%(prog)s --teacher-model T --data-path F --output DIR [--top-k K] [--generate] [flags]",
+        description="Writes a teacher's top-k log-probabilities, its replies, or both. The same command resumes.",
+        allow_abbrev=False,
+    )
+    vars(parser)["error"] = _refuse
+    count, positive = _bounded(int, "above 0", lambda x: x > 0), _bounded(float, "above 0", lambda x: x > 0)
+    add = parser.add_argument
+    add("--teacher-model", metavar="NAME_OR_DIR", help="A Hub name or a folder; with --teacher-url, the served name.")
+    add("--data-path", nargs="+", required=True, metavar="PATH", help="Files, folders or globs.")
+    add("--output", type=Path, required=True, metavar="DIR", help="A new folder, or one to resume.")
+    add("--config", metavar="FILE", help="YAML of flag names and values, or an EasyDistill job.")
+    add("--top-k", type=count, metavar="K", help="Store the K likeliest tokens. Default without --generate: 64.")
+    add("--kd-temperature", type=positive, default=1.0, metavar="T", help="Of the stored values. Default: 1.")
+
+    add = parser.add_argument_group("replies").add_argument
+    add("--generate", action="store_true", help="Write the data with the teacher's last reply.")
+    add("--replies-file", type=Path, metavar="FILE", help="Default: replies.jsonl in --output.")
+    add("--system-prompt", metavar="TEXT", help="For rows that have none.")
+    add("--max-new-tokens", type=count, default=512, metavar="N", help="Default: 512.")
+    add("--temperature", type=_bounded(float, "0 or more", lambda x: x >= 0), default=0.0, help="Default: 0, greedy.")
+    add("--top-p", type=_bounded(float, "above 0 and at most 1", lambda x: 0 < x <= 1), metavar="P", help="Nucleus.")
+    add("--sample-top-k", type=count, metavar="K", help="Sample among the K likeliest tokens.")
+    add("--seed", type=count, default=1234, help="Each row draws from a stream of its own. Default: 1234.")
+
+    add = parser.add_argument_group("a teacher that runs here").add_argument
+    add("--bf16", action="store_true", help="Default: fp32.")
+    add("--shard-teacher", action="store_true", help="Split the decoder's layers over torchrun's ranks.")
+    add("--micro-batch-size", type=count, default=8, metavar="N", help="Rows a rank. Default: 8.")
+    add("--processor-kwargs", type=_json_object, metavar="JSON", help="Processor settings.")
+    add("--max-pixels", type=count, metavar="N", help="Scale images and frames down to at most N pixels.")
+    add("--chat-template", metavar="FILE_OR_TEXT", help="In place of the teacher's.")
+    add("--trust-remote-code", action="store_true", help="Run code from the teacher's folder.")
+    add("--seq-length", type=count, metavar="N", help="The most tokens of a row, or of a prompt. Default: any.")
+    add("--on-long-sample", choices=["error", "skip"], default="error", help="For a row of more than that.")
+
+    add = parser.add_argument_group("a server").add_argument
+    add("--teacher-url", metavar="URL", help="An OpenAI-compatible API, such as http://host:8000/v1.")
+    add("--api-key", metavar="KEY", help="Default: $OPENAI_API_KEY, which other users of the machine cannot see.")
+    add("--concurrency", type=count, default=16, metavar="N", help="Requests at once. Default: 16.")
+    add("--retries", type=_bounded(int, "0 or more", lambda x: x >= 0), default=8, metavar="N", help="Default: 8.")
+    add("--request-timeout", type=positive, default=600.0, metavar="SECONDS", help="Default: 600.")
+
+    add = parser.add_argument_group("data, as in training").add_argument
+    add("--media-root", type=Path, metavar="DIR", help="Where relative media paths start. Default: by the file.")
+    add("--lmdb-path", type=Path, metavar="PATH", help="The LMDB that rows' image_id points into, or a folder of them.")
+    add("--fetch-urls", action="store_true", help="Download media that rows give as http(s) URLs.")
+    add("--data-cache-path", type=Path, metavar="DIR", help="For indexes and downloads.")
+    add("--on-bad-sample", choices=["error", "skip"], default="error", help="For a row that cannot be read.")
+    share = _bounded(float, "from 0 to 1", lambda x: 0 <= x <= 1)
+    add("--max-skipped-fraction", type=share, default=0.1, metavar="X", help="Stop when more is skipped.")
+    return parser
+
+
+def _bounded(kind: type, bound: str, holds: Callable[[float], bool]) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not (math.isfinite(value := kind(text)) and holds(value)):
+            raise argparse.ArgumentTypeError(f"{text} must be {bound}")
+        return value
+
+    return number
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise argparse.ArgumentTypeError(f"{text} is not a JSON object")
+    return value
+
+
+def _refuse(message: str) -> NoReturn:
+    raise UserError(f"{message}. See --help.")

@@ -1,0 +1,83 @@
+"""Turns rows into batches for the stock model, through the stock processor."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megamm.commands.label.rows import Row
+from megamm.data.encode import EncodedSample
+from megamm.data.media.kinds import READERS
+from megamm.data.sample import Sample
+from megamm.errors import BadSample
+
+
+@dataclass(frozen=True)
+class Item:
+    row: Row
+    sample: Sample
+    text: str  # with one placeholder for each media item
+    encoded: EncodedSample
+
+    @property
+    def kinds(self) -> list[str]:
+        return sorted({media.kind for media in self.sample.media})
+
+
+def in_batches(items: Sequence[Item], size: int) -> Iterator[list[Item]]:
+    """Of like length, to save padding, and of the same kinds of media, which some processors insist on."""
+    ordered = sorted(items, key=lambda item: (item.kinds, len(item.encoded)))
+    for _, alike in itertools.groupby(ordered, key=lambda item: item.kinds):
+        yield from map(list, itertools.batched(alike, size))
+
+
+def model_inputs(processor: Any, batch: Sequence[Item], side: str) -> tuple[list[Item], dict[str, Any]]:
+    """The items whose media can be decoded, and their inputs padded on `side`."""
+    items, contents = [], []
+    for item in batch:
+        with item.row.failing():
+            contents.append(_contents(processor, item.sample))
+            items.append(item)
+    if not items:
+        return [], {}
+    texts, tokenizer = [item.text for item in items], processor.tokenizer
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    media = {name: _joined(name, [one[name] for one in contents]) for name in contents[0]}
+    has_bos = bool(tokenizer.bos_token) and texts[0].startswith(tokenizer.bos_token)
+    options = {"padding": True, "padding_side": side, "add_special_tokens": not has_bos, "return_tensors": "pt"}
+    if not media:
+        tokens = tokenizer(texts, **options, verbose=False)
+        return items, {name: tokens[name] for name in ("input_ids", "attention_mask")}
+    try:
+        return items, dict(processor(text=texts, **media, **options))
+    except (ValueError, RuntimeError) as error:
+        for item in items:
+            with item.row.failing():
+                raise BadSample(f"is in a batch that the processor rejects ({error}).") from None
+        return [], {}
+
+
+def on_device(inputs: dict[str, Any], like: torch.Tensor) -> dict[str, Any]:
+    """Floats stay fp32: a tower casts its pixels itself, and a video's timing must not be rounded."""
+    return {name: x.to(like.device) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
+
+
+def _contents(processor: Any, sample: Sample) -> dict[str, Any]:
+    """The processor's arguments for this sample's media."""
+    contents: dict[str, Any] = {}
+    for media in sample.media:
+        reader = READERS[media.kind]
+        for name, value in reader.content(media, reader.header(processor, media)).items():
+            items = value[0] if name == "videos" else value
+            contents[name] = contents.get(name, []) + items if isinstance(value, list) else value
+    return contents
+
+
+def _joined(name: str, values: list[Any]) -> Any:
+    """Images and videos are given sample by sample, and all else as one list or one value."""
+    if name in ("images", "videos"):
+        return values
+    return [item for value in values for item in value] if isinstance(values[0], list) else values[0]

@@ -1,0 +1,91 @@
+"""Opens the data and the teacher that the flags name. All that can be refused is, before any weight is read."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megamm.checkpoint.processor import load_processor
+from megamm.checkpoint.safetensors_folder import SafetensorsFolder
+from megamm.checkpoint.source import fetch_weights, open_source
+from megamm.checkpoint.weights import Weights
+from megamm.commands.label.model import load_teacher
+from megamm.commands.label.rows import with_blank_answers
+from megamm.commands.label.server import ServedTeacher
+from megamm.commands.label.teacher import LocalTeacher
+from megamm.data.cache import name_for
+from megamm.data.dataset import Dataset
+from megamm.data.encode import Encoder
+from megamm.data.paths import ReadOptions, open_dataset
+from megamm.data.teacher.folder import Manifest
+from megamm.data.teacher.tokenizers import tokenizer_fingerprint
+from megamm.errors import UserError
+from megamm.families.skeleton import DecoderSizes
+
+# Batch size, ranks and the policies for bad rows may change on a resume. These may not.
+_DECISIVE = """
+    generate top_k kd_temperature bf16 max_new_tokens temperature top_p sample_top_k seed system_prompt
+    processor_kwargs max_pixels
+"""
+_BATCHES_A_ROUND = 4  # on each rank. More leave less padding, and hold more back from being saved.
+
+
+@dataclass(frozen=True)
+class Job:
+    dataset: Dataset
+    settings: dict[str, Any]
+    manifest: Manifest | None  # of the logits, if there are to be any
+    replies: Path | None
+    rows_a_round: int  # on each rank
+    load: Callable[[], LocalTeacher | ServedTeacher]
+
+
+def open_job(args: Namespace, device: torch.device, group: dist.ProcessGroup) -> Job:
+    options = ReadOptions(args.media_root, args.lmdb_path, args.fetch_urls, args.data_cache_path)
+    dataset = open_dataset("--data-path", args.data_path, options)
+    if not len(dataset):
+        raise UserError("--data-path has no rows. Check the path.")
+    digests = [file.rows.digest for source in dataset.sources for file in source.files]
+    settings = {f"--{name.replace('_', '-')}": getattr(args, name) for name in _DECISIVE.split()}
+    settings["the digest of --data-path"] = name_for(digests, len(dataset))
+    replies = None
+    if args.generate:
+        dataset, replies = with_blank_answers(dataset), args.replies_file or args.output / "replies.jsonl"
+        settings["--replies-file"] = args.replies_file and str(args.replies_file.resolve())
+    if args.teacher_url:
+        server = ServedTeacher(args)
+        settings["--teacher-model"] = server.name
+        return Job(dataset, settings, None, replies, _BATCHES_A_ROUND * args.concurrency, lambda: server)
+
+    if args.shard_teacher and group.size() == 1:
+        raise UserError(
+            "--shard-teacher needs several ranks. Start it with torchrun --nproc-per-node N -m megamm label."
+        )
+    source = open_source(args.teacher_model, args.trust_remote_code)
+    processor = load_processor(
+        source, args.processor_kwargs, args.max_pixels, args.chat_template, args.trust_remote_code
+    )
+    encoder = Encoder(processor, source.family, source.skeleton)
+    store = SafetensorsFolder(fetch_weights(args.teacher_model))
+    weights = Weights(store, source.skeleton, source.dtype, seed=0)
+    weights.check(allow_unexpected=True)
+    tokenizer, template = tokenizer_fingerprint(processor.tokenizer), name_for(processor.chat_template)
+    settings["the digest of --teacher-model"] = name_for(store.fingerprint(), tokenizer)
+    settings["the digest of --chat-template"] = template
+    manifest = None
+    if args.top_k:
+        size = DecoderSizes.of(source.config).vocabulary
+        k = min(args.top_k, size)
+        manifest = Manifest(args.teacher_model, args.kd_temperature, k, size, tokenizer, template, digests)
+
+    def load() -> LocalTeacher:
+        model = load_teacher(
+            source, weights, device, torch.bfloat16 if args.bf16 else torch.float32, args.shard_teacher
+        )
+        return LocalTeacher(args, model, encoder, group if args.shard_teacher else None)
+
+    return Job(dataset, settings, manifest, replies, _BATCHES_A_ROUND * args.micro_batch_size, load)

@@ -1,0 +1,41 @@
+"""Loads the teacher as the stock model, whole or with its decoder's layers split over the ranks."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import GenerationConfig
+
+from megamm.checkpoint.source import HFSource
+from megamm.checkpoint.weights import Weights
+from megamm.families.skeleton import build_skeleton
+from megamm.parallel.pieces import piece_of
+from megamm.parallel.transfer import fill
+
+
+def load_teacher(source: HFSource, weights: Weights, device: torch.device, dtype: torch.dtype, sharded: bool) -> Any:
+    """Every rank keeps the towers, the embedding and the head, so that ranks need not agree on their rows' media."""
+    model = build_skeleton(source.config).eval().requires_grad_(False)
+    decoder = model.get_submodule(source.family.decoder)
+    split = set(decoder.layers.parameters()) if sharded else set()
+    for parameter in model.parameters():
+        if parameter in split:
+            parameter.data = parameter.data.to(dtype)
+        else:  # in place, which keeps a tied head tied
+            placed = torch.empty_like(parameter, device=device, dtype=dtype)
+            torch.utils.swap_tensors(parameter, torch.nn.Parameter(placed, requires_grad=False))
+    if sharded:
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("shard",))
+        whole = set(decoder.parameters()) - split
+        for layer in decoder.layers:
+            fully_shard(layer, mesh=mesh, reshard_after_forward=True)
+        fully_shard(decoder, mesh=mesh, ignored_params=whole)
+    model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
+
+    tensors = {tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}  # first names
+    fill({name: piece_of(tensor) for tensor, name in tensors.items()}, weights.read)
+    if (source.folder / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(source.folder)
+    return model

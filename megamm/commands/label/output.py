@@ -1,0 +1,143 @@
+"""The output folder. Rows arrive in order, and are saved in parts that a kill leaves whole or absent."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from megamm.checkpoint.durable import check_writable, flush_to_disk
+from megamm.commands.label.rows import Row
+from megamm.data.findings import Finding
+from megamm.data.teacher.folder import SHARDS, Manifest, closing_files, shard_bytes, shard_name
+from megamm.errors import UserError
+
+STATE, SKIPPED = "label.json", "skipped-samples.jsonl"
+_VERSION = 1
+# A kill costs at most a tenth of the time so far, and at most a minute.
+_SHARE_AT_RISK, _SECONDS_AT_RISK, _BYTES_HELD = 0.1, 60, 2**28
+
+
+@dataclasses.dataclass
+class State:
+    settings: dict[str, Any]  # whatever changes the result
+    rows: int = 0  # those before this one are saved
+    skipped: int = 0
+    unended: int = 0
+    complete: bool = False
+    version: int = _VERSION
+
+
+class Output:
+    """Only one rank has it, so the folder need not be on shared storage."""
+
+    def __init__(self, folder: Path, settings: dict[str, Any], replies: Path | None, manifest: Manifest | None) -> None:
+        self._folder, self._parts, self._replies, self._manifest = folder, folder / ".parts", replies, manifest
+        self._rows: list[Row] = []
+        self._findings: list[Finding] = []
+        self._began = self._saved = time.monotonic()
+        is_new = not (folder / STATE).exists()
+        if is_new and (folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*"))):
+            raise UserError(f"--output {folder} holds something that `megamm label` did not write. Choose another.")
+        if is_new and replies is not None and replies.exists():
+            raise UserError(f"{replies} exists already. Move it away, or choose another --replies-file.")
+        check_writable("--output", folder)
+        if replies is not None:
+            check_writable("--replies-file's folder", replies.parent)
+        self._lock = FileLock(folder / ".lock", timeout=0)
+        try:
+            with contextlib.suppress(NotImplementedError):  # a file system without locks
+                self._lock.acquire()
+        except Timeout:
+            raise UserError(f"another `megamm label` is writing to {folder}. Wait for it, or end it.") from None
+        self.state = State(json.loads(json.dumps(settings)))
+        if not is_new:
+            self._resume()
+
+    def add(self, rows: Sequence[Row], findings: Sequence[Finding]) -> None:
+        self._rows += rows
+        self._findings += findings
+        now = time.monotonic()
+        held = sum(len(row.line) + (2 * row.record.logprobs.nbytes if row.record else 0) for row in self._rows)
+        if now - self._saved >= min(_SECONDS_AT_RISK, _SHARE_AT_RISK * (now - self._began)) or held > _BYTES_HELD:
+            self.save()
+
+    def save(self) -> None:
+        if not self._rows:
+            return
+        state, rows = self.state, self._rows
+        if not state.rows:
+            self._save_state()  # claims the folder
+        if self._manifest and (records := [row.record for row in rows if row.record]):
+            _write(self._folder / shard_name(state.rows), [shard_bytes(records, self._manifest.vocabulary)])
+        if self._replies:
+            _write(self._parts / f"replies-{state.rows:012}", (row.line.encode() for row in rows))
+        if skipped := [{"version": 1, "row": found.where, "cause": found.cause} for found in self._findings]:
+            _write(self._parts / f"skipped-{state.rows:012}", (f"{json.dumps(one)}\n".encode() for one in skipped))
+        state.rows, state.skipped = state.rows + len(rows), state.skipped + len(skipped)
+        state.unended += sum(row.is_unended for row in rows)
+        self._save_state()
+        self._rows, self._findings, self._saved = [], [], time.monotonic()
+
+    def finish(self) -> None:
+        self.save()
+        if not self.state.complete:
+            manifest = self._manifest
+            if self.state.skipped:
+                _write(self._folder / SKIPPED, self._joined("skipped"))
+            if self._replies:
+                _write(self._replies, self._joined("replies"))
+            if manifest and self._replies:  # The logits are those of the new file's rows.
+                with self._replies.open("rb") as file:
+                    manifest = dataclasses.replace(manifest, data=[hashlib.file_digest(file, "sha256").hexdigest()])
+            for name, content in closing_files(self._folder, manifest) if manifest else ():
+                _write(self._folder / name, [content])
+            self.state.complete = True
+            self._save_state()
+        shutil.rmtree(self._parts, ignore_errors=True)
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def _resume(self) -> None:
+        try:
+            found = State(**json.loads((self._folder / STATE).read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(f"{self._folder / STATE} cannot be read ({error}). Choose another --output.") from None
+        ours, theirs = ({"version": state.version, **state.settings} for state in (self.state, found))
+        for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+            raise UserError(
+                f"--output {self._folder} was made with other settings: {name} was {str(theirs.get(name))[:80]}, and "
+                f"is now {str(ours.get(name))[:80]}. Repeat the first command to resume, or choose another folder."
+            )
+        if found.complete and self._replies and not self._replies.exists():
+            raise UserError(f"{self._folder} is complete, but {self._replies} is gone. Choose another --output.")
+        self.state = found
+        for path in (*self._folder.glob(SHARDS), *self._parts.glob("[!.]*")):
+            if int(path.stem.rpartition("-")[2]) >= found.rows:  # written, but killed before it counted
+                path.unlink()
+
+    def _save_state(self) -> None:
+        _write(self._folder / STATE, [json.dumps(dataclasses.asdict(self.state), indent=2).encode()])
+
+    def _joined(self, name: str) -> Iterator[bytes]:
+        return (path.read_bytes() for path in sorted(self._parts.glob(f"{name}-*")))
+
+
+def _write(path: Path, chunks: Iterable[bytes]) -> None:
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with draft.open("wb") as file:
+            file.writelines(chunks)
+        flush_to_disk(draft)
+        draft.replace(path)
+        flush_to_disk(path.parent)
+    except OSError as error:
+        raise UserError(f"{path} cannot be written ({error.strerror}). Free space; the same command resumes.") from None

@@ -1,0 +1,129 @@
+"""A teacher that runs here: it writes replies, and scores the supervised tokens."""
+
+import itertools
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from transformers import LogitsProcessorList
+
+from megamm.commands.label.inputs import Item, in_batches, model_inputs, on_device
+from megamm.commands.label.rows import LongSample, Row, with_reply
+from megamm.commands.label.sampling import RowSampler
+from megamm.data.encode import EncodedSample, Encoder
+from megamm.data.sample import Sample
+from megamm.data.teacher.folder import Record
+from megamm.data.teacher.sample_key import sample_key, text_key
+from megamm.errors import BadSample
+from megamm.losses.top_k import linear_top_k
+
+
+class LocalTeacher:
+    def __init__(self, args: Namespace, model: Any, encoder: Encoder, in_step: dist.ProcessGroup | None) -> None:
+        """With `in_step`, the layers are sharded, and every rank of that gloo group must run them equally often."""
+        self._args, self._model, self._encoder, self._in_step = args, model, encoder, in_step
+        self._head = model.get_submodule(encoder.family.head)
+        self._tokenizer = tokenizer = encoder.processor.tokenizer
+        own, end = model.generation_config.eos_token_id, encoder.template.end_token
+        stops = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id]
+        self._stops = sorted({*stops, tokenizer.convert_tokens_to_ids(end) if end else None} - {None})
+
+    @torch.no_grad()
+    def reply(self, rows: Sequence[Row]) -> None:
+        """Adds a reply to each row's sample, which is a prompt."""
+        items, spaces = [], {}
+        for row in rows:
+            with row.failing():
+                assert row.sample is not None
+                text, spaces[row.number] = self._encoder.template.prompt(row.sample)
+                items.append(Item(row, row.sample, text, self._within_limit(with_reply(row.sample, "."))))
+        for batch, inputs in self._batches(items, "left"):
+            for item, tokens in zip(batch, self._generate(batch, inputs), strict=False):
+                kept = list(itertools.takewhile(lambda token: token not in self._stops, tokens))
+                text = self._tokenizer.decode(kept, skip_special_tokens=True).removeprefix(spaces[item.row.number])
+                item.row.sample, item.row.is_unended = with_reply(item.sample, text), len(kept) == len(tokens)
+
+    @torch.no_grad()
+    def score(self, rows: Sequence[Row], k: int) -> None:
+        items = []
+        for row in rows:
+            with row.failing():
+                assert row.sample is not None
+                nothing = np.zeros(0), np.zeros((0, k)), np.zeros((0, k)), np.zeros(0)
+                row.record = Record(sample_key(row.sample), 0, *nothing)  # so that training knows it was skipped
+                encoded = self._encoder.encode(row.sample) if self._args.generate else self._within_limit(row.sample)
+                items.append(Item(row, row.sample, self._encoder.template.render(row.sample).text, encoded))
+        for batch, inputs in self._batches(items, "right"):
+            states = self._hidden_states(inputs)  # [batch, longest, H]
+            for item, hidden, ids, mask in zip(
+                batch, states, inputs["input_ids"], inputs["attention_mask"], strict=False
+            ):
+                with item.row.failing():
+                    item.row.record = self._record(item, ids[mask.bool()].cpu(), hidden, k)
+
+    def _within_limit(self, sample: Sample) -> EncodedSample:
+        encoded, most = self._encoder.encode(sample), self._args.seq_length
+        if most and len(encoded) > most:
+            raise LongSample(
+                f"has {len(encoded)} tokens ({encoded.media_tokens} for media), more than --seq-length {most}. "
+                "Raise --seq-length, lower --max-pixels, or shorten the row."
+            )
+        return encoded
+
+    def _batches(self, items: Sequence[Item], side: str) -> Iterator[tuple[list[Item], dict[str, Any]]]:
+        """A rank that has fewer batches than another gets some without items."""
+        batches = list(in_batches(items, self._args.micro_batch_size))
+        if self._in_step is not None:
+            most = torch.tensor(len(batches))
+            dist.all_reduce(most, dist.ReduceOp.MAX, group=self._in_step)
+            batches += [[]] * (int(most) - len(batches))
+        for batch in batches:
+            batch, inputs = model_inputs(self._encoder.processor, batch, side)
+            filler = {"input_ids": torch.tensor([self._stops[:1] * 2]), "attention_mask": torch.ones(1, 2).long()}
+            if batch or self._in_step is not None:
+                yield batch, on_device(inputs or filler, self._head.weight)
+
+    def _generate(self, batch: Sequence[Item], inputs: dict[str, Any]) -> list[list[int]]:
+        ids, args = inputs["input_ids"], self._args
+        samplers = (
+            [RowSampler(args, [item.row.number for item in batch], ids.device)] if args.temperature and batch else []
+        )
+        written = self._model.generate(
+            # A repetition penalty counts padding too, so it repeats a token that the prompt has anyway.
+            **{**inputs, "input_ids": ids.where(inputs["attention_mask"].bool(), ids[:, -1:])},
+            do_sample=False,
+            num_beams=1,
+            use_cache=True,
+            max_new_tokens=args.max_new_tokens if batch else 1,
+            eos_token_id=self._stops,
+            pad_token_id=self._stops[0],
+            logits_processor=LogitsProcessorList(samplers),
+            synced_gpus=self._in_step is not None,
+        )
+        return written[:, ids.shape[1] :].tolist()
+
+    def _hidden_states(self, inputs: dict[str, Any]) -> torch.Tensor:
+        """What the head is given. It gets one token in their place, so that it makes no large logits."""
+        taken = []
+
+        def take(head: Any, arguments: tuple[torch.Tensor, ...]) -> torch.Tensor:
+            taken.append(arguments[0])
+            return arguments[0][:, :1]
+
+        with self._head.register_forward_pre_hook(take):
+            self._model(**inputs, use_cache=False)
+        return taken[0]
+
+    def _record(self, item: Item, input_ids: torch.Tensor, hidden: torch.Tensor, k: int) -> Record:
+        if not torch.equal(input_ids, item.encoded.input_ids):
+            raise BadSample("is processed to other tokens than its media's headers give. Save the media again.")
+        places = item.encoded.supervised.nonzero()[:, 0]
+        top = linear_top_k(hidden[places.to(hidden.device) - 1], self._head.weight, k, self._args.kd_temperature)
+        if not top.logprobs.isfinite().all():
+            raise BadSample("makes the teacher's logits NaN or infinite. Check its weights.")
+        assert item.row.record is not None
+        arrays = (x.cpu().numpy() for x in (input_ids[places], top.ids.int(), top.logprobs, top.tail))
+        return Record(item.row.record.key, text_key(item.text), *arrays)
