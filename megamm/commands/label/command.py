@@ -20,6 +20,8 @@ from megamm.commands.label.teacher import LocalTeacher
 from megamm.data.findings import Finding
 from megamm.data.formats.rows import parse_row
 from megamm.data.formats.writing import row_of
+from megamm.data.media.access import open_media
+from megamm.data.sample import Url
 from megamm.errors import UserError
 from megamm.parallel.agreement import errors_shared, host_group
 
@@ -79,7 +81,9 @@ def _label_all(args: Namespace, job: Job, output: Output | None, group: dist.Pro
         for start in range(done, total, step):
             numbers = range(start, min(start + step, total))
             with errors_shared(group):
-                mine = _label(args, job, teacher, numbers[group.rank() :: group.size()])
+                mine = _read(args, job, numbers[group.rank() :: group.size()])
+            with errors_shared(group):  # apart, because a sharded teacher has collectives of its own
+                _label(args, job, teacher, mine)
             gathered: list[list[Row]] = [[] for _ in range(group.size())]
             dist.gather_object(mine, gathered if output else None, dst=0, group=group)
             with errors_shared(group):
@@ -91,12 +95,19 @@ def _label_all(args: Namespace, job: Job, output: Output | None, group: dist.Pro
             bar.update(len(numbers))
 
 
-def _label(args: Namespace, job: Job, teacher: LocalTeacher | ServedTeacher, numbers: range) -> list[Row]:
+def _read(args: Namespace, job: Job, numbers: range) -> list[Row]:
     rows = [Row(number) for number in numbers]
     for row in rows:
         with row.failing():
             sample = job.dataset[row.number]
             row.sample = prompt_of(sample, args.system_prompt) if args.generate else sample
+            for media in row.sample.media:
+                if isinstance(media.source, Url):
+                    open_media(media).close()  # downloads it
+    return rows
+
+
+def _label(args: Namespace, job: Job, teacher: LocalTeacher | ServedTeacher, rows: list[Row]) -> None:
     if args.generate:
         teacher.reply([row for row in rows if row.sample])
         locator = job.dataset.sources[0].files[0].locator  # The written paths are absolute, so any will do.
@@ -110,7 +121,6 @@ def _label(args: Namespace, job: Job, teacher: LocalTeacher | ServedTeacher, num
         teacher.score([row for row in rows if row.sample], job.manifest.k)
     for row in rows:
         row.sample = None  # Rank 0 has no use for it.
-    return rows
 
 
 def _line(row: dict) -> str:

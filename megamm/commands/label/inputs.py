@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from megamm.commands.label.rows import Row
-from megamm.data.encode import EncodedSample
+from megamm.data.encode import EncodedSample, Encoder
 from megamm.data.media.kinds import READERS
 from megamm.data.sample import Sample
 from megamm.errors import BadSample
@@ -29,16 +29,16 @@ class Item:
 def in_batches(items: Sequence[Item], size: int) -> Iterator[list[Item]]:
     """Of like length, to save padding, and of the same kinds of media, which some processors insist on."""
     ordered = sorted(items, key=lambda item: (item.kinds, len(item.encoded)))
-    for _, alike in itertools.groupby(ordered, key=lambda item: item.kinds):
-        yield from map(list, itertools.batched(alike, size))
+    for kinds, alike in itertools.groupby(ordered, key=lambda item: item.kinds):
+        yield from map(list, itertools.batched(alike, 1 if "video" in kinds else size))  # A call has one frame rate.
 
 
-def model_inputs(processor: Any, batch: Sequence[Item], side: str) -> tuple[list[Item], dict[str, Any]]:
+def model_inputs(encoder: Encoder, batch: Sequence[Item], side: str) -> tuple[list[Item], dict[str, Any]]:
     """The items whose media can be decoded, and their inputs padded on `side`."""
-    items, contents = [], []
+    processor, items, contents = encoder.processor, [], []
     for item in batch:
         with item.row.failing():
-            contents.append(_contents(processor, item.sample))
+            contents.append(_contents(encoder, item))
             items.append(item)
     if not items:
         return [], {}
@@ -60,19 +60,28 @@ def model_inputs(processor: Any, batch: Sequence[Item], side: str) -> tuple[list
         return [], {}
 
 
-def on_device(inputs: dict[str, Any], like: torch.Tensor) -> dict[str, Any]:
+def on_device(inputs: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """Floats stay fp32: a tower casts its pixels itself, and a video's timing must not be rounded."""
-    return {name: x.to(like.device) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
+    return {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
 
 
-def _contents(processor: Any, sample: Sample) -> dict[str, Any]:
+def _contents(encoder: Encoder, item: Item) -> dict[str, Any]:
     """The processor's arguments for this sample's media."""
+    if len(item.encoded.media) != len(item.sample.media):
+        raise BadSample("has a video whose sound is heard, which only training takes. Give the sound as its own item.")
     contents: dict[str, Any] = {}
-    for media in sample.media:
+    for media in item.sample.media:
         reader = READERS[media.kind]
-        for name, value in reader.content(media, reader.header(processor, media)).items():
-            items = value[0] if name == "videos" else value
-            contents[name] = contents.get(name, []) + items if isinstance(value, list) else value
+        header = reader.header(encoder.processor, media)
+        # A sound's options only spare padding, and would differ between the items of one call.
+        options = (
+            {} if media.kind == "audio" else encoder.family.modalities[media.kind].options(encoder.processor, header)
+        )
+        for name, value in (reader.content(media, header) | options).items():
+            if isinstance(value, list):
+                contents.setdefault(name, []).extend(value[0] if name == "videos" else value)
+            elif contents.setdefault(name, value) != value:
+                raise BadSample(f"has media that differ in `{name}`, and the processor takes one. Make them alike.")
     return contents
 
 

@@ -25,6 +25,7 @@ from megamm.data.teacher.folder import Manifest
 from megamm.data.teacher.tokenizers import tokenizer_fingerprint
 from megamm.errors import UserError
 from megamm.families.skeleton import DecoderSizes
+from megamm.models.architecture import Architecture
 
 # Batch size, ranks and the policies for bad rows may change on a resume. These may not.
 _DECISIVE = """
@@ -71,7 +72,7 @@ def open_job(args: Namespace, device: torch.device, group: dist.ProcessGroup) ->
     )
     encoder = Encoder(processor, source.family, source.skeleton)
     store = SafetensorsFolder(fetch_weights(args.teacher_model))
-    weights = Weights(store, source.skeleton, source.dtype, seed=0)
+    weights = Weights(store, Architecture(source.config, source.family, source.plan), seed=0)
     weights.check(allow_unexpected=True)
     tokenizer, template = tokenizer_fingerprint(processor.tokenizer), name_for(processor.chat_template)
     settings["the digest of --teacher-model"] = name_for(store.fingerprint(), tokenizer)

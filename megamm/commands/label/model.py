@@ -1,5 +1,6 @@
 """Loads the teacher as the stock model, whole or with its decoder's layers split over the ranks."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ def load_teacher(source: HFSource, weights: Weights, device: torch.device, dtype
     """Every rank keeps the towers, the embedding and the head, so that ranks need not agree on their rows' media."""
     model = build_skeleton(source.config).eval().requires_grad_(False)
     decoder = model.get_submodule(source.family.decoder)
+    writer = model.get_submodule(source.family.head.rpartition(".")[0])  # of a model that speaks, the part that writes
     split = set(decoder.layers.parameters()) if sharded else set()
     for parameter in model.parameters():
         if parameter in split:
@@ -35,7 +37,7 @@ def load_teacher(source: HFSource, weights: Weights, device: torch.device, dtype
     model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
 
     tensors = {tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}  # first names
-    fill({name: piece_of(tensor) for tensor, name in tensors.items()}, weights.read)
-    if (source.folder / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(source.folder)
-    return model
+    fill(weights.by_key({name: piece_of(tensor) for tensor, name in tensors.items()}), weights.read)
+    with contextlib.suppress(OSError):  # as in from_pretrained, the config's own settings then stay
+        writer.generation_config = GenerationConfig.from_pretrained(source.folder)
+    return writer

@@ -57,8 +57,12 @@ class Output:
         except Timeout:
             raise UserError(f"another `megamm label` is writing to {folder}. Wait for it, or end it.") from None
         self.state = State(json.loads(json.dumps(settings)))
-        if not is_new:
-            self._resume()
+        try:
+            if (folder / STATE).exists():
+                self._resume()
+        except UserError:
+            self.close()
+            raise
 
     def add(self, rows: Sequence[Row], findings: Sequence[Finding]) -> None:
         self._rows += rows
@@ -71,19 +75,20 @@ class Output:
     def save(self) -> None:
         if not self._rows:
             return
-        state, rows = self.state, self._rows
+        # Taken out first: a save that is interrupted must not be repeated on top of itself.
+        state, rows, findings, self._rows, self._findings = self.state, self._rows, self._findings, [], []
         if not state.rows:
             self._save_state()  # claims the folder
         if self._manifest and (records := [row.record for row in rows if row.record]):
             _write(self._folder / shard_name(state.rows), [shard_bytes(records, self._manifest.vocabulary)])
         if self._replies:
             _write(self._parts / f"replies-{state.rows:012}", (row.line.encode() for row in rows))
-        if skipped := [{"version": 1, "row": found.where, "cause": found.cause} for found in self._findings]:
+        if skipped := [{"version": 1, "row": found.where, "cause": found.cause} for found in findings]:
             _write(self._parts / f"skipped-{state.rows:012}", (f"{json.dumps(one)}\n".encode() for one in skipped))
         state.rows, state.skipped = state.rows + len(rows), state.skipped + len(skipped)
         state.unended += sum(row.is_unended for row in rows)
         self._save_state()
-        self._rows, self._findings, self._saved = [], [], time.monotonic()
+        self._saved = time.monotonic()
 
     def finish(self) -> None:
         self.save()

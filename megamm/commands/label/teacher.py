@@ -25,7 +25,7 @@ class LocalTeacher:
     def __init__(self, args: Namespace, model: Any, encoder: Encoder, in_step: dist.ProcessGroup | None) -> None:
         """With `in_step`, the layers are sharded, and every rank of that gloo group must run them equally often."""
         self._args, self._model, self._encoder, self._in_step = args, model, encoder, in_step
-        self._head = model.get_submodule(encoder.family.head)
+        self._head = model.get_submodule(encoder.family.head.rpartition(".")[2])
         self._tokenizer = tokenizer = encoder.processor.tokenizer
         own, end = model.generation_config.eos_token_id, encoder.template.end_token
         stops = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id]
@@ -81,10 +81,10 @@ class LocalTeacher:
             dist.all_reduce(most, dist.ReduceOp.MAX, group=self._in_step)
             batches += [[]] * (int(most) - len(batches))
         for batch in batches:
-            batch, inputs = model_inputs(self._encoder.processor, batch, side)
+            batch, inputs = model_inputs(self._encoder, batch, side)
             filler = {"input_ids": torch.tensor([self._stops[:1] * 2]), "attention_mask": torch.ones(1, 2).long()}
             if batch or self._in_step is not None:
-                yield batch, on_device(inputs or filler, self._head.weight)
+                yield batch, on_device(inputs or filler, self._head.weight.device)
 
     def _generate(self, batch: Sequence[Item], inputs: dict[str, Any]) -> list[list[int]]:
         ids, args = inputs["input_ids"], self._args

@@ -76,7 +76,7 @@ class StoredLogits:
         if not count:
             raise BadSample(f"was skipped when {self._folder} was labelled. See skipped-samples.jsonl there.")
         if not self._same_template and text != text_key(self._encoder.template.render(sample).text):
-            raise self._other("chat template")
+            raise self._other("chat template" if self._same_tokenizer else "tokenizer")
         targets, ids, logprobs, tail = self._read(number, slice(start, start + min(count, len(target_ids))))
         if not torch.equal(targets.long(), target_ids):
             raise self._other("tokenizer")
