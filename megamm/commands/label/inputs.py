@@ -69,6 +69,8 @@ def _contents(encoder: Encoder, item: Item) -> dict[str, Any]:
     """The processor's arguments for this sample's media."""
     if len(item.encoded.media) != len(item.sample.media):
         raise BadSample("has a video whose sound is heard, which only training takes. Give the sound as its own item.")
+    if len({encoder.family.modalities[kind].inputs for kind in item.kinds}) < len(item.kinds):
+        raise BadSample(f"has both {' and '.join(item.kinds)}, and the stock processor keeps only one. Split the row.")
     contents: dict[str, Any] = {}
     for media in item.sample.media:
         reader = READERS[media.kind]

@@ -19,6 +19,8 @@ from megamm.parallel.transfer import fill
 def load_teacher(source: HFSource, weights: Weights, device: torch.device, dtype: torch.dtype, sharded: bool) -> Any:
     """Every rank keeps the towers, the embedding and the head, so that ranks need not agree on their rows' media."""
     model = build_skeleton(source.config).eval().requires_grad_(False)
+    if device.type == "cpu":  # There the grouped product is no faster, and refuses odd widths.
+        model.set_experts_implementation("eager")
     decoder = model.get_submodule(source.family.decoder)
     writer = model.get_submodule(source.family.head.rpartition(".")[0])  # of a model that speaks, the part that writes
     split = set(decoder.layers.parameters()) if sharded else set()
