@@ -76,6 +76,7 @@ class Family:
     set_up_processor: Callable[[Any, dict[str, Any]], dict[str, Any]] = lambda processor, settings: settings
     backbone: str = "model"
     head: str = "lm_head"
+    batches_media: bool = True  # False: in the stock forward pass, a row's media changes the rows after it
     bidirectional_media: bool = False  # each unbroken run of feature tokens attends both ways
     inferred: bool = False  # from Hugging Face's conventions, because nobody has described the model
 

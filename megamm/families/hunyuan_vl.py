@@ -20,4 +20,5 @@ FAMILY = Family(
     modalities={"image": grid.images(plan_image, frame=("image_start_token", "image_end_token"))},
     limit_pixels=grid.limit_pixels,
     positions=grid.positions,
+    batches_media=False,  # One axis numbers the images through a whole batch.
 )

@@ -90,6 +90,10 @@ def read_job(path: Path) -> Job | None:
     """None if the file is not such a config. A key that no command can honour is refused."""
     try:
         content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        if '"job_type"' in error.doc:  # YAML would take some of these, and then find no flag in it
+            raise UserError(f"it is not valid JSON ({error}). Fix it.") from None
+        return None
     except (OSError, ValueError):
         return None
     if not isinstance(content, dict) or "job_type" not in content:
@@ -100,7 +104,7 @@ def read_job(path: Path) -> Job | None:
     kind = job["job_type"]
     if kind not in (_WHITE_BOX, _LOCAL, _API):
         raise UserError(f"job_type {kind!r} is not supported. Use {_WHITE_BOX}, {_LOCAL} or {_API}.")
-    job = {key: value for key, value in job.items() if value is not None}
+    job = {key: int(v) if isinstance(v, float) and v.is_integer() else v for key, v in job.items() if v is not None}
     for key in job:
         if key not in _KNOWN:
             close = difflib.get_close_matches(key, _KNOWN, 1, cutoff=0.9)

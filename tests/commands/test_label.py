@@ -44,7 +44,7 @@ def talker(tiny, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen2_5_vl", "llava"])
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl_moe", "hunyuan_vl"])
 def test_top_k_equals_plain_hf(tiny, data, tmp_path, name):
     label(*flags_for(tiny(name), data, tmp_path), "--top-k 5 --kd-temperature 2 --micro-batch-size 3")
     assert_top_k_equals_hf(tiny(name), data, tmp_path, 5, 2.0)

@@ -51,12 +51,12 @@ def test_a_white_box_job_becomes_training_flags(tmp_path, monkeypatch):
 
 def test_a_black_box_job_is_a_config_and_the_command_line_wins(tmp_path):
     black_box = {"job_type": "mmkd_black_box_local", "distillation": None, "inference": None}
-    training = {"max_steps": 9, "warmup_steps": 2, "gradient_checkpointing": True, "report_to": []}
+    training = {"max_steps": 9, "seed": 5.0, "warmup_steps": 2, "gradient_checkpointing": True, "report_to": []}
     job = write_job(tmp_path, **black_box, dataset={"logits_path": None}, training=training)
     args = parse_flags(["--config", str(job), "--lr", "1e-4"])
     assert (args.hf_model, args.train_data_path, args.lr, args.packing) == ("small", ["my data.json"], 1e-4, False)
     assert (args.train_iters, args.train_epochs, args.lr_warmup_iters, args.lr_warmup_fraction) == (9, None, 2, None)
-    assert (args.recompute_granularity, args.weight_decay, args.seq_length) == ("full", 0, 200)
+    assert (args.recompute_granularity, args.weight_decay, args.seq_length, args.seed) == ("full", 0, 200, 5)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,12 @@ def test_a_black_box_job_is_a_config_and_the_command_line_wins(tmp_path):
 def test_a_key_that_cannot_be_honoured_is_named(tmp_path, changes, message):
     with pytest.raises(UserError, match=f"job.json: .*{message}"):
         parse_flags(["--config", str(write_job(tmp_path, **changes))])
+
+
+def test_a_job_with_a_trailing_comma_is_not_taken_for_yaml(tmp_path):
+    (tmp_path / "job.json").write_text(json.dumps(JOB)[:-1] + ",}")
+    with pytest.raises(UserError, match="not valid JSON"):
+        parse_flags(["--config", str(tmp_path / "job.json")])
 
 
 def test_labelling_writes_where_training_with_the_same_job_reads(tiny, tmp_path, monkeypatch, capsys):

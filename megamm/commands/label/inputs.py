@@ -12,6 +12,7 @@ from megamm.data.encode import EncodedSample, Encoder
 from megamm.data.media.kinds import READERS
 from megamm.data.sample import Sample
 from megamm.errors import BadSample
+from megamm.families.family import Family
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,13 @@ class Item:
         return sorted({media.kind for media in self.sample.media})
 
 
-def in_batches(items: Sequence[Item], size: int) -> Iterator[list[Item]]:
+def in_batches(items: Sequence[Item], size: int, family: Family) -> Iterator[list[Item]]:
     """Of like length, to save padding, and of the same kinds of media, which some processors insist on."""
     ordered = sorted(items, key=lambda item: (item.kinds, len(item.encoded)))
     for kinds, alike in itertools.groupby(ordered, key=lambda item: item.kinds):
-        yield from map(list, itertools.batched(alike, 1 if "video" in kinds else size))  # A call has one frame rate.
+        # A processor's call has one frame rate, and counts a sound's tokens by how far it is padded.
+        alone = {"video", "audio"} & set(kinds) or (kinds and not family.batches_media)
+        yield from map(list, itertools.batched(alike, 1 if alone else size))
 
 
 def model_inputs(encoder: Encoder, batch: Sequence[Item], side: str) -> tuple[list[Item], dict[str, Any]]:
@@ -46,11 +49,11 @@ def model_inputs(encoder: Encoder, batch: Sequence[Item], side: str) -> tuple[li
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     media = {name: _joined(name, [one[name] for one in contents]) for name in contents[0]}
-    has_bos = bool(tokenizer.bos_token) and texts[0].startswith(tokenizer.bos_token)
-    options = {"padding": True, "padding_side": side, "add_special_tokens": not has_bos, "return_tensors": "pt"}
+    options = {"padding": True, "padding_side": side, "return_tensors": "pt"}
     if not media:
-        tokens = tokenizer(texts, **options, verbose=False)
-        return items, {name: tokens[name] for name in ("input_ids", "attention_mask")}
+        ids = [tokenizer(i.text, add_special_tokens=_needs_bos(encoder, i), verbose=False)["input_ids"] for i in items]
+        return items, dict(tokenizer.pad({"input_ids": ids}, **options, return_attention_mask=True, verbose=False))
+    options["add_special_tokens"] = _needs_bos(encoder, items[0])
     try:
         return items, dict(processor(text=texts, **media, **options))
     except (ValueError, RuntimeError) as error:
@@ -75,16 +78,22 @@ def _contents(encoder: Encoder, item: Item) -> dict[str, Any]:
     for media in item.sample.media:
         reader = READERS[media.kind]
         header = reader.header(encoder.processor, media)
-        # A sound's options only spare padding, and would differ between the items of one call.
-        options = (
-            {} if media.kind == "audio" else encoder.family.modalities[media.kind].options(encoder.processor, header)
-        )
+        options = encoder.family.modalities[media.kind].options(encoder.processor, header)
         for name, value in (reader.content(media, header) | options).items():
             if isinstance(value, list):
                 contents.setdefault(name, []).extend(value[0] if name == "videos" else value)
+            elif name == "max_length":  # what sounds are padded to
+                contents[name] = max(value, contents.get(name, 0))
             elif contents.setdefault(name, value) != value:
                 raise BadSample(f"has media that differ in `{name}`, and the processor takes one. Make them alike.")
     return contents
+
+
+def _needs_bos(encoder: Encoder, item: Item) -> bool:
+    """As in the encoder: not twice, and not before what the template of a model without towers writes."""
+    bos = encoder.processor.tokenizer.bos_token
+    is_complete = not encoder.family.modalities and item.sample.turns[0].role != "document"
+    return not (is_complete or (bos and item.text.startswith(bos)))
 
 
 def _joined(name: str, values: list[Any]) -> Any:

@@ -28,8 +28,8 @@ class LocalTeacher:
         self._head = model.get_submodule(encoder.family.head.rpartition(".")[2])
         self._tokenizer = tokenizer = encoder.processor.tokenizer
         own, end = model.generation_config.eos_token_id, encoder.template.end_token
-        stops = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id]
-        self._stops = sorted({*stops, tokenizer.convert_tokens_to_ids(end) if end else None} - {None})
+        stops = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, tokenizer.get_vocab().get(end)]
+        self._stops = sorted({stop for stop in stops if stop is not None})
 
     @torch.no_grad()
     def reply(self, rows: Sequence[Row]) -> None:
@@ -75,7 +75,7 @@ class LocalTeacher:
 
     def _batches(self, items: Sequence[Item], side: str) -> Iterator[tuple[list[Item], dict[str, Any]]]:
         """A rank that has fewer batches than another gets some without items."""
-        batches = list(in_batches(items, self._args.micro_batch_size))
+        batches = list(in_batches(items, self._args.micro_batch_size, self._encoder.family))
         if self._in_step is not None:
             most = torch.tensor(len(batches))
             dist.all_reduce(most, dist.ReduceOp.MAX, group=self._in_step)
