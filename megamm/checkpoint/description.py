@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from megamm.checkpoint.peft_format import write_config
 from megamm.models.architecture import Architecture
 
 
@@ -25,11 +26,15 @@ def amended(config: dict[str, Any], architecture: Architecture) -> dict[str, Any
     return config
 
 
-def amending(describe: Callable[[Path], None], architecture: Architecture) -> Callable[[Path], None]:
+def amending(describe: Callable[[Path], None], architecture: Architecture, base: str | None) -> Callable[[Path], None]:
+    """`base` is where the weights under an adapter are."""
+
     def describe_and_amend(folder: Path) -> None:
         describe(folder)
         config = json.loads((folder / "config.json").read_bytes())
         if (changed := amended(config, architecture)) != config:
             (folder / "config.json").write_text(json.dumps(changed, indent=2))
+        if architecture.lora:
+            write_config(folder, architecture, base)
 
     return describe_and_amend

@@ -13,12 +13,13 @@ from safetensors import SafetensorError
 from megamm import __version__
 from megamm.checkpoint.durable import check_writable, flush_to_disk, write_atomically
 from megamm.checkpoint.manifest import is_checkpoint
-from megamm.checkpoint.safetensors_folder import fingerprint_of, write_safetensors
+from megamm.checkpoint.safetensors_folder import ADAPTER_CONFIG, ADAPTER_FILE, fingerprint_of, write_safetensors
 from megamm.checkpoint.store import DTYPE_NAMES, DTYPES, Entry
 from megamm.errors import UserError
 
 EXPORT_DTYPES = ("float32", "bfloat16", "float16")
 _MARKER = "megamm_export.json"
+_CONFIGS = ("config.json", ADAPTER_CONFIG)
 _STAGING = ".partial-export"
 
 
@@ -33,7 +34,7 @@ def check_destination(flag: str, output: Path, sources: Sequence[Path], origin: 
         raise UserError(f"{flag} {output} holds the model that this run began with. Choose another folder.")
     if any(is_checkpoint(folder) for folder in (output, *output.resolve().parents)):
         raise UserError(f"{flag} {output} is inside a checkpoint. Choose another folder.")
-    foreign = any(output.glob("config.json")) or any(output.glob("model*.safetensors"))
+    foreign = any((output / name).exists() for name in _CONFIGS) or any(output.glob("model*.safetensors"))
     if foreign and not (output / _MARKER).exists():
         raise UserError(f"{flag} {output} holds a model that megamm did not export. Choose another folder.")
     check_writable(flag, output)
@@ -53,6 +54,8 @@ def export_model(
             name = DTYPE_NAMES[getattr(torch, dtype)]
             entries = [dataclasses.replace(e, dtype=name) if DTYPES[e.dtype].is_floating_point else e for e in entries]
             _set_dtype(folder / "config.json", dtype)
+        # transformers would take a folder with both for a model that has an adapter on top.
+        (folder / ("config.json" if entries[0].file == ADAPTER_FILE else ADAPTER_CONFIG)).unlink(missing_ok=True)
         write_safetensors(folder, entries, values)
 
 
@@ -79,15 +82,15 @@ def _set_dtype(path: Path, dtype: str) -> None:
 
 
 def _publish(staging: Path, output: Path) -> None:
-    """config.json goes first and comes back last, so a kill never leaves a loadable mix of two exports."""
-    files = sorted((path for path in staging.rglob("*") if path.is_file()), key=lambda p: p.name == "config.json")
+    """The config goes first and comes back last, so a kill never leaves a loadable mix of two exports."""
+    files = sorted((path for path in staging.rglob("*") if path.is_file()), key=lambda p: p.name in _CONFIGS)
     for path in files:
         flush_to_disk(path)
     names = [str(path.relative_to(staging)) for path in files]
     earlier = _earlier_files(output)
     marker = {"format_version": 1, "megamm_version": __version__, "files": sorted({*names, *earlier})}
     write_atomically(output / _MARKER, json.dumps(marker, indent=2))
-    for name in ("config.json", *earlier):
+    for name in (*_CONFIGS, *earlier):
         (output / name).unlink(missing_ok=True)
     for path, name in zip(files, names, strict=True):
         (output / name).parent.mkdir(exist_ok=True)

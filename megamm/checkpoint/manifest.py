@@ -9,7 +9,7 @@ from megamm import __version__
 from megamm.checkpoint.durable import write_atomically
 from megamm.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FILE = "megamm.json"
 
 
@@ -18,7 +18,8 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def write_manifest(folder: Path, fields: dict[str, Any]) -> None:
-    fields = {"format_version": FORMAT_VERSION, "megamm_version": __version__, **fields}
+    version = 2 if fields.get("base") else 1  # Only an adapter's checkpoint is beyond the readers of version 1.
+    fields = {"format_version": version, "megamm_version": __version__, **fields}
     write_atomically(folder / _FILE, json.dumps({**fields, "checksum": _checksum(fields)}, indent=1))
 
 

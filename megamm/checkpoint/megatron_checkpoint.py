@@ -41,6 +41,10 @@ class Checkpoint:
         """The fingerprint of the weights that training began with. None for an import, which equals its source."""
         return self.manifest["origin"]["fingerprint"] if self.iteration else None
 
+    @property
+    def is_adapter(self) -> bool:
+        return bool(self.manifest.get("base"))
+
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Checks this rank's share of the files against their checksums."""
         self._check(sorted(self.manifest["files"])[rank::ranks])

@@ -16,13 +16,15 @@ from megamm.errors import UserError
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+ADAPTER_FILE, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _SHARD_BYTES = 5 * 10**9
 
 
 class SafetensorsFolder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, only_file: str | None = None) -> None:
         self.folder = folder
-        self.entries = [entry for file in _files(folder) for entry in _read_header(folder / file)]
+        files = [only_file] if only_file else _files(folder)
+        self.entries = [entry for file in files for entry in _read_header(folder / file)]
         self._files = {entry.key: entry.file for entry in self.entries}
 
     def read(self, key: str, box: tuple[slice, ...] = ()) -> torch.Tensor:
@@ -61,7 +63,7 @@ def write_safetensors(folder: Path, entries: Sequence[Entry], values: Iterator[t
                 assert value.shape == entry.shape, entry.key
                 file.write(value.reshape(-1).view(torch.uint8).numpy().data)
     files = {entry.key: entry.file for entry in entries}
-    if set(files.values()) != {SINGLE_FILE}:
+    if set(files.values()) not in ({SINGLE_FILE}, {ADAPTER_FILE}):
         index = {"metadata": {"total_size": sum(map(_byte_size, entries))}, "weight_map": files}
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
 

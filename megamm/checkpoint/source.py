@@ -14,6 +14,7 @@ import torch
 from huggingface_hub.utils import tqdm
 from transformers import AutoConfig
 
+from megamm.checkpoint.safetensors_folder import ADAPTER_CONFIG, ADAPTER_FILE
 from megamm.errors import UserError
 from megamm.families import family_for, plan_for
 from megamm.families.decoder_plan import DecoderPlan
@@ -68,6 +69,13 @@ def fetch_model(name: str) -> Path:
     return _locate(name, _DESCRIPTION + _WEIGHTS)
 
 
+def fetch_adapter(name: str) -> Path:
+    folder = _locate(name, [ADAPTER_CONFIG, ADAPTER_FILE])
+    if not (folder / ADAPTER_FILE).is_file():
+        raise UserError(f"{name} has no {ADAPTER_FILE}. Save the adapter with PEFT: pickled weights are never read.")
+    return folder
+
+
 def copy_description(source: Path, folder: Path) -> None:
     """Copies the configs and the processor's files as they are."""
     for pattern in (*_DESCRIPTION, "additional_chat_templates/*.jinja"):
@@ -83,7 +91,10 @@ def open_source(name: str, trust_remote_code: bool = False) -> HFSource:
     try:
         model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
     except FileNotFoundError:
-        raise UserError(f"{name} has no config.json. Give a folder written by save_pretrained.") from None
+        remedy = "Give a folder written by save_pretrained."
+        if (folder / ADAPTER_CONFIG).exists():
+            remedy = "It is an adapter: give it as --lora-load, beside its model."
+        raise UserError(f"{name} has no config.json. {remedy}") from None
     except (ValueError, AttributeError) as error:
         raise UserError(f"{folder / 'config.json'} is not a valid config ({error}). Restore it.") from None
     try:

@@ -27,7 +27,7 @@ class Weights:
         """What `store` lacks is initialised from `seed`, and exported in the config's dtype."""
         self._store, self._architecture, self._seed = store, architecture, seed
         self._tensors = tensors = architecture.skeleton.state_dict(keep_vars=True)
-        self._names, self._to_name = _first_names(tensors), _renaming(architecture.skeleton, tensors)
+        self._names, self._to_name = _first_names(tensors), renaming(architecture.skeleton, tensors)
         stored = store.entries if store else []
         if architecture.classifier_class:  # which has no language head
             stored = [entry for entry in stored if not re.search(_HEAD, entry.key)]
@@ -52,6 +52,8 @@ class Weights:
             for where, key in self._keys[name].items()
             if (parts := [part for piece in held for part in where.part_of(piece)])
         }
+
+    to_load = by_key
 
     def saved_as(self, key: str) -> str:
         """Of the keys of a tied tensor, the one that `by_key` uses."""
@@ -146,7 +148,7 @@ def _first_names(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
 
 
-def _renaming(skeleton: Any, tensors: dict[str, torch.Tensor]) -> Callable[[str], str]:
+def renaming(skeleton: Any, tensors: dict[str, torch.Tensor]) -> Callable[[str], str]:
     """Published files use older names than the classes do. transformers knows the difference."""
     rules = [rule for rule in get_model_conversion_mapping(skeleton) if isinstance(rule, WeightRenaming)]
     return lambda key: rename_source_key(key, rules, [], skeleton.base_model_prefix, tensors)[0]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from megamm.losses.top_k import TopK
 from megamm.parallel.media_spread import FeatureRoute
 from megamm.parallel.token_split import Span, TokenSplit
 
@@ -62,6 +63,9 @@ class Batch:
     num_tokens: torch.Tensor  # N, as the integer scalar that Megatron adds up
     work: Work
     sample_of: torch.Tensor  # [S]: which sample each token is from; one more than the last for padding
+    ordinals: torch.Tensor  # [N]: which of all ranks' supervised tokens each is
+    teacher: "Batch | None" = None  # the same samples, as a teacher that runs beside the model takes them
+    top_k: TopK | None = None  # [N]: a teacher's stored log-probabilities
     two_way: tuple[Span, ...] = ()  # tokens that also see each other ahead
     further: tuple[Further, ...] = ()
     step: Work = Work()  # noqa: RUF009 (of all its micro-batches)

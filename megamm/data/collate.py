@@ -89,16 +89,17 @@ class Collator:
                 real.append(sample)
         if failures:
             return failures
-        batch = self._batch(order, real, layout, failures)
+        batch = self.build(order, real, layout, failures)
         return failures or batch
 
-    def _batch(self, order: Order, real: list[EncodedSample], layout: Layout, failures: list[Finding]) -> Batch:
+    def build(self, order: Order, real: list[EncodedSample], layout: Layout, failures: list[Finding]) -> Batch:
+        """Adds to `failures` the rows that it cannot be built with."""
         samples = real or [_FILLER]
         multiple = layout.tp.size if layout.sequence_parallel else 1
         split = split_tokens([len(sample) for sample in samples], *layout.cp, multiple)
         local = split.local
-        marks, targets = (local(parts) for parts in zip(*(sample.predictions() for sample in samples), strict=True))
-        predicting = marks.nonzero()[:, 0]
+        marks, targets = zip(*(sample.predictions() for sample in samples), strict=True)
+        predicting = local(marks).nonzero()[:, 0]
         weights = local([torch.full((len(sample),), self._weight(sample)) for sample in samples])
         kinds = self.encoder.family.modalities if layout.pp.rank == 0 else ()
         media = (self._media_batch(kind, order, real, split, layout, failures) for kind in kinds)
@@ -108,11 +109,12 @@ class Collator:
             split=split,
             media=tuple(batch for batch in media if batch is not None),
             predicting=predicting,
-            targets=targets[predicting],
+            targets=local(targets)[predicting],
             weights=weights[predicting],
             num_tokens=torch.tensor(len(predicting), dtype=torch.int),
             work=Work(*map(sum, zip(Work(), *map(self._work, real), strict=True))),
             sample_of=len(samples) - local([torch.full((len(x),), len(samples) - i) for i, x in enumerate(samples)]),
+            ordinals=local([torch.cat(marks).cumsum(0) - 1])[predicting],
             two_way=tuple(_media_spans(samples)) if self.encoder.family.bidirectional_media else (),
             further=tuple(self._further(samples, split, depth + 1) for depth in range(self.mtp_depths)),
             source=order.source,

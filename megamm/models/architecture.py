@@ -12,6 +12,7 @@ from megamm.families.decoder_plan import DecoderPlan
 from megamm.families.family import Family
 from megamm.families.skeleton import DecoderSizes, build_skeleton, parameters_on_meta
 from megamm.models import mtp
+from megamm.models.lora import Lora
 
 SCORE = "score"  # a classifier's head, as Hugging Face names it
 
@@ -23,6 +24,7 @@ class Architecture:
     plan: DecoderPlan
     mtp_depths: int = 0
     labels: tuple[str, ...] = ()  # a classifier's
+    lora: Lora | None = None
 
     @functools.cached_property
     def sizes(self) -> DecoderSizes:
@@ -47,6 +49,8 @@ class Architecture:
             if self.labels:
                 model.set_submodule(self.family.head, nn.Identity())
                 model.add_module(SCORE, nn.Linear(self.sizes.hidden, len(self.labels), bias=False))
+        if self.lora:
+            self.lora.attach(model)
         return model
 
     def is_added(self, name: str) -> bool:
@@ -57,7 +61,8 @@ class Architecture:
         return name.partition(".")[0] if self.is_added(name) else self.family.component_of(name)
 
     def trains(self, name: str, frozen: Collection[str]) -> bool:
-        return self.is_added(name) or self.family.component_of(name) not in frozen
+        may_train = self.lora is None or name in self.lora.factors or name in self.lora.whole
+        return self.is_added(name) or (may_train and self.family.component_of(name) not in frozen)
 
     @property
     def classifier_class(self) -> str | None:

@@ -1,7 +1,6 @@
 """Builds this rank's `Stage`. The order below is the order in which the parallelisms nest."""
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +8,12 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from megamm.models import mtp, scoring
+from megamm.models import mtp
 from megamm.models.architecture import Architecture
 from megamm.models.attention import use_packed_attention
 from megamm.models.lean import make_lean, return_freed_memory
 from megamm.models.linear_attention import keep_samples_apart
+from megamm.models.lora import apply_adapters
 from megamm.models.packing import follow_packing
 from megamm.models.recompute import Recompute, recompute_together
 from megamm.models.routing import Routing, watch_router
@@ -37,7 +37,10 @@ class ModelOptions:
     recompute: Recompute
     reshard_after_forward: bool
     overlaps_reduction: bool
-    coefficients: Mapping[str, float]  # of the parts of the loss
+    score: Callable[..., Any]  # what the last stage does with its states
+    balance_coefficient: float | None  # None: the routers are not watched
+    vocabulary: int  # A teacher's is cut where its student's is.
+    stage_class: type[Stage] = Stage
 
 
 def build_stage(
@@ -78,12 +81,13 @@ def build_stage(
         for layer in own_layers:
             sharder.shard_layer(layer, plan, sizes, recomputed=layer in recomputed)
         for path in ends - ({head} if architecture.labels else set()):
-            vocabulary = sharder.shard_vocabulary(hf.get_submodule(path))
+            vocabulary = sharder.shard_vocabulary(hf.get_submodule(path), options.vocabulary)
         for module in (decoder.norm, *predictors) if layout.sequence_parallel else ():
             sharder.sum_gradients_of(module)
     if "mlp" not in options.recompute.modules:
         for layer in (layer for layer in own_layers if layer not in recomputed):
             make_lean(layer, plan, in_place)
+    apply_adapters(hf)
     if options.device.type == "cpu":
         return_freed_memory(own_layers)
         vars(hf.get_submodule(embedding))["sparse"] = in_place  # or each micro-batch fills a table of zeros
@@ -91,15 +95,16 @@ def build_stage(
     names = {parameter: name for name, parameter in hf.named_parameters()}
     cuts = {names[parameter]: cut for parameter, cut in sharder.cuts.items()}
     experts = frozenset(map(names.__getitem__, expert_cuts))
-    stage = Stage(
+    balance = options.balance_coefficient
+    stage = options.stage_class(
         config,
         hf,
         architecture,
         Share(layers, pre_process, post_process, embedding, head, vocabulary, cuts, experts),
         groups,
         layout,
-        score=functools.partial(scoring.score, options.coefficients),
-        routing=Routing(sizes, options.coefficients["aux_loss"], layout, groups.tp_cp) if sizes.experts else None,
+        score=options.score,
+        routing=None if balance is None else Routing(sizes, balance, layout, groups.tp_cp),
         recompute_attention="core_attn" in options.recompute.modules,
         accumulates_in_place=in_place,
     )
@@ -161,8 +166,10 @@ def _apply_recompute(
     if options.recompute.method is not None:
         groups += [[layer] for layer in further_layers]
         for name, module in hf.named_modules():
-            in_tower = architecture.family.component_of(name) not in ("language", *options.frozen)
-            if in_tower and isinstance(module, GradientCheckpointingLayer):
+            is_block = architecture.family.component_of(name) != "language" and isinstance(
+                module, GradientCheckpointingLayer
+            )
+            if is_block and any(parameter.requires_grad for parameter in module.parameters()):
                 recompute_together([module])
     for group in groups:
         recompute_together(group)

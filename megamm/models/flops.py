@@ -14,7 +14,11 @@ from megamm.models.architecture import Architecture
 class FlopCounter:
     def __init__(self, architecture: Architecture, frozen: Collection[str]) -> None:
         skeleton, family, sizes = architecture.skeleton, architecture.family, architecture.sizes
-        self._sizes, self._frozen = sizes, frozen
+        self._sizes = sizes
+        training = [name for name, _ in skeleton.named_parameters() if architecture.trains(name, frozen)]
+        factors = architecture.lora.factors if architecture.lora else {}
+        self._reached = {family.component_of(name) for name in training}  # by gradients
+        self._trained = {architecture.part_of(name) for name in training if name not in factors}
         self._head = sizes.hidden * (len(architecture.labels) or sizes.vocabulary * (1 + architecture.mtp_depths))
         in_decoder = (name for name, _ in skeleton.named_modules() if family.component_of(name) == "language")
         self._attention_layers = sum(name.endswith(f".{architecture.plan.attention}") for name in in_decoder)
@@ -57,7 +61,7 @@ class FlopCounter:
 
     def _passes(self, linear: float, attention: float, *path: str) -> float:
         """Of the last component in `path`. Gradients pass through a frozen one to reach an earlier one."""
-        trained, backward = path[-1] not in self._frozen, any(component not in self._frozen for component in path)
+        trained, backward = path[-1] in self._trained, not self._reached.isdisjoint(path)
         return 2 * (linear * (1 + backward + trained) + attention * (3 if backward else 1))
 
 

@@ -33,7 +33,8 @@ def make_lean(layer: nn.Module, plan: DecoderPlan, in_place: bool) -> None:
 
 
 def _gated_mlp(gate: nn.Module, up: nn.Module, act: nn.Module, down: nn.Module, x: torch.Tensor) -> torch.Tensor:
-    return _cheap_again(lambda gates, values: down(act(gates) * values), gate(x), up(x))
+    drops = any(getattr(adapter, "dropout", 0) for adapter in down.children())
+    return _cheap_again(lambda gates, values: down(act(gates) * values), gate(x), up(x), preserve_rng_state=drops)
 
 
 def return_freed_memory(layers: Sequence[nn.Module]) -> None:

@@ -1,6 +1,8 @@
 """The last stage's work: from hidden states to a loss for each supervised token."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,14 +21,22 @@ from megatron.core.utils import ensure_params_ready
 Scores = tuple[torch.Tensor, torch.Tensor | float, dict[str, torch.Tensor]]
 
 
-def score(coefficients: Mapping[str, float], stage: Stage, states: torch.Tensor, batch: Batch) -> Scores:
-    ensure_params_ready([stage.head_weight])
-    hidden, *embeddings = states.split(stage.architecture.sizes.hidden, -1)
-    if stage.architecture.labels:
-        return _classify(stage, hidden, batch)
-    losses = _token_losses(stage, hidden, batch.predicting, batch.targets)
-    parts = _predict_further(stage, hidden, embeddings[0], batch) if embeddings else {}
-    return losses, sum(coefficients[name] * part[0] for name, part in parts.items()), parts
+@dataclass(frozen=True)
+class Objective:
+    coefficients: Mapping[str, float]  # of the parts that are added to the main loss, by their names in the metrics
+    distillation: Callable[..., tuple[torch.Tensor, dict[str, torch.Tensor]]] | None = None
+
+    def __call__(self, stage: Stage, states: torch.Tensor, batch: Batch, taught: Any) -> Scores:
+        ensure_params_ready([stage.head_weight])
+        hidden, *embeddings = states.split(stage.architecture.sizes.hidden, -1)
+        if stage.architecture.labels:
+            return _classify(stage, hidden, batch)
+        if self.distillation:
+            losses, report = self.distillation(stage, hidden, batch, taught)
+        else:
+            losses, report = token_losses(stage, hidden, batch.predicting, batch.targets), {}
+        further = _predict_further(stage, hidden, embeddings[0], batch) if embeddings else {}
+        return losses, sum(self.coefficients[name] * part[0] for name, part in further.items()), report | further
 
 
 def weighted(values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -41,7 +51,7 @@ def rows_for_head(stage: Stage, hidden: torch.Tensor, predicting: torch.Tensor) 
     return enter_region(rows.index_select(0, predicting), group, sequence_parallel=False)
 
 
-def _token_losses(stage: Stage, hidden: torch.Tensor, predicting: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def token_losses(stage: Stage, hidden: torch.Tensor, predicting: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     rows, group = rows_for_head(stage, hidden, predicting), stage.pg_collection.tp
     return linear_cross_entropy(rows, stage.head_weight, targets, stage.vocabulary, group, stage.head_gradient)
 
@@ -66,6 +76,6 @@ def _predict_further(
         rows = further.inputs.chunk(layout.tp.size)[layout.tp.rank] if layout.sequence_parallel else further.inputs
         ahead = everyone.index_select(0, rows)[None]
         hidden = mtp.predict_further(stage.hf.mtp, depth, hidden, ahead, batch.position_ids, packing)
-        losses = _token_losses(stage, hidden, further.predicting, further.targets)
+        losses = token_losses(stage, hidden, further.predicting, further.targets)
         report[f"mtp_loss_{depth + 1}"] = weighted(losses, further.weights)
     return report

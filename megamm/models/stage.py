@@ -53,7 +53,7 @@ class Stage(MegatronModule):
         groups: ProcessGroupCollection,
         layout: Layout,
         *,
-        score: Callable[["Stage", torch.Tensor, Batch], Any],
+        score: Callable[["Stage", torch.Tensor, Batch, Any], Any],
         routing: Routing | None,
         recompute_attention: bool,
         accumulates_in_place: bool,
@@ -68,12 +68,18 @@ class Stage(MegatronModule):
         self.input_tensor: torch.Tensor | None = None
         self.placed = False
 
-    def forward(self, batch: Batch) -> Any:
-        """Scores on the last stage, and states on the others."""
+    def forward(self, batch: Batch, taught: Any = None) -> Any:
+        """Scores on the last stage, and states on the others. `taught` is what a teacher's same stage returned."""
         states = self._embed(batch) if self.pre_process else self.input_tensor
         assert states is not None
         states = self._run_layers(states, batch)
-        return self.score(self, states, batch) if self.post_process else states
+        return self.score(self, states, batch, taught) if self.post_process else states
+
+    def input_shape(self, batch: Batch) -> tuple[int, int, int]:
+        """Of the states that the stage before sends."""
+        sizes, parts = self.architecture.sizes, self.layout.tp.size if self.layout.sequence_parallel else 1
+        additions = max(0, sizes.deepstack - self.share.layers.start) if batch.work.media_tokens else 0
+        return 1, batch.split.width // parts, (1 + bool(self.architecture.mtp_depths) + additions) * sizes.hidden
 
     def _embed(self, batch: Batch) -> torch.Tensor:
         # Ranks may skip the tower, and must not differ in the order of overlapped parameter gathers.

@@ -16,10 +16,15 @@ from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispa
 
 
 def shard_experts(experts: nn.Module, group: dist.ProcessGroup) -> dict[nn.Parameter, Cut]:
-    """Keeps this rank's run of whole experts."""
-    names = [name for name, _ in experts.named_parameters()]
-    share = len(experts.get_parameter(names[0])) // group.size()
-    return dict(cut_parameter(experts, name, 0, group.rank(), [share]) for name in names)
+    """Keeps this rank's run of whole experts, with their adapters."""
+    cuts = []
+    for name, whole in list(experts.named_parameters(recurse=False)):
+        total, share, rank = len(whole), len(whole) // group.size(), group.rank()
+        cuts.append(cut_parameter(experts, name, 0, rank, [share]))
+        if (adapter := getattr(experts, f"{name}_lora", None)) is not None:
+            cuts.append(cut_parameter(adapter, "A", 0, rank, [share * adapter.rank]))
+            cuts.append(cut_parameter(adapter, "B", 1, rank, [share] * adapter.rank, [total] * adapter.rank))
+    return dict(cuts)
 
 
 def dispatch_tokens(experts: Any, config: Any, groups: ProcessGroupCollection, total: int, chosen: int) -> None:
@@ -37,10 +42,15 @@ def _forward(
     routed = torch.zeros_like(weights, dtype=torch.bool).scatter_(1, top_k_index, True)
     sent = dispatcher.dispatch_preprocess(hidden_states, routed, weights.scatter(1, top_k_index, top_k_weights))
     rows, counts, weights = dispatcher.dispatch_postprocess(*dispatcher.token_dispatch(*sent))  # sorted by expert
-    gate, up = grouped_linear(rows, experts.gate_up_proj, counts).chunk(2, -1)
+    gate, up = _project(experts, "gate_up_proj", rows, counts).chunk(2, -1)
     # The router's weight is applied before the last matmul, where the rows are narrow.
-    rows = grouped_linear(experts.act_fn(gate) * up * weights[:, None].to(up.dtype), experts.down_proj, counts)
+    rows = _project(experts, "down_proj", experts.act_fn(gate) * up * weights[:, None].to(up.dtype), counts)
     return dispatcher.combine_postprocess(dispatcher.token_combine(dispatcher.combine_preprocess(rows)))
+
+
+def _project(experts: nn.Module, name: str, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    output, adapter = grouped_linear(rows, getattr(experts, name), counts), getattr(experts, f"{name}_lora", None)
+    return output if adapter is None else output + adapter(rows, counts)
 
 
 def grouped_linear(rows: torch.Tensor, weights: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:

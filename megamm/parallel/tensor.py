@@ -53,9 +53,9 @@ class TensorSharder:
     def sum_gradients_of(self, module: nn.Module) -> None:
         self.summed.update(parameter for parameter in module.parameters() if parameter not in self.cuts)
 
-    def shard_vocabulary(self, module: Any) -> range:
-        """Cuts an embedding or a head, and returns the token ids that this rank holds."""
-        held = self._cut(module, "weight", 0, [self._share(len(module.weight))])
+    def shard_vocabulary(self, module: Any, vocabulary: int) -> range:
+        """Cuts an embedding or a head as one of `vocabulary` rows is cut. Returns the ids that this rank holds."""
+        held = self._cut(module, "weight", 0, [self._share(vocabulary)])
         if (padding := getattr(module, "padding_idx", None)) is not None:
             module.padding_idx = padding - held.start if padding in held else None
         return held
@@ -111,10 +111,14 @@ class TensorSharder:
         self._cut(linear, "weight", 0, widths, blocks)
         if linear.bias is not None:
             self._cut(linear, "bias", 0, widths, blocks)
+        if hasattr(linear, "weight_lora"):  # The other factor stays whole, and its gradient is summed.
+            self._cut(linear, "weight_lora.B", 0, widths, blocks)
         linear.out_features = sum(widths)
 
     def _shard_inputs(self, linear: Any, width: int) -> None:
         held = self._cut(linear, "weight", 1, [width])
+        if hasattr(linear, "weight_lora"):
+            self._cut(linear, "weight_lora.A", 1, [width])
         linear.in_features = width
         if len(held) < width:  # Zero inputs keep the padding's gradient at zero.
             linear.register_forward_pre_hook(lambda _, args: F.pad(args[0][..., : len(held)], (0, width - len(held))))

@@ -14,6 +14,7 @@ from unittest import mock
 from megamm.checkpoint.hf_export import EXPORT_DTYPES
 from megamm.errors import UserError
 from megamm.families.family import COMPONENTS
+from megamm.losses.divergence import DIVERGENCES
 from megamm.losses.normalization import NORMALIZATIONS
 from megamm.training.config_file import flags_in, with_config_file
 from megamm.training.megatron_flags import DEFAULTS, HONOURED, INSTEAD
@@ -29,6 +30,8 @@ def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None
 
     def extend(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         refused = _hide_unhonoured(parser)
+        _add_distillation_flags(parser)
+        _add_lora_flags(parser)
         _add_megamm_flags(parser)
         if extra_args_provider is not None:
             extra_args_provider(parser)
@@ -48,10 +51,41 @@ def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None
     return args
 
 
+def _first_group(parser: argparse.ArgumentParser, title: str) -> Callable[..., Any]:
+    """The `add_argument` of a new group, which comes first in --help."""
+    group = parser.add_argument_group(title)
+    parser._action_groups.insert(2, parser._action_groups.pop())
+    return group.add_argument
+
+
+def _add_lora_flags(parser: argparse.ArgumentParser) -> None:
+    add = _first_group(parser, "LoRA")
+    add("--lora-rank", type=int, metavar="R", help="Train adapters of this rank, and freeze the model.")
+    add("--lora-alpha", type=_whole_or_not, metavar="X", help="Adapters are scaled by X / R. Default: 2 R.")
+    add("--lora-dropout", type=float, metavar="P", help="On the adapters' input. Default: 0.")
+    add(
+        "--lora-targets",
+        nargs="+",
+        metavar="TARGET",
+        help="Components, module names or regular expressions. Default: language.",
+    )
+    add("--lora-modules-to-save", nargs="+", metavar="NAME", help="Components or modules that train in full.")
+    add("--lora-load", metavar="NAME_OR_DIR", help="A PEFT adapter to start from. It sets the flags above.")
+    add("--merge-lora", action="store_true", help="Export a plain model in place of the adapter.")
+
+
+def _add_distillation_flags(parser: argparse.ArgumentParser) -> None:
+    add = _first_group(parser, "distillation")
+    add("--teacher-model", metavar="NAME_OR_DIR", help="A frozen teacher that runs beside the model.")
+    add("--teacher-processor-kwargs", type=_json_object, metavar="JSON", help="Default: the student's settings.")
+    add("--teacher-logits", type=Path, metavar="PATH", help="What `megamm label` or EasyDistill stored.")
+    add("--kd-ratio", type=float, default=0.5, metavar="R", help="The divergence's share of the loss. Default: 0.5.")
+    add("--kd-temperature", type=float, default=1.0, metavar="T", help="Of both distributions. Default: 1.")
+    add("--kd-loss", choices=DIVERGENCES, default="forward-kl", help="Default: forward-kl.")
+
+
 def _add_megamm_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("megamm")
-    parser._action_groups.insert(2, parser._action_groups.pop())  # first in --help
-    add = group.add_argument
+    add = _first_group(parser, "megamm")
     add("--hf-model", metavar="NAME_OR_DIR", help="The model to start from: a Hub name or a folder.")
     add("--config", metavar="FILE", help="YAML of flag names and values. The command line wins.")
     add("--random-init", action="store_true", help="Take only the config and the processor from --hf-model.")
@@ -164,6 +198,11 @@ def _json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"{text} is not a JSON object, such as '{{\"do_resize\": false}}'")
     return value
+
+
+def _whole_or_not(text: str) -> float:
+    """Readers of an adapter's config expect an integer."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _component_rate(text: str) -> tuple[str, float]:

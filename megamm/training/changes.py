@@ -21,7 +21,11 @@ _PROCESSOR_FLAGS = ("processor_kwargs", "max_pixels")
 
 def describe_model(architecture: Architecture) -> dict[str, Any]:
     """What the flags add to the stock model."""
-    return {"--mtp-num-layers": architecture.mtp_depths, "the labels of --task": list(architecture.labels)}
+    return {
+        "mtp_num_layers": architecture.mtp_depths,
+        "labels": list(architecture.labels),
+        "lora": bool(architecture.lora),
+    }
 
 
 def check_same_model(args: Namespace, source: HFSource, architecture: Architecture, resumed: Checkpoint) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from megamm.checkpoint.adapter_weights import AdapterWeights
 from megamm.checkpoint.hf_export import export_model
 from megamm.checkpoint.optimizer_state import Pieces
 from megamm.checkpoint.weights import Weights
@@ -13,12 +14,20 @@ from megamm.parallel.transfer import gather_tensors
 
 
 def export_run(
-    args: Namespace, pieces: Pieces, weights: Weights, describe: Callable[[Path], None], group: dist.ProcessGroup
+    args: Namespace,
+    pieces: Pieces,
+    weights: Weights | AdapterWeights,
+    describe: Callable[[Path], None],
+    group: dist.ProcessGroup,
 ) -> None:
     keys, placed = [entry.key for entry in weights.entries], weights.placements
     trained = gather_tensors(weights.by_key(pieces), [weights.saved_as(key) for key in keys if key in placed], group)
     if group.rank() > 0:
         list(trained)
         return
-    values = (next(trained) if key in placed else weights.carried[key] for key in keys)
-    export_model(args.export_hf, describe, weights.entries, values, args.export_dtype)
+    entries, values = weights.entries, (next(trained) if key in placed else weights.carried[key] for key in keys)
+    if isinstance(weights, AdapterWeights) and args.merge_lora:
+        merged = weights.merged(dict(zip(keys, values, strict=True)).__getitem__)
+        export_model(args.export_hf, describe, weights.base.entries, merged, args.export_dtype)
+    else:
+        export_model(args.export_hf, describe, entries, values, args.export_dtype)

@@ -12,7 +12,8 @@ _POSITIVE = """
     eval_interval tensorboard_log_interval recompute_num_layers tensor_model_parallel_size context_parallel_size
     pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank
     num_distributed_optimizer_instances distributed_timeout_minutes ddp_bucket_size lr_decay_iters adam_eps
-    save_interval keep_last_checkpoints exit_interval ckpt_step expert_model_parallel_size
+    save_interval keep_last_checkpoints exit_interval ckpt_step expert_model_parallel_size lora_rank lora_alpha
+    kd_temperature
 """
 _NOT_NEGATIVE = """
     lr min_lr weight_decay clip_grad num_workers eval_iters lr_warmup_iters lr_warmup_fraction sgd_momentum
@@ -38,8 +39,9 @@ def _problems(args: Namespace) -> Iterator[str]:
                 yield f"{flag_for(name)} is {value}. It must be {bound}."
     if (args.min_lr or 0) > args.lr:
         yield f"--min-lr {args.min_lr} is above --lr {args.lr}. Lower it."
-    if not 0 <= args.max_skipped_fraction <= 1:
-        yield f"--max-skipped-fraction is {args.max_skipped_fraction}. It must be from 0 to 1."
+    for name in ("max_skipped_fraction", "kd_ratio", "lora_dropout"):
+        if not 0 <= (getattr(args, name) or 0) <= 1:
+            yield f"{flag_for(name)} is {getattr(args, name)}. It must be from 0 to 1."
     if args.lr_warmup_init > args.lr:
         yield f"--lr-warmup-init {args.lr_warmup_init} is above --lr {args.lr}. Lower it."
     decays = (args.start_weight_decay, args.end_weight_decay)
@@ -103,8 +105,13 @@ def _conditions(args: Namespace) -> list[tuple[str, object, str]]:
         ("--recompute-activations", args.recompute_granularity != "full",
          "means selective recomputation. Remove it or --recompute-granularity full"),
         ("--num-labels --label-names", args.task == "classification", "needs --task classification"),
-        ("--loss-normalization --mtp-num-layers", args.task == "causal-lm", "does not apply to --task classification"),
+        ("--loss-normalization --mtp-num-layers --teacher-model --teacher-logits", args.task == "causal-lm",
+         "does not apply to --task classification"),
         ("--mtp-loss-scaling-factor", args.mtp_num_layers, "needs --mtp-num-layers"),
+        ("--teacher-logits", not args.teacher_model, "cannot be combined with --teacher-model. Use one or the other"),
+        ("--teacher-processor-kwargs", args.teacher_model, "needs --teacher-model"),
+        ("--kd-ratio --kd-temperature --kd-loss", args.teacher_model or args.teacher_logits,
+         "needs --teacher-model or --teacher-logits"),
         ("--split", args.data_path, "needs --data-path"),
         ("--train-data-path --valid-data-path --test-data-path", not args.data_path,
          "cannot be combined with --data-path. Use one or the other"),
@@ -116,7 +123,7 @@ def _conditions(args: Namespace) -> list[tuple[str, object, str]]:
         ("--random-init", not args.pretrained_checkpoint, "contradicts --pretrained-checkpoint. Remove one"),
         ("--skipped-file --max-skipped-fraction", {args.on_bad_sample, args.on_long_sample} != {"error"},
          "needs --on-bad-sample skip, or --on-long-sample skip or truncate"),
-        ("--export-dtype", args.export_hf, "needs --export-hf"),
+        ("--export-dtype --merge-lora", args.export_hf, "needs --export-hf"),
         ("--tensorboard-log-interval", args.tensorboard_dir, "needs --tensorboard-dir"),
         ("--manual-gc-interval", args.manual_gc, "needs --manual-gc"),
         ("--grad-reduce-in-bf16", args.bf16, "needs --bf16"),

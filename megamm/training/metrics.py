@@ -119,14 +119,14 @@ class Metrics(Callback):
 
     def _with_parts(self, losses: dict[str, float]) -> dict[str, float]:
         """Adds what the routers of all stages have counted, and makes `loss` the whole of what is minimised."""
-        options = self._models.options
+        coefficients = self._models.objective.coefficients
         if tallies := [stage.routing.take() for stage in self._models.stages if stage.routing]:
             dist.all_reduce(tally := torch.stack(tallies).sum(0), group=self._group)
-            losses = losses | routing_metrics(tally, options.architecture.sizes)
-        if not options.coefficients:
+            losses = losses | routing_metrics(tally, self._models.architecture.sizes)
+        if not coefficients:
             return losses
         # A depth of prediction that no sample is long enough for has no value.
-        parts = [weight * losses.get(name, 0) for name, weight in options.coefficients.items()]
+        parts = [weight * losses.get(name, 0) for name, weight in coefficients.items()]
         return {"ce_loss": losses["loss"]} | losses | {"loss": losses["loss"] + float(np.nansum(parts))}
 
     def _write(self, line: dict[str, Any]) -> None:

@@ -1,22 +1,28 @@
 """Builds and loads the stages that Megatron asks for."""
 
+import dataclasses
 import functools
 from argparse import Namespace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from megamm.checkpoint.adapter_weights import AdapterWeights
 from megamm.checkpoint.optimizer_state import OptimizerState, Pieces
 from megamm.checkpoint.weights import Weights
 from megamm.compat.skipped_gradients import reduce_after_backward
+from megamm.families.family import COMPONENTS
 from megamm.models.architecture import Architecture
 from megamm.models.build import ModelOptions, build_stage
+from megamm.models.distilling import Student, teach
 from megamm.models.recompute import Recompute
+from megamm.models.scoring import Objective
 from megamm.models.stage import Stage
 from megamm.parallel.layout import Axis, Layout
 from megamm.parallel.transfer import fill, fill_from_rank_0
-from megamm.training.model_setup import compute_dtype, loss_coefficients
+from megamm.training.model_setup import compute_dtype
 
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.training.callbacks import Callback, CallbackContext
@@ -40,27 +46,40 @@ def current_layout(args: Namespace) -> Layout:
     )
 
 
+@dataclass(frozen=True)
+class Model:
+    """A model, and where its values come from."""
+
+    architecture: Architecture
+    weights: Weights | AdapterWeights
+
+
 class ModelProvider(Callback):
     def __init__(
         self,
         args: Namespace,
-        architecture: Architecture,
-        weights: Weights,
+        model: Model,
+        teacher: Model | None,
+        objective: Objective,
         layers: list[int],
         device: torch.device,
         group: dist.ProcessGroup,
     ) -> None:
         self.stages: list[Stage] = []
-        self._args, self._weights, self._layers, self._group = args, weights, layers, group
-        self.options = ModelOptions(
-            architecture=architecture,
+        self.architecture, self.objective = model.architecture, objective
+        self._args, self._model, self._teacher, self._layers, self._group = args, model, teacher, layers, group
+        self._options = ModelOptions(
+            architecture=model.architecture,
             device=device,
             dtype=compute_dtype(args),
             frozen=frozenset(args.freeze),
             recompute=_recompute(args),
             reshard_after_forward=args.torch_fsdp2_reshard_after_forward,
             overlaps_reduction=args.overlap_grad_reduce,
-            coefficients=loss_coefficients(args, architecture),
+            score=objective,
+            balance_coefficient=objective.coefficients.get("aux_loss"),
+            vocabulary=model.architecture.sizes.vocabulary,
+            stage_class=Student if teacher else Stage,
         )
 
     @functools.cached_property
@@ -76,25 +95,44 @@ class ModelProvider(Callback):
         vp_stage: int | None = None,
     ) -> Stage:
         chunk = (vp_stage or 0) * self.layout.pp.size + self.layout.pp.rank
-        layers = range(sum(self._layers[:chunk]), sum(self._layers[: chunk + 1]))
-        stage = build_stage(self.options, config, pg_collection, self.layout, layers, pre_process, post_process)
-        self._load(stage.pieces())
-        self.stages.append(stage)
+
+        def build(model: Model, options: ModelOptions) -> Stage:
+            """A teacher's layers are divided in the student's proportions."""
+            depth, whole = model.architecture.sizes.layers, sum(self._layers)
+            layers = range(*(sum(self._layers[:edge]) * depth // whole for edge in (chunk, chunk + 1)))
+            stage = build_stage(options, config, pg_collection, self.layout, layers, pre_process, post_process)
+            self._load(model.weights, stage.pieces())
+            return stage
+
+        self.stages.append(stage := build(self._model, self._options))
+        if self._teacher and isinstance(stage, Student):
+            stage.learn_from(build(self._teacher, self._options_of_teacher(self._teacher)))
         return stage
+
+    def _options_of_teacher(self, teacher: Model) -> ModelOptions:
+        return dataclasses.replace(
+            self._options,
+            architecture=teacher.architecture,
+            frozen=frozenset(COMPONENTS),
+            recompute=Recompute(),
+            reshard_after_forward=True,
+            score=teach,
+            balance_coefficient=None,
+            stage_class=Stage,
+        )
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         for model, stage in zip(context.model, self.stages, strict=True):
             reduce_after_backward(model, stage.tower_parameters)
         self.optimizer = OptimizerState(context.optimizer, self.stages)
         if self._args.bf16:  # Megatron made the masters from rounded weights.
-            self._load(self.optimizer.masters_to_load())
+            self._load(self._model.weights, self.optimizer.masters_to_load())
 
-    def _load(self, pieces: Pieces) -> None:
-        pieces = self._weights.by_key(pieces)
+    def _load(self, weights: Weights | AdapterWeights, pieces: Pieces) -> None:
         if self._args.broadcast_weights:
-            fill_from_rank_0(pieces, self._weights.read, self._group)
+            fill_from_rank_0(weights.to_load(pieces), weights.read, self._group)
         else:
-            fill(pieces, self._weights.read)
+            fill(weights.to_load(pieces), weights.read)
 
 
 def _recompute(args: Namespace) -> Recompute:

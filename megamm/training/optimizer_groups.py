@@ -21,6 +21,11 @@ def check_components(args: Namespace, architecture: Architecture) -> None:
         raise UserError(f"--freeze {' '.join(args.freeze)} leaves nothing to train. Take one off the list.")
     if both := dict(args.component_lr).keys() & set(args.freeze):
         raise UserError(f"--component-lr sets a rate for {min(both)}, which --freeze stops. Remove one.")
+    trained = {architecture.family.component_of(name) for name in names if architecture.trains(name, args.freeze)}
+    if idle := dict(args.component_lr).keys() - trained:
+        raise UserError(
+            f"--component-lr sets a rate for {min(idle)}, which has no adapter and does not train. Remove it."
+        )
     for pattern in args.no_weight_decay:
         if not any(_matches(name, pattern) for name in names):
             raise UserError(f"--no-weight-decay {pattern} matches no parameter. Names look like {names[-2]}.")

@@ -13,7 +13,7 @@ from megamm.training.job import Job
 from megamm.training.start import Start
 
 
-def open_outputs(args: Namespace, job: Job, start: Start) -> TextIO:
+def open_outputs(args: Namespace, job: Job, start: Start, also_read: list[Path]) -> TextIO:
     """Returns the file for Megatron's own output."""
     if job.rank > 0:
         return Path(os.devnull).open("w")
@@ -22,7 +22,8 @@ def open_outputs(args: Namespace, job: Job, start: Start) -> TextIO:
         if folder is not None:
             check_writable(flag, Path(folder))
     if args.export_hf is not None:
-        check_destination("--export-hf", args.export_hf, start.folders, start.resumed.origin if start.resumed else None)
+        origin = start.resumed.origin if start.resumed else None
+        check_destination("--export-hf", args.export_hf, [*start.folders, *also_read], origin)
     if args.metrics_file is not None:
         append_text("--metrics-file", args.metrics_file, "")
     path = args.megatron_log or next((Path(f) / "megatron.log" for f in folders.values() if f is not None), None)

@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 
+from megamm.checkpoint.base_model import address_of
 from megamm.checkpoint.description import amending
 from megamm.compat import cpu_device, fsdp, grad_norm, output, param_groups, saving, startup
+from megamm.data.teaching import OfflineCollator
 from megamm.data.workers import Workers
 from megamm.models.flops import FlopCounter
-from megamm.parallel.agreement import host_group
+from megamm.models.scoring import Objective
+from megamm.parallel.agreement import errors_shared, host_group
 from megamm.training import changes
 from megamm.training.arguments import AddFlags, parse_flags
 from megamm.training.data_setup import build_collator, build_encoder, skip_policy
@@ -24,16 +27,18 @@ from megamm.training.feed import Feed
 from megamm.training.flag_rules import check_flags
 from megamm.training.job import Job
 from megamm.training.layout_rules import plan_stages
+from megamm.training.lora_setup import with_lora
 from megamm.training.megatron_config import configure_megatron, set_connection_limit
 from megamm.training.metrics import Metrics
-from megamm.training.model_provider import ModelProvider
-from megamm.training.model_setup import architecture_for, processor_for
+from megamm.training.model_provider import Model, ModelProvider
+from megamm.training.model_setup import architecture_for, loss_coefficients, processor_for
 from megamm.training.optimizer_groups import check_components, group_overrides
 from megamm.training.outputs import open_outputs
 from megamm.training.run_state import RunState
 from megamm.training.saving import Saver
-from megamm.training.start import find_start, open_weights
+from megamm.training.start import Start, find_start, open_weights
 from megamm.training.summary import summary
+from megamm.training.teacher_setup import Teacher, open_teacher, sizes_to_lay_out, teaching
 
 from megatron.training.callbacks import Callback
 
@@ -60,27 +65,38 @@ def start_run(
 
         start = find_start(args)
         source, resumed = start.source, start.resumed
-        architecture = architecture_for(args, source)
+        architecture, adapter = with_lora(args, architecture_for(args, source), start.adapter)
         if resumed is not None:
             changes.check_same_model(args, source, architecture, resumed)
             changes.inherit_processor_flags(args, resumed)
-        sizes = architecture.sizes
+        teacher = open_teacher(args)
+        sizes = sizes_to_lay_out(architecture.sizes, teacher)
         stages = plan_stages(args, sizes)
         args.global_batch_size = args.global_batch_size or _packs_at_once(args)
         check_components(args, architecture)
-        log = open_outputs(args, job, start)
+        log = open_outputs(
+            args, job, start, [x.folder for x in (adapter and adapter.store, teacher and teacher.source) if x]
+        )
         output.send_megatron_output_to(log)
 
         processor = processor_for(args, source)
         encoder = build_encoder(processor, architecture)
         datasets = provide_datasets(dataset_provider, args)
-        workers = Workers(build_collator(args, architecture, encoder, datasets), args.num_workers)
+        collator, distillation = teaching(
+            args, build_collator(args, architecture, encoder, datasets), architecture, teacher
+        )
+        workers = Workers(collator, args.num_workers)
         job.before_failing.append(workers.kill)
 
         group = job.start_process_groups(args.distributed_backend, timeout)
         args.distributed_backend = torch.distributed.get_backend()
-        weights, origin = open_weights(start, architecture, args, group)
-        models = ModelProvider(args, architecture, weights, stages, job.device, group)
+        if isinstance(collator, OfflineCollator):
+            with errors_shared(group):
+                collator.logits.check_rows(job.rank, job.size)
+        weights, origin = open_weights(start, architecture, args, group, adapter)
+        objective = Objective(loss_coefficients(args, architecture), distillation)
+        taught_by = _with_weights(teacher, args, group) if teacher else None
+        models = ModelProvider(args, Model(architecture, weights), taught_by, objective, stages, job.device, group)
         feed = Feed(args, workers, group, job.device, lambda: models.layout, skip_policy(args, job.rank, job.say))
         data = changes.describe_data(args, datasets["train"], feed.loaders["train"], processor)
         keeps_position = resumed is not None and changes.keeps_position(args, data, resumed)
@@ -90,10 +106,8 @@ def start_run(
         config = configure_megatron(args, sizes, stages, train_iters=feed.steps["train"], eval_iters=feed.eval_iters)
         metrics = Metrics(args, job, group, feed, FlopCounter(architecture, args.freeze), models)
         state = RunState(args, job, group, weights, models, feed.loaders["train"], resumed, keeps_position)
-        describe = amending(source.describer(processor), architecture)
-        saver = Saver(
-            args, state, metrics, describe, origin=origin, data=data, model=changes.describe_model(architecture)
-        )
+        describe = amending(source.describer(processor), architecture, address_of(start.weights))
+        saver = Saver(args, state, metrics, describe, **origin, data=data, model=changes.describe_model(architecture))
         saving.save_with(saver.save)
         job.say(summary(args, job, start, architecture, encoder.template, feed, stages, log.name))
 
@@ -108,6 +122,11 @@ def start_run(
             job.say(f"exported to {args.export_hf}")
         workers.close()
         job.finish(patient)
+
+
+def _with_weights(teacher: Teacher, args: Namespace, group: torch.distributed.ProcessGroup) -> Model:
+    weights, _ = open_weights(Start(teacher.source, args.teacher_model), teacher.architecture, args, group)
+    return Model(teacher.architecture, weights)
 
 
 def _packs_at_once(args: Namespace) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megamm.checkpoint.adapter_weights import AdapterWeights
 from megamm.checkpoint.megatron_checkpoint import Checkpoint
 from megamm.checkpoint.optimizer_state import MOMENTS, Pieces
 from megamm.checkpoint.rng_state import capture_rng, restore_rng
@@ -29,7 +30,7 @@ class RunState(Callback):
     args: Namespace
     job: Job
     group: dist.ProcessGroup
-    weights: Weights
+    weights: Weights | AdapterWeights
     models: ModelProvider
     loader: Loader
     resumed: Checkpoint | None

@@ -1,5 +1,6 @@
 """Works out from `--hf-model`, `--load` and `--save` where a run's model and weights come from."""
 
+import dataclasses
 from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megamm.checkpoint.adapter_weights import AdapterWeights, StoredAdapter
+from megamm.checkpoint.base_model import Origin, address_of, base_of, check_base, open_store
 from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
-from megamm.checkpoint.safetensors_folder import SafetensorsFolder
 from megamm.checkpoint.series import Series
-from megamm.checkpoint.source import HFSource, fetch_weights, open_source
-from megamm.checkpoint.store import Entry, TensorStore
+from megamm.checkpoint.source import HFSource, open_source
+from megamm.checkpoint.store import Entry
 from megamm.checkpoint.weights import Weights
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
@@ -22,8 +24,9 @@ from megamm.parallel.agreement import errors_shared, gather_lists
 @dataclass(frozen=True)
 class Start:
     source: HFSource  # config and processor
-    weights: Checkpoint | str | None  # a checkpoint, a Hugging Face name or folder, or random ones
+    weights: Origin
     resumed: Checkpoint | None = None  # the run that this one continues
+    adapter: Checkpoint | None = None  # what was loaded, if it holds only an adapter for `weights`
 
     @property
     def folders(self) -> list[Path]:
@@ -51,34 +54,55 @@ def find_start(args: Namespace) -> Start:
     if described is None:
         raise UserError("--hf-model is required, unless --load holds a checkpoint.")
     weights = loaded or (None if args.random_init else args.hf_model)
-    return Start(open_source(described, args.trust_remote_code), weights, resumed)
+    source = open_source(described, args.trust_remote_code)
+    if not (isinstance(loaded, Checkpoint) and loaded.is_adapter):
+        return Start(source, weights, resumed)
+    elsewhere = args.pretrained_checkpoint if resumed else None  # If not resumed, that may be the adapter itself.
+    moved = args.hf_model if loaded.manifest["origin"]["is_hf_model"] else elsewhere
+    return Start(source, base_of(loaded, moved), resumed, loaded)
 
 
 def open_weights(
-    start: Start, architecture: Architecture, args: Namespace, group: dist.ProcessGroup
-) -> tuple[Weights, dict[str, Any]]:
-    """A collective. Also returns the manifest's `origin`: which Hugging Face weights the first run began with."""
+    start: Start,
+    architecture: Architecture,
+    args: Namespace,
+    group: dist.ProcessGroup,
+    given: StoredAdapter | None = None,
+) -> tuple[Weights | AdapterWeights, dict[str, Any]]:
+    """A collective. Also returns the manifest's fields that say which weights the first run began with."""
     _check_all_see_the_same(start, group)
-    store: TensorStore | None = None
-    shared: list = [None, None]
+    store, fingerprint = None, None
     with errors_shared(group):
-        if isinstance(start.weights, Checkpoint):
-            start.weights.verify(group.rank(), group.size())
-            store, shared[1] = start.weights, start.weights.manifest["origin"]["fingerprint"]
-        elif start.weights is not None and (group.rank() == 0 or not args.broadcast_weights):
-            store = folder = SafetensorsFolder(fetch_weights(start.weights))
-            shared = [folder.entries, folder.fingerprint() if group.rank() == 0 and args.save else None]
+        for checkpoint in (one for one in (start.weights, start.adapter) if isinstance(one, Checkpoint)):
+            checkpoint.verify(group.rank(), group.size())
+        if group.rank() == 0 or not (args.broadcast_weights and isinstance(start.weights, str)):
+            store, fingerprint = open_store(start.weights)
+            if start.adapter:
+                check_base(start.adapter, store, fingerprint)
+    shared: list[Any] = [store and store.entries, fingerprint]
     dist.broadcast_object_list(shared, src=0, group=group)
-    if store is None and shared[0] is not None:
-        store = _OnRankZero(Path(str(start.weights)), shared[0])
+    entries, fingerprint = shared
+    if store is None and entries is not None:
+        store = _OnRankZero(Path(str(start.weights)), entries)
+
+    earlier = start.adapter or start.resumed
+    seed = start.adapter.manifest["base"]["seed"] if start.adapter else args.seed
+    origin = {"fingerprint": fingerprint, "is_hf_model": start.weights == args.hf_model}
+    fields: dict[str, Any] = {"origin": earlier.manifest["origin"] if earlier else origin}
     with errors_shared(group):
-        weights = Weights(store, architecture, args.seed)
+        stock = dataclasses.replace(architecture, lora=None) if architecture.lora else architecture
+        weights = Weights(store, stock, seed)
         if group.rank() == 0:
-            # What an earlier run was allowed to carry along needs no second permission.
-            weights.check(args.allow_missing_tensors, args.allow_unexpected_tensors or start.resumed is not None)
+            # What an earlier run was allowed needs no second permission.
+            weights.check(
+                args.allow_missing_tensors or bool(start.adapter), args.allow_unexpected_tensors or bool(earlier)
+            )
             weights.carried  # noqa: B018 (reads them now)
-    origin = {"fingerprint": shared[1], "is_hf_model": start.weights == args.hf_model}
-    return weights, start.resumed.manifest["origin"] if start.resumed else origin
+        if architecture.lora:
+            step = store.iteration if isinstance(store, Checkpoint) else 0
+            fields["base"] = {"weights": address_of(start.weights), "step": step, "seed": seed}
+        adapted = AdapterWeights(weights, architecture, given, args.seed) if architecture.lora else weights
+    return adapted, fields
 
 
 @dataclass

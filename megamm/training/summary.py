@@ -24,10 +24,16 @@ def summary(
     log: str,
 ) -> str:
     source = start.source
-    counts: Counter[str] = Counter()
+    counts, trained = Counter[str](), Counter[str]()
     for name, parameter in architecture.skeleton.named_parameters():
-        counts[architecture.part_of(name)] += parameter.numel()
-    parts = [f"{name} {count / 1e6:,.1f}M" + " (frozen)" * (name in args.freeze) for name, count in counts.items()]
+        part = "LoRA" if architecture.lora and name in architecture.lora.factors else architecture.part_of(name)
+        counts[part] += parameter.numel()
+        trained[part] += parameter.numel() * architecture.trains(name, args.freeze)
+    states = {
+        name: "" if trained[name] == count else " (partly frozen)" if trained[name] else " (frozen)"
+        for name, count in counts.items()
+    }
+    parts = [f"{name} {count / 1e6:,.1f}M{states[name]}" for name, count in counts.items()]
     rows = {
         "model": f"{source.name} ({type(architecture.skeleton).__name__})",
         "start": str(start),
@@ -41,9 +47,11 @@ def summary(
     if (train := feed.loaders["train"].dataset).weights:
         shares = zip(train.sources, train.weights, strict=True)
         rows["mixture"] = ", ".join(f"{weight:.1%} {source.name} ({len(source):,} rows)" for source, weight in shares)
+    if teacher := args.teacher_model or args.teacher_logits:
+        rows["teacher"] = f"{teacher}; {args.kd_loss} at ratio {args.kd_ratio:g}, temperature {args.kd_temperature:g}"
     if listing := skipped_file(args):
         rows["skipped"] = f"rows are listed in {listing}"
-    if getattr(source.family, "inferred", False) or source.plan.inferred:
+    if source.family.inferred or source.plan.inferred:
         rows["inferred"] = "megamm has no description of this model. Prove its guess with `megamm check` first"
     if not template.end_token and not architecture.labels:
         rows["notice"] = "the chat template ends replies with no token, so the model will not learn to stop"

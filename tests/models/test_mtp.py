@@ -135,4 +135,4 @@ def test_the_head_alone_trains_and_resumes(tmp_path, tiny, data):
     same = (*inputs, "--save", saved, "--load", saved)
     steps = train(tmp_path, *same, "--exit-interval 2").succeeded().steps + train(tmp_path, *same).succeeded().steps
     assert [line["mtp_loss_1"] for line in steps] == [line["mtp_loss_1"] for line in whole.steps]
-    train(tmp_path, *same, "--mtp-num-layers 2").refused("--mtp-num-layers was 1 and is 2")
+    train(tmp_path, *same, "--mtp-num-layers 2").refused("mtp_num_layers was 1 and is 2")

@@ -8,12 +8,14 @@ import torch
 from tests.support.launch import train
 from tests.support.parity import assert_close_per_tensor
 
-STILL = "--no-shuffle --seq-length 140 --global-batch-size 4 --train-iters 2 --num-workers 0 --lr 0 --clip-grad 0"
+_UNMOVED = "--seq-length 140 --num-workers 0 --lr 0 --clip-grad 0"
+STILL = f"{_UNMOVED} --no-shuffle --global-batch-size 4 --train-iters 2"
+SHUFFLED = f"{_UNMOVED} --global-batch-size 12 --train-epochs 2"  # Each step is all the rows, packed anew.
 
 
-def train_still(parent, model, data, *flags, ranks=1):
+def train_still(parent, model, data, *flags, ranks=1, base=STILL):
     inputs = ("--hf-model", model, "--train-data-path", data, "--export-hf", parent / "export")
-    return train(parent, *inputs, STILL, *flags, ranks=ranks, record=(1, 2)).succeeded()
+    return train(parent, *inputs, base, *flags, ranks=ranks, record=(1, 2)).succeeded()
 
 
 def assert_matches(run, samples, parameters, losses):

@@ -1,0 +1,162 @@
+"""PEFT's adapter_config.json, and the keys of its adapter_model.safetensors."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from megamm.checkpoint.safetensors_folder import ADAPTER_CONFIG
+from megamm.checkpoint.store import Entry
+from megamm.checkpoint.weights import renaming
+from megamm.errors import UserError
+from megamm.models.architecture import Architecture
+from megamm.models.lora import Factors, Lora
+from megamm.models.lora_targets import adaptable
+
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"(.*?)((?:\.base_layer)*)\.lora_([AB])\.weight")
+_VARIANTS = """
+    use_dora lora_bias fan_in_fan_out layer_replication trainable_token_indices alora_invocation_tokens use_qalora
+    arrow_config use_bdlora velora_config kasa_config monteclora_config
+"""
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+
+
+def peft_keys(architecture: Architecture) -> dict[str, str]:
+    """By the model's name, for everything that an adapter holds."""
+    lora = architecture.lora
+    assert lora is not None
+    keys = {}
+    for name in architecture.skeleton.state_dict():
+        if name in lora.factors:
+            weight, side = lora.factors[name]
+            path = weight.rpartition(".")[0]
+            # PEFT wraps a module once for each of its adapted parameters, so the first lies deepest.
+            siblings = [other for other in lora.targets if other.rpartition(".")[0] == path]
+            keys[name] = f"{_PREFIX}{path}{'.base_layer' * siblings[::-1].index(weight)}.lora_{side}.weight"
+        elif name in lora.whole or architecture.is_added(name):
+            keys[name] = _PREFIX + name
+    return keys
+
+
+def write_config(folder: Path, architecture: Architecture, base: str | None) -> None:
+    lora, patterns = architecture.lora, adaptable(architecture)
+    assert lora is not None
+    (usual, _), *_ = Counter(lora.targets.values()).most_common(1)
+    others = {re.escape(patterns[weight]): factors for weight, factors in lora.targets.items() if factors != usual}
+    modules = [patterns[weight] for weight in lora.targets if patterns[weight] != weight]
+    config = {
+        "peft_type": "LORA",
+        "base_model_name_or_path": base,
+        "task_type": "SEQ_CLS" if architecture.classifier_class else None,
+        "inference_mode": True,
+        "r": usual.rank,
+        "lora_alpha": usual.alpha,
+        "lora_dropout": lora.dropout,
+        "use_rslora": lora.rank_stabilised,
+        "bias": "none",
+        "target_modules": _shortened(modules, architecture),
+        "rank_pattern": {name: factors.rank for name, factors in others.items()},
+        "alpha_pattern": {name: factors.alpha for name, factors in others.items()},
+        "modules_to_save": list(_whole_modules(architecture.skeleton, "", lora.whole)) or None,
+    }
+    if experts := [weight for weight in lora.targets if patterns[weight] == weight]:
+        config["target_parameters"] = experts
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+
+
+def _shortened(paths: list[str], architecture: Architecture) -> list[str]:
+    """Last names, where they match nothing else. PEFT would take some of those for experts."""
+    names = sorted({path.rpartition(".")[2] for path in paths})
+    matched = {path for path, _ in architecture.skeleton.named_modules() if path.rpartition(".")[2] in names}
+    return names if matched == set(paths) and not architecture.sizes.experts else paths
+
+
+def _whole_modules(module: nn.Module, prefix: str, whole: frozenset[str]) -> Iterator[str]:
+    """PEFT cannot wrap a list of modules. It loads a parameter that no listed module holds all the same."""
+    for name, child in module.named_children():
+        held = child.state_dict(prefix=f"{prefix}{name}.").keys()
+        if held and held <= whole and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield prefix + name
+        elif not whole.isdisjoint(held):
+            yield from _whole_modules(child, f"{prefix}{name}.", whole)
+
+
+def read_adapter(folder: Path, entries: Sequence[Entry], stock: Architecture) -> tuple[Lora, dict[str, str]]:
+    """The tensors say what is adapted. Also returns their keys, by the model's names."""
+    config, weights = _read_config(folder), adaptable(stock)
+    tensors = stock.skeleton.state_dict(keep_vars=True)
+    to_name, keys, targets, whole = renaming(stock.skeleton, tensors), {}, {}, set()
+    shapes = {entry.key.removeprefix(_PREFIX): entry.shape for entry in entries}
+    for entry in entries:
+        key = entry.key.removeprefix(_PREFIX)
+        if (match := _FACTOR.fullmatch(key)) is None:
+            name = key if key in tensors else to_name(key)
+            whole.add(name)
+        elif weight := _adapted_weight(match, to_name, weights, shapes, tensors):
+            name, shape = f"{weight}_lora.{match[3]}", tensors[weight].shape
+            rank = entry.shape[-1 if match[3] == "B" else 0] // (shape[0] if len(shape) == 3 else 1)
+            alphas = [alpha for pattern, alpha in config["alpha_pattern"].items() if _ends(weights[weight], pattern)]
+            targets[weight] = Factors(rank, (alphas or [config["lora_alpha"]])[0])
+        if weight is None if match else name not in tensors:
+            raise UserError(
+                f"{folder} has {entry.key}, which is neither a tensor of this model nor an adapter for one of its "
+                "linear layers or fused experts. Use the model and the --task that the adapter was made for."
+            )
+        keys[name] = entry.key
+    whole = {name for name in whole if not stock.is_added(name)}
+    ordered = {weight: targets[weight] for weight in weights if weight in targets}
+    lora = Lora(ordered, frozenset(whole), config["lora_dropout"], config["use_rslora"])
+    if lacking := sorted(lora.factors.keys() - keys.keys()) or ["any factor"] * (not targets):
+        raise UserError(f"{folder} lacks {lacking[0]}. Save the adapter again.")
+    return lora, keys
+
+
+def _adapted_weight(
+    match: re.Match[str], to_name: Any, weights: dict[str, str], shapes: dict[str, Any], tensors: dict[str, Any]
+) -> str | None:
+    own = f"{match[1]}.weight"
+    if linear := next((name for name in (own, to_name(own)) if name in weights), None):
+        return linear
+    fused = [to_name(f"{match[1]}.{leaf}") for leaf in ("down_proj", "gate_up_proj")]
+    if not all(name in weights for name in fused):
+        return None
+    if f"{match[1]}.base_layer.lora_A.weight" in shapes:
+        return fused[bool(match[2])]
+    # With one of the two adapted, only the shapes tell which.
+    a, b = (shapes.get(f"{match[1]}.lora_{side}.weight", (0, 0)) for side in "AB")
+    return next((name for name in fused if tensors[name].shape[1:] == (b[0], a[1])), None)
+
+
+def _ends(name: str, pattern: str) -> bool:
+    return re.match(rf"(.*\.)?({pattern})$", name) is not None
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    path, defaults = (
+        folder / ADAPTER_CONFIG,
+        {"lora_alpha": 8, "lora_dropout": 0.0, "use_rslora": False, "alpha_pattern": {}},
+    )
+    try:
+        config: dict[str, Any] = dict(defaults)
+        config |= {key: value for key, value in json.loads(path.read_bytes()).items() if value is not None}
+        numbers = [config["lora_alpha"], config["lora_dropout"], *config["alpha_pattern"].values()]
+        if not all(type(number) in (int, float) and 0 <= number < float("inf") for number in numbers):
+            raise ValueError("an alpha or the dropout is not a number of 0 or more")
+        list(map(re.compile, config["alpha_pattern"]))
+    except (OSError, ValueError, AttributeError, re.error) as error:
+        raise UserError(f"{path} cannot be read ({error}). Give a folder that PEFT has saved.") from None
+    unusual = [f"peft_type {config.get('peft_type')}"] * (config.get("peft_type") != "LORA")
+    unusual += [name for name in _VARIANTS.split() if config.get(name)] + ["bias"] * (
+        config.get("bias", "none") != "none"
+    )
+    unusual += [name for name in _CHANGES_THE_BASE if str(config.get("init_lora_weights")).lower().startswith(name)]
+    if unusual:
+        raise UserError(
+            f"{path} uses {unusual[0]}, and only plain LoRA is supported. Merge it into its model with PEFT."
+        )
+    return config

@@ -1,0 +1,76 @@
+"""LoRA: low-rank factors beside the stock weights, in PEFT's shapes. The stock modules keep their names."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from megamm.parallel.experts import grouped_linear
+
+
+class Factors(NamedTuple):
+    rank: int
+    alpha: float
+
+
+@dataclass(frozen=True)
+class Lora:
+    targets: Mapping[str, Factors]  # by the name of the adapted weight
+    whole: frozenset[str] = frozenset()  # the tensors that train in full beside them
+    dropout: float = 0.0
+    rank_stabilised: bool = False
+
+    def scale(self, weight: str) -> float:
+        rank, alpha = self.targets[weight]
+        return alpha / (rank**0.5 if self.rank_stabilised else rank)
+
+    @functools.cached_property
+    def factors(self) -> dict[str, tuple[str, str]]:
+        """The name of each factor -> its weight, and "A" or "B"."""
+        return {f"{weight}_lora.{side}": (weight, side) for weight in self.targets for side in "AB"}
+
+    def attach(self, model: nn.Module) -> None:
+        for weight, (rank, _) in self.targets.items():
+            path, _, leaf = weight.rpartition(".")
+            module = model.get_submodule(path)
+            adapter = Adapter(module.get_parameter(leaf).shape, rank, self.scale(weight), self.dropout)
+            module.add_module(f"{leaf}_lora", adapter)
+
+
+class Adapter(nn.Module):
+    """Of a matrix: A [r, in] and B [out, r]. Of E experts' matrices: A [E * r, in] and B [out, r * E]."""
+
+    def __init__(self, shape: torch.Size, rank: int, scale: float, dropout: float) -> None:
+        super().__init__()
+        *experts, outputs, inputs = shape
+        self.rank, self.scale, self.dropout = rank, scale, dropout
+        self.A = nn.Parameter(torch.empty(rank * (experts or [1])[0], inputs, device="meta"))
+        self.B = nn.Parameter(torch.empty(outputs, len(self.A), device="meta"))
+
+    def forward(self, x: torch.Tensor, counts: torch.Tensor | None = None) -> torch.Tensor:
+        """With `counts`, that many rows of `x` are each expert's."""
+        x = F.dropout(x, self.dropout, self.training) if self.dropout else x
+        if counts is None:
+            return F.linear(F.linear(x, self.A) * self.scale, self.B)
+        down, up = by_expert(self.A, self.B, self.rank)
+        return grouped_linear(grouped_linear(x, down, counts) * self.scale, up.contiguous(), counts)
+
+
+def by_expert(a: torch.Tensor, b: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """[E, r, in] and [E, out, r]"""
+    return a.unflatten(0, (-1, rank)), b.unflatten(1, (rank, -1)).permute(2, 0, 1)
+
+
+def apply_adapters(model: nn.Module) -> None:
+    """To the linear layers. The experts look for theirs themselves."""
+    for linear in model.modules():
+        if isinstance(linear, nn.Linear) and hasattr(linear, "weight_lora"):
+            vars(linear)["forward"] = functools.partial(_adapted, linear.forward, linear.weight_lora)
+
+
+def _adapted(stock: Callable[..., torch.Tensor], adapter: Any, x: torch.Tensor) -> torch.Tensor:
+    return adapter(x) + stock(x)  # in this order, so that a recomputation can stop before the large matmul

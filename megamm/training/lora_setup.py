@@ -1,0 +1,74 @@
+"""Turns the `--lora-*` flags, or an adapter that is given or resumed, into a `Lora`."""
+
+import dataclasses
+from argparse import Namespace
+from collections import Counter
+
+from megamm.checkpoint.adapter_weights import StoredAdapter
+from megamm.checkpoint.megatron_checkpoint import Checkpoint
+from megamm.checkpoint.peft_format import read_adapter
+from megamm.checkpoint.safetensors_folder import ADAPTER_FILE, SafetensorsFolder
+from megamm.checkpoint.source import fetch_adapter
+from megamm.errors import UserError
+from megamm.models.architecture import Architecture
+from megamm.models.lora import Factors, Lora
+from megamm.models.lora_targets import find_targets, find_whole
+
+_NEED_LORA = {"--lora-alpha", "--lora-dropout", "--lora-targets", "--lora-modules-to-save", "--merge-lora"}
+
+
+def with_lora(
+    args: Namespace, stock: Architecture, loaded: Checkpoint | None = None
+) -> tuple[Architecture, StoredAdapter | None]:
+    """`loaded` is a checkpoint of an adapter, which wins over `--lora-load`."""
+    if loaded is not None or args.lora_load is not None:
+        store = loaded or SafetensorsFolder(fetch_adapter(args.lora_load), ADAPTER_FILE)
+        lora, keys = read_adapter(loaded.description if loaded else store.folder, store.entries, stock)
+        _check_flags_agree(args, stock, lora, store.folder)
+        given = StoredAdapter(store, keys)
+    elif args.lora_rank is not None:
+        lora, given = _from_flags(args, stock, args.lora_rank), None
+    elif flags := args.given & _NEED_LORA:
+        raise UserError(f"{min(flags)} needs --lora-rank, or --lora-load.")
+    else:
+        return stock, None
+    lora = lora if args.lora_dropout is None else dataclasses.replace(lora, dropout=args.lora_dropout)
+    _check_peft_can_load(lora, stock)
+    return dataclasses.replace(stock, lora=lora), given
+
+
+def _from_flags(args: Namespace, stock: Architecture, rank: int) -> Lora:
+    whole = find_whole(stock, args.lora_modules_to_save or ())
+    frozen = {name for name in stock.skeleton.state_dict() if stock.part_of(name) in args.freeze}
+    if both := whole & frozen:
+        raise UserError(f"--lora-modules-to-save trains {min(both)}, which --freeze stops. Remove one.")
+    weights = find_targets(stock, args.lora_targets or ["language"], whole | frozen)
+    whole = frozenset(name for name in whole if not stock.is_added(name))
+    return Lora(dict.fromkeys(weights, Factors(rank, args.lora_alpha or 2 * rank)), whole)
+
+
+def _check_flags_agree(args: Namespace, stock: Architecture, lora: Lora, folder: object) -> None:
+    wanted = _from_flags(args, stock, 1) if args.lora_targets or args.lora_modules_to_save else lora
+    # An adapter that is partly frozen holds more than the flags would make.
+    trained = {weight for weight in lora.targets if stock.part_of(weight) not in args.freeze}
+    agreement = {
+        "--lora-rank": args.lora_rank in {factors.rank for factors in lora.targets.values()},
+        "--lora-alpha": args.lora_alpha in {factors.alpha for factors in lora.targets.values()},
+        "--lora-targets": wanted.targets.keys() == trained,
+        "--lora-modules-to-save": wanted.whole == lora.whole,
+    }
+    for flag, agrees in agreement.items():
+        if flag in args.given and not agrees:
+            raise UserError(f"{flag} is not that of the adapter in {folder}. Leave the flag out: the adapter sets it.")
+
+
+def _check_peft_can_load(lora: Lora, stock: Architecture) -> None:
+    tensors = stock.skeleton.state_dict(keep_vars=True)
+    if lora.dropout and any(tensors[weight].ndim == 3 for weight in lora.targets):
+        raise UserError("PEFT has no dropout for the adapters of experts. Use --lora-dropout 0.")
+    uses = Counter(map(id, tensors.values()))
+    if tied := sorted(name for name in lora.whole if uses[id(tensors[name])] > 1):
+        raise UserError(
+            f"{tied[0]} is tied, and PEFT would untie it to train it beside an adapter. Take it out of "
+            "--lora-modules-to-save, or start from an untied copy of the model."
+        )
