@@ -6,6 +6,7 @@ process. A short sweep picks each side's fastest; those two then take steps in t
 
 import argparse
 import json
+import multiprocessing
 import statistics
 import subprocess
 import sys
@@ -45,10 +46,19 @@ class Runner:
         self.process.communicate("\n")
 
 
-def sweep(model: str, data: Path) -> dict[Setting, Step]:
+def write_adapter(model: str, folder: Path) -> None:
+    """Of rank 16 on the decoder's linear layers. Both sides start from it, so that their losses can agree."""
+    import peft
+    from transformers import AutoModelForImageTextToText
+
+    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules=r".*text_model.*_proj")
+    peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(model), config).save_pretrained(folder)
+
+
+def sweep(model: str, data: Path, adapter: str) -> dict[Setting, Step]:
     print(f"{'sweep: the second step':<44}{'tokens/s':>9}{'peak GiB':>10}{'loss':>10}")
     results = {}
-    for setting in SWEEP:
+    for setting in (setting._replace(adapter=adapter) for setting in SWEEP):
         runner = Runner(setting, model, data, steps=2)
         runner.step()
         step = results[setting] = runner.step()
@@ -80,10 +90,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hf-model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="A SmolVLM model.")
     parser.add_argument("--steps", type=int, default=6, help="Timed steps for each of the two winners.")
+    parser.add_argument("--lora", action="store_true", help="Train only adapters, with peft on HF Trainer's side.")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         data = write_workload(Path(folder), SAMPLES_A_STEP * (args.steps + 1))
-        swept = sweep(args.hf_model, data)
+        if args.lora:  # in a process of its own, since a child's peak memory starts at its parent's
+            (writer := multiprocessing.Process(target=write_adapter, args=(args.hf_model, Path(folder)))).start()
+            writer.join()
+        swept = sweep(args.hf_model, data, folder if args.lora else "")
         sides = [{s: step for s, step in swept.items() if s.side == side} for side in ("megamm", "hf")]
         ratios = race([max(side, key=lambda s: side[s].speed) for side in sides], args.hf_model, data, args.steps)
     print(f"\nspeed: {statistics.median(ratios):.2f}x HF Trainer's best (from {min(ratios):.2f} to {max(ratios):.2f})")

@@ -91,7 +91,8 @@ def gpus_for(launcher):
 
 
 def test_each_model_size_has_a_launcher_that_the_manual_lists_with_its_gpus():
-    assert len(LAUNCHERS) == len(TRUE_SIZES)
+    named = {re.search(r"hf-model: (\S+)", launcher.with_suffix(".yaml").read_text())[1] for launcher in LAUNCHERS}
+    assert named == TRUE_SIZES.keys()
     manual = (EXAMPLES.parent / "docs/training.md").read_text()
     for launcher in LAUNCHERS:
         assert re.search(rf"`{launcher.relative_to(EXAMPLES)}`[^|]*\| {gpus_for(launcher)} \|", manual), launcher

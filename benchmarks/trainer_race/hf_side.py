@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import transformers as tf
 
@@ -45,6 +46,8 @@ def main() -> None:
     processor = tf.AutoProcessor.from_pretrained(side.model, **workload.PROCESSOR)
     model = tf.AutoModelForImageTextToText.from_pretrained(side.model, dtype=torch.float32)
     model.model.vision_model.requires_grad_(False)
+    if side.setting.adapter:
+        model = peft.PeftModel.from_pretrained(model, side.setting.adapter, is_trainable=True)
 
     rows = [json.loads(line)["messages"] for line in Path(side.data).read_text().splitlines()]
     steps = [

@@ -28,6 +28,7 @@ def main() -> None:
             *("--micro-batch-size", side.setting.micro_batch, "--global-batch-size", workload.SAMPLES_A_STEP),
             *("--lr", workload.LR, "--lr-decay-style", "constant", "--adam-eps", workload.EPSILON, "--weight-decay", 0),
         ]
+        flags += ["--lora-load", side.setting.adapter] if side.setting.adapter else []
         pretrain_vlm.main(list(map(str, flags)), callbacks=[Reporter()])
 
 

@@ -13,6 +13,7 @@ class Setting(NamedTuple):
     side: str
     micro_batch: int  # samples
     batching: str = ""
+    adapter: str = ""  # the folder of the PEFT adapter that trains, if one does
 
     def __str__(self) -> str:
         name = "HF Trainer" if self.side == "hf" else self.side

@@ -32,6 +32,7 @@ from megamm.training.start import find_start
 from megamm.training.summary import describe_layout
 
 _STEPS = 3
+_NOT_CHECKED = ("--lora-", "--teacher-", "--kd-", "--mtp-", "--moe-aux-", "--task")
 _KEEP_FLAGS = {"--keep-last-checkpoints", "--keep-best-checkpoint"}
 
 
@@ -49,6 +50,8 @@ def run(argv: Sequence[str]) -> None:
     small = [min(layers, depth) for layers in stages]
     print(f"{source.name} on {args.world_size} CPU rank(s): {describe_layout(args, stages)}")
     print(f"shrunk to {sum(small)} narrow layers with random weights; generated data; fp32; {_STEPS} AdamW steps\n")
+    if left_out := sorted(flag for flag in args.given if flag.startswith(_NOT_CHECKED)):
+        print(f"It trains the whole model by cross-entropy alone, so it does not check: {' '.join(left_out)}\n")
     with tempfile.TemporaryDirectory(prefix="megamm-check-") as name:
         folder = Path(name)
         miniature.write_model(

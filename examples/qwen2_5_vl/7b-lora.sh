@@ -1,0 +1,4 @@
+#!/usr/bin/env bash
+# DATA=train.jsonl bash examples/qwen2_5_vl/7b-lora.sh [flags]. ../launch.sh lists the other variables.
+here=$(cd "$(dirname "$0")" && pwd)
+exec bash "$here/../launch.sh" "$here/7b-lora.yaml" "$@"
