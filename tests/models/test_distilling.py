@@ -57,7 +57,7 @@ def flags_for(kind):
         (("qwen3_vl", "qwen3_vl"), "reverse-kl", True, 2, f"{FSDP} {UNPACKED}"),
         (("qwen3_vl", "qwen3_vl"), "reverse-kl", False, 4, f"{pp(2)} {INTERLEAVED} {cp(2)} {FULL} {UNPACKED}"),
         (("qwen3_vl", "qwen3_vl_moe"), "forward-kl", True, 4, f"{tp(2)} {SP} {pp(2)} {ep(2)}"),
-        (("qwen3_vl_moe", "qwen3_5"), "jsd", False, 2, f"{ep(2)} {OVERLAPPED}"),
+        (("qwen3_5_moe", "qwen3_5"), "jsd", False, 2, f"{ep(2)} {OVERLAPPED}"),
     ],
 )
 def test_a_teacher_of_other_sizes_beside_the_student(tmp_path, tiny, data, names, kind, lora, ranks, flags):
@@ -66,7 +66,7 @@ def test_a_teacher_of_other_sizes_beside_the_student(tmp_path, tiny, data, names
     student = save_adapter(folders[0], tmp_path / "adapter") if lora else oracle.load_model(folders[0])
     flags = [flags, flags_for(kind), "--teacher-model", folders[1], *["--lora-load", tmp_path / "adapter"] * lora]
     flags += ["--teacher-processor-kwargs", f"'{json.dumps(FEWER_TOKENS)}'"]
-    if names[1] == "qwen3_5":  # whose own template opens each reply with a thought
+    if names[1] == "qwen3_5":  # whose own template frames replies otherwise
         flags += ["--chat-template", folders[0] / "chat_template.jinja"]
     run = train_still(tmp_path, folders[0], data, *flags, ranks=ranks, base=SHUFFLED)
 
@@ -118,7 +118,8 @@ def test_teachers_that_do_not_belong_are_refused_on_every_rank(tmp_path, tiny, d
     other = write_conversations(tmp_path / "other.jsonl", seed=1)
     train(tmp_path, *student, other, "--teacher-logits", label(8), pp(2), ranks=2).refused("other.jsonl", "other data")
     train(tmp_path, *student, data, "--teacher-model", tiny("llava")).refused("another tokenizer")
-    train(tmp_path, *student, data, "--teacher-model", tiny("qwen3_5_moe")).refused("train.jsonl", "other reply tokens")
+    hybrids = ("--hf-model", tiny("qwen3_5"), "--teacher-model", tiny("qwen3_5_moe"))
+    train(tmp_path, *student, data, *hybrids).refused("train.jsonl", "other reply tokens")
 
 
 def test_an_easydistill_job_trains_an_adapter_from_its_logits(tmp_path, tiny):
