@@ -118,4 +118,8 @@ def _check_paths(family: Family, model: Any) -> None:
 
 def plan_for(config: Any) -> DecoderPlan:
     _register_installed()
-    return DECODER_PLANS.get(config.get_text_config().model_type) or infer_plan(config)
+    text_config = config.get_text_config()
+    for setting in ("final_logit_softcapping", "use_bidirectional_attention"):  # options of decoders that have a plan
+        if getattr(text_config, setting, None):
+            raise UserError(f"its config sets {setting}, which is not supported. Use a model without it.")
+    return DECODER_PLANS.get(text_config.model_type) or infer_plan(config)

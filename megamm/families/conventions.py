@@ -29,10 +29,10 @@ def _departures(model: Any, text: Any, plan: DecoderPlan) -> Iterator[str]:
     decoder = model.get_decoder()
     if not (hasattr(decoder, "layers") and hasattr(decoder, "norm")):
         yield "it has no `layers` and `norm`"
-    if not decoder._supports_attention_backend:
-        yield "it does not call attention through transformers' AttentionInterface"
     if kinds := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         yield f"it has {min(kinds)} layers"
+    if not decoder._can_set_attn_implementation():
+        yield "it does not call attention through transformers' AttentionInterface"
     if getattr(text, "attn_logit_softcapping", None):
         yield "it caps its attention scores"
     for layer in decoder.layers:

@@ -2,8 +2,10 @@ import dataclasses
 import functools
 
 import pytest
+import torch
 
 from megamm import families
+from megamm.commands.check.report import Report
 from megamm.commands.main import main
 from tests.support.launch import command, launch, words
 
@@ -59,3 +61,10 @@ def test_a_plan_that_leaves_out_a_projection_fails_and_names_it(tmp_path, tiny):
 
 def test_an_impossible_layout_is_refused(tmp_path, tiny):
     command(tmp_path, "check --hf-model", tiny("llava"), "--tensor-model-parallel-size 8").refused("4 heads")
+
+
+def test_a_gradient_that_is_not_a_number_fails_even_in_the_last_step():
+    report, good = Report(), {"a.weight": torch.ones(2)}
+    report.add_step(1.0, 1.0, good, good)
+    report.add_step(1.0, 1.0, good, {"a.weight": torch.full((2,), torch.nan)})
+    assert report.failures == ["a.weight"]

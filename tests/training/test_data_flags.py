@@ -14,6 +14,7 @@ from megamm.training.arguments import parse_flags
 from megamm.training.data_setup import build_collator, stored_lengths
 from megamm.training.datasets import datasets_from_flags, provide_datasets
 from megamm.training.flag_rules import check_flags
+from megamm.training.model_setup import architecture_for
 from tests.support.conversations import write_rows
 from tests.support.launch import words
 
@@ -87,7 +88,7 @@ def test_stored_lengths_are_named_for_what_decides_them(tiny):
     def name(flags, **settings):
         args, datasets = read(flags)
         encoder = Encoder(load_processor(source, **settings), source.family, source.skeleton)
-        return stored_lengths(args, build_collator(args, source, encoder, datasets), "train")
+        return stored_lengths(args, build_collator(args, architecture_for(args, source), encoder, datasets), "train")
 
     base = "--train-data-path a"
     assert name(base) == name(f"{base} --seed 7 --global-batch-size 8")

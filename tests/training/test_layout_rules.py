@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from megamm import UserError
@@ -49,6 +51,22 @@ def test_an_impossible_layout_is_refused_with_ones_that_work(flags, ranks, messa
     assert suggested
     for layout in suggested:
         assert sum(plan(layout, ranks)) == 30
+
+
+@pytest.mark.parametrize(
+    ("experts", "flags", "message"),
+    [
+        (0, "2", "has none"),
+        (6, "4", "must divide the model's 6"),
+        (8, f"4 {PP} 2", "the 2 rank"),
+        (8, "2 --use-torch-fsdp2", "cannot combine"),
+    ],
+)
+def test_impossible_expert_parallelism_is_refused_with_what_works(experts, flags, message):
+    args = parse_flags(words("--expert-model-parallel-size", flags))
+    args.world_size = 4
+    with pytest.raises(UserError, match=f"(?s){message}.*nearest layouts.*--expert-model-parallel-size"):
+        plan_stages(args, dataclasses.replace(SMOLVLM, experts=experts))
 
 
 def test_the_refusal_comes_before_the_weights_are_opened(tmp_path, tiny, data):

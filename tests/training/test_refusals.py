@@ -43,6 +43,15 @@ IN_ORDER = "--no-shuffle --no-packing --global-batch-size 2"
         ("--start-weight-decay 0 --end-weight-decay 0.1", "needs --weight-decay-incr-style"),
         ("--weight-decay-incr-style linear --start-weight-decay 1 --end-weight-decay 0", "no smaller"),
         ("--split 9,1", "--split needs --data-path"),
+        ("--expert-tensor-parallel-size 2", "experts stay whole"),
+        ("--moe-token-dispatcher-type allgather", "Use alltoall"),
+        ("--mtp-loss-scaling-factor 0.3", "needs --mtp-num-layers"),
+        ("--num-labels 3", "needs --task classification"),
+        ("--task classification --num-labels 1", "two classes or more"),
+        ("--task classification --num-labels 2 --teacher-model t", "does not apply to --task classification"),
+        ("--kd-ratio 0.5", "needs --teacher-model or --teacher-logits"),
+        ("--teacher-model t --kd-ratio 2", "--kd-ratio is 2.0"),
+        ("--lora-rank 4 --merge-lora", "needs --export-hf"),
     ],
 )
 def test_a_flag_that_cannot_be_honoured_is_named(flags, message):

@@ -1,0 +1,32 @@
+"""A decoder without a plan trains only if nothing in it would silently go wrong."""
+
+import pytest
+from transformers import AutoConfig
+
+from megamm.errors import UserError
+from megamm.families import plan_for
+
+SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+
+
+@pytest.mark.parametrize("model_type", ["olmo2", "phi3", "mixtral", "gemma", "smollm3"])
+def test_a_conventional_decoder_gets_an_inferred_plan(model_type):
+    assert plan_for(AutoConfig.for_model(model_type, **SMALL)).inferred
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "reason"),
+    [
+        ("gemma2", {"final_logit_softcapping": None}, "caps its attention"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("granite", {"embedding_multiplier": 12.0}, "changes the embeddings"),
+        ("cohere", {}, "or the logits"),
+        ("gpt_oss", {}, "more than a softmax"),
+        ("qwen3_next", {}, "linear_attention layers"),
+        ("glm4_moe", {}, "softmax router"),
+        ("gpt2", {}, "no `layers`"),
+    ],
+)
+def test_any_other_is_refused_with_the_reason(model_type, settings, reason):
+    with pytest.raises(UserError, match=reason):
+        plan_for(AutoConfig.for_model(model_type, **SMALL, **settings))
