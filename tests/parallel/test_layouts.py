@@ -45,7 +45,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_layout_matches_plain_hf(tmp_path, tiny, data, name):
     family, ranks, flags = LAYOUTS[name]
-    assert_parity(tmp_path, tiny(family), data, flags, ranks)
+    # In the third step without packing, one of two ranks gets no image.
+    assert_parity(tmp_path, tiny(family), data, flags, ranks, steps=3 if UNPACKED in flags else 2)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_layout_matches_plain_hf(tmp_path, tiny, data, name):
 )
 def test_frozen_parts_in_parallel(tmp_path, tiny, data, frozen, ranks, flags):
     flags = f"{flags} {UNPACKED} --freeze {frozen}"
-    assert_parity(tmp_path, tiny("qwen2_5_vl"), data, flags, ranks, frozen=frozen.split())
+    assert_parity(tmp_path, tiny("qwen2_5_vl"), data, flags, ranks, steps=3, frozen=frozen.split())
 
 
 @pytest.mark.parametrize("kind", ["all_gather", "a2a"])
@@ -71,4 +72,4 @@ def test_context_shards_without_a_supervised_token(tmp_path, tiny, kind):
     rows = [chat("what is near the tree " * (2 + row), "a", *[image] * (row % 2)) for row in range(4)]
     data = write_rows(tmp_path / "short-replies.jsonl", rows)
     flags = f"{cp(3, kind)} {UNPACKED} --loss-normalization sqrt"
-    assert_parity(tmp_path, tiny("qwen2_5_vl"), data, flags, ranks=3, normalization="sqrt")
+    assert_parity(tmp_path, tiny("qwen2_5_vl"), data, flags, ranks=3, steps=2, normalization="sqrt")

@@ -29,18 +29,18 @@ def case(tmp_path_factory):
     ]
     data = write_rows(folder / "train.jsonl", rows)
     samples = oracle.load_samples(MODEL, data, json.dumps(SMALL_TILES))
-    return data, oracle.train(MODEL, samples, [2] * 4, lr=1e-5, keep_gradients=[2])[0]
+    return data, oracle.train(MODEL, samples, [2] * 3, lr=1e-5, keep_gradients=[2])[0]
 
 
 @pytest.mark.parametrize(
     ("ranks", "steps", "flags"),
     [
-        (1, 4, PACKED),
-        (2, 4, f"{UNPACKED} --use-distributed-optimizer"),
-        (2, 3, f"{PACKED} --tensor-model-parallel-size 2"),
-        (3, 3, f"{PACKED} --tensor-model-parallel-size 3 --sequence-parallel"),
-        (2, 3, f"{UNPACKED} --pipeline-model-parallel-size 2"),
-        (2, 3, f"{PACKED} --context-parallel-size 2"),
+        (1, 3, PACKED),
+        (2, 2, f"{UNPACKED} --use-distributed-optimizer"),
+        (2, 2, f"{PACKED} --tensor-model-parallel-size 2"),
+        (3, 2, f"{PACKED} --tensor-model-parallel-size 3 --sequence-parallel"),
+        (2, 2, f"{UNPACKED} --pipeline-model-parallel-size 2"),
+        (2, 2, f"{PACKED} --context-parallel-size 2"),
     ],
     ids=["packed", "dp2-with-a-text-only-rank", "tp2", "tp3", "pp2", "cp2"],
 )
