@@ -1,6 +1,9 @@
 """The weights that a run starts from, and finding them again for a checkpoint that holds only an adapter."""
 
+import hashlib
+import json
 from pathlib import Path
+from typing import Any
 
 from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
 from megamm.checkpoint.safetensors_folder import SafetensorsFolder
@@ -21,28 +24,44 @@ def open_store(origin: Origin) -> tuple[TensorStore | None, str | None]:
 
 def address_of(origin: Origin) -> str | None:
     """Valid from any working folder."""
-    path = origin.folder if isinstance(origin, Checkpoint) else origin and Path(origin).expanduser()
-    return str(path.resolve()) if isinstance(path, Path) and path.is_dir() else origin  # type: ignore[return-value]
+    if isinstance(origin, Checkpoint):
+        return str(origin.folder.resolve())
+    return str(folder.resolve()) if origin and (folder := Path(origin).expanduser()).is_dir() else origin
+
+
+def describe_base(origin: Origin, fingerprint: str | None, seed: int) -> dict[str, Any]:
+    """A manifest's `base`."""
+    step = origin.iteration if isinstance(origin, Checkpoint) else None
+    return {"weights": address_of(origin), "step": step, "identity": _identity(origin, fingerprint), "seed": seed}
 
 
 def base_of(adapter: Checkpoint, moved: str | None) -> Origin:
     """`moved` is where the user says that it is now."""
-    address = adapter.manifest["base"]["weights"]
+    address, step = adapter.manifest["base"]["weights"], adapter.manifest["base"]["step"]
     if address is None:
         return None
-    address = moved or address
+    if moved and (step is None or not Path(address).is_dir()):
+        address = moved
     if Path(address).is_absolute() and not Path(address).is_dir():
         raise UserError(
             f"{adapter.folder} holds only an adapter, and its base {address} is not there. Say where it is now: with "
-            "--hf-model, or in training with --pretrained-checkpoint if it is a Megatron checkpoint."
+            "--hf-model, or in training with --pretrained-checkpoint if that gave it."
         )
-    return find_checkpoint(Path(address)) or address
+    if address == moved and (found := find_checkpoint(Path(address))) and found.is_adapter:
+        return base_of(found, None)  # the adapter that this one started from
+    return find_checkpoint(Path(address), step or None) or address
 
 
 def check_base(adapter: Checkpoint, store: TensorStore | None, fingerprint: str | None) -> None:
-    step = store.iteration if isinstance(store, Checkpoint) else 0
-    if store and (fingerprint, step) != (adapter.manifest["origin"]["fingerprint"], adapter.manifest["base"]["step"]):
+    if store and _identity(store, fingerprint) != adapter.manifest["base"]["identity"]:
         raise UserError(
             f"{store.folder} does not hold the weights that the adapter in {adapter.folder} was trained on. "
             f"Those were {adapter.manifest['base']['weights']}."
         )
+
+
+def _identity(weights: object, fingerprint: str | None) -> str | None:
+    """Two runs from the same start share a fingerprint, but not their files' checksums."""
+    if isinstance(weights, Checkpoint) and weights.iteration:
+        return hashlib.sha256(json.dumps(weights.manifest["files"], sort_keys=True).encode()).hexdigest()
+    return fingerprint

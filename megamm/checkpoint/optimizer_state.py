@@ -71,19 +71,21 @@ class OptimizerState:
 
 
 def _slots(optimizer: Any, stage: Stage) -> Iterator[_Slot]:
+    """Experts have an optimizer of their own, and the distributed one holds only some parameters on each rank."""
+    sharded = isinstance(optimizer, DistributedOptimizer)
+    held = {id(master) for group in optimizer.optimizer.param_groups for master in group["params"]}
     for name, parameter in stage.hf.named_parameters():
-        if parameter.requires_grad and (slot := _slot(optimizer, stage, name, parameter)) is not None:
-            yield slot
+        master = getattr(parameter, "main_param", parameter)
+        if parameter in optimizer.model_param_group_index_map if sharded else id(master) in held:
+            yield _slot(optimizer, stage, name, parameter)
 
 
-def _slot(optimizer: Any, stage: Stage, name: str, parameter: torch.nn.Parameter) -> _Slot | None:
+def _slot(optimizer: Any, stage: Stage, name: str, parameter: torch.nn.Parameter) -> _Slot:
     inner, cut = optimizer.optimizer, stage.cuts.get(name)
     is_copy = parameter.dtype != torch.float32
     if not isinstance(optimizer, DistributedOptimizer):
         master = getattr(parameter, "main_param", parameter)
         return _Slot(name, master, inner.state[master], lambda x: piece_of(x, cut), is_copy, stage.answers_for(name))
-    if parameter not in optimizer.model_param_group_index_map:
-        return None
     group, place = optimizer.model_param_group_index_map[parameter]
     master = inner.param_groups[group]["params"][place]
     start, shape = optimizer._get_model_param_range_map(parameter)["param"].start, tuple(parameter.shape)

@@ -46,13 +46,19 @@ def peft_keys(architecture: Architecture) -> dict[str, str]:
 def write_config(folder: Path, architecture: Architecture, base: str | None) -> None:
     lora, patterns = architecture.lora, adaptable(architecture)
     assert lora is not None
+    model_class = type(architecture.skeleton)
     (usual, _), *_ = Counter(lora.targets.values()).most_common(1)
     others = {re.escape(patterns[weight]): factors for weight, factors in lora.targets.items() if factors != usual}
     modules = [patterns[weight] for weight in lora.targets if patterns[weight] != weight]
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": base,
-        "task_type": "SEQ_CLS" if architecture.classifier_class else None,
+        "task_type": "SEQ_CLS"
+        if architecture.classifier_class
+        else None
+        if architecture.family.modalities
+        else "CAUSAL_LM",
+        "auto_mapping": {"base_model_class": model_class.__name__, "parent_library": model_class.__module__},
         "inference_mode": True,
         "r": usual.rank,
         "lora_alpha": usual.alpha,
@@ -100,12 +106,17 @@ def read_adapter(folder: Path, entries: Sequence[Entry], stock: Architecture) ->
         elif weight := _adapted_weight(match, to_name, weights, shapes, tensors):
             name, shape = f"{weight}_lora.{match[3]}", tensors[weight].shape
             rank = entry.shape[-1 if match[3] == "B" else 0] // (shape[0] if len(shape) == 3 else 1)
-            alphas = [alpha for pattern, alpha in config["alpha_pattern"].items() if _ends(weights[weight], pattern)]
+            alphas = [
+                alpha
+                for pattern, alpha in config["alpha_pattern"].items()
+                if _ends(weights[weight], pattern) or _ends(match[1], pattern)
+            ]
             targets[weight] = Factors(rank, (alphas or [config["lora_alpha"]])[0])
         if weight is None if match else name not in tensors:
             raise UserError(
                 f"{folder} has {entry.key}, which is neither a tensor of this model nor an adapter for one of its "
-                "linear layers or fused experts. Use the model and the --task that the adapter was made for."
+                "linear layers or fused experts. Use the model and the --task that it was made for. If it adapts a "
+                "router, an embedding or the output head, merge it into its model with PEFT."
             )
         keys[name] = entry.key
     whole = {name for name in whole if not stock.is_added(name)}

@@ -66,7 +66,7 @@ def _compare(source: HFSource, processor: Any, model: Any) -> None:
             {"role": "user", "content": [*({"type": "image", "image": image} for image in images), text]},
             {"role": "assistant", "content": [text]},
         ]
-        inputs = processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
+        inputs = encoder.template.process(messages)
         if not torch.equal(inputs["input_ids"][0], sample.input_ids):
             raise UserError("its processor writes other tokens for an image in a conversation than for one alone")
     else:

@@ -93,7 +93,7 @@ def open_source(name: str, trust_remote_code: bool = False) -> HFSource:
     except FileNotFoundError:
         remedy = "Give a folder written by save_pretrained."
         if (folder / ADAPTER_CONFIG).exists():
-            remedy = "It is an adapter: give it as --lora-load, beside its model."
+            remedy = "It is an adapter: merge it into its model, or train it on with --lora-load."
         raise UserError(f"{name} has no config.json. {remedy}") from None
     except (ValueError, AttributeError) as error:
         raise UserError(f"{folder / 'config.json'} is not a valid config ({error}). Restore it.") from None

@@ -5,6 +5,7 @@ names, which a user's text may contain too.
 """
 
 import bisect
+import contextlib
 import functools
 import re
 from collections.abc import Sequence
@@ -28,12 +29,16 @@ class Rendered(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, processor: Any) -> None:
-        self._processor = processor
+    def __init__(self, processor: Any, closing: str = "") -> None:
+        """`closing` is the token that a reply stops at, if the template writes it only to open the next turn."""
+        self._processor, self.closing = processor, ""
+        self._plain_roles: set[str] = set()  # whose content the template takes only as one string
         self._media_text = functools.cache(self._find_media_text)
         if not processor.chat_template:  # a base language model, which takes only documents
             self.end_token, self._opening = processor.tokenizer.eos_token or "", ""
             return
+        for role in ("assistant", "system", "tool"):
+            self._find_content_form(role)
         try:
             probe = self._render([Turn("user", ("?",)), Turn("assistant", (_MARK,))])
         except BadSample as error:
@@ -44,8 +49,38 @@ class ChatTemplate:
         added = [token for token in processor.tokenizer.get_added_vocab() if tail.startswith(token)]
         # The token that ends a turn. LLaVA-1.5's template has none.
         self.end_token = max(added, key=len, default="")
+        if not self.end_token and closing in processor.tokenizer.get_added_vocab():
+            self.end_token = self.closing = closing
         bos = processor.tokenizer.bos_token
         self._opening = bos if bos and probe.startswith(bos) else ""
+
+    def _find_content_form(self, role: str) -> None:
+        """A list that is written as it is shows as Python's repr, in which the mark is escaped."""
+        question, marked = Turn("user", ("?",)), Turn(role, (_MARK,))
+        for plain in (False, True):
+            self._plain_roles |= {role} if plain else set()
+            with contextlib.suppress(BadSample):
+                if _MARK in self._render([marked, question] if role == "system" else [question, marked]):
+                    return
+        self._plain_roles.remove(role)
+
+    def _as_taken(self, messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        """From messages whose content is a list of parts."""
+        return [
+            {**message, "content": "".join(part["text"] for part in message["content"])}
+            if message["role"] in self._plain_roles and all("text" in part for part in message["content"])
+            else message
+            for message in messages
+        ]
+
+    def process(self, messages: Sequence[dict[str, Any]]) -> Any:
+        """What the processor itself makes of a conversation that ends with a reply."""
+        options = (
+            {"chat_template": self._processor.chat_template.removesuffix("\n") + self.closing} if self.closing else {}
+        )
+        return self._processor.apply_chat_template(
+            self._as_taken(messages), tokenize=True, return_dict=True, return_tensors="pt", **options
+        )
 
     def render(self, sample: Sample) -> Rendered:
         """A reply runs from the generation prompt through the end token."""
@@ -105,14 +140,16 @@ class ChatTemplate:
         return ""
 
     def _render(self, turns: Sequence[Turn], tools: Sequence[Any] = (), add_generation_prompt: bool = False) -> str:
+        closed = turns[-1].role == "assistant" and turns[-1].trained and not add_generation_prompt
         try:
-            return self._processor.apply_chat_template(
-                [_message(turn) for turn in turns],
+            text = self._processor.apply_chat_template(
+                self._as_taken([_message(turn) for turn in turns]),
                 tools=list(tools) or None,
                 add_generation_prompt=add_generation_prompt,
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise BadSample(f"is rejected by the chat template ({error}).") from None
+        return text + self.closing if closed else text
 
 
 def _message(turn: Turn) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`--task classification`: a sample's last token predicts its row's `label`."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,9 +25,7 @@ class LabelledSample(EncodedSample):
 
     def cut(self, most: int) -> "LabelledSample | None":
         """Never inside media."""
-        stop = most
-        for item in reversed(self.media):
-            stop = min(stop, int(item.tokens[0])) if item.tokens[-1] >= stop else stop
+        stop = min([most, *(item.extent.start for item in self.media if most in item.extent)])
         # Hugging Face's classifiers read the last token that is not padding.
         candidates = (self.input_ids[:stop] != self.padding).nonzero()
         if not len(candidates):
@@ -40,7 +39,9 @@ class LabelEncoder(Encoder):
     def __init__(self, processor: Any, family: Family, skeleton: Any, labels: tuple[str, ...]) -> None:
         super().__init__(processor, family, skeleton)
         self.labels = labels
-        self._numbers = {key: n for names in (map(str, range(len(labels))), labels) for n, key in enumerate(names)}
+        self._numbers = {name: number for number, name in enumerate(labels)}
+        if not any(re.fullmatch(r"-?\d+", name) for name in labels):  # or a number could mean two classes
+            self._numbers |= {str(number): number for number in range(len(labels))}
         padding = getattr(skeleton.config.get_text_config(), "pad_token_id", None)
         self._padding = -1 if padding is None else padding
 
@@ -58,11 +59,9 @@ class LabelEncoder(Encoder):
     def _number(self, label: Any) -> int:
         if label is None:
             raise BadSample("has no `label`, which --task classification needs. Add one, or remove the row.")
-        if isinstance(label, int | float) and label in range(len(self.labels)):
-            return int(label)
-        if isinstance(label, str) and label.strip() in self._numbers:
-            return self._numbers[label.strip()]
-        raise BadSample(
-            f"has the label {label!r}, which is neither a number from 0 to {len(self.labels) - 1} nor one of "
-            "--label-names. Fix the row, or the flags."
-        )
+        is_whole = isinstance(label, int | float) and float(label).is_integer()
+        name = str(int(label)) if is_whole else label.strip() if isinstance(label, str) else None
+        if name not in self._numbers:
+            known = ", ".join(list(self._numbers)[:8]) + ", ..." * (len(self._numbers) > 8)
+            raise BadSample(f"has the label {label!r}, and not one of {known}. Fix it, --num-labels or --label-names.")
+        return self._numbers[name]

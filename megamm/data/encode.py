@@ -22,6 +22,7 @@ class PlacedMedia:
     media: Media
     plan: MediaPlan
     tokens: torch.Tensor  # the places in the sample that its features fill
+    extent: range  # those, and the tokens around them that the model expects beside them
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Encoder:
 
     def __init__(self, processor: Any, family: Family, skeleton: Any) -> None:
         self.processor, self.family = processor, family
-        self.template = ChatTemplate(processor)
+        self.template = ChatTemplate(processor, family.closing)
         self._backbone = skeleton.get_submodule(family.backbone)
         self._tokenizer = processor.tokenizer
         self._placeholders = {kind: m.placeholder(processor) for kind, m in family.modalities.items()}
@@ -93,12 +94,14 @@ class Encoder:
         for (_, tracks), (start, stop) in zip(planned, expansions, strict=True):
             inside = (offsets[:, 1] > start) & (offsets[:, 0] < stop)
             supervised &= ~(inside & (offsets[:, 0] >= start) & (offsets[:, 1] <= stop))
+            places, framed = np.flatnonzero(inside), tracks[0][0].kind in self._openers
             for item, plan in tracks:
                 features = inside & (input_ids == self._filled_ids[item.kind])
                 if not features.any():
                     raise BadSample(f"{item} is too small to give a token. Remove the row.")
                 supervised &= ~features
-                placed.append(PlacedMedia(item, plan, torch.from_numpy(np.flatnonzero(features))))
+                extent = range(places[0] - framed, places[-1] + 1 + framed)
+                placed.append(PlacedMedia(item, plan, torch.from_numpy(np.flatnonzero(features)), extent))
         supervised[:1] = False
         return EncodedSample(torch.from_numpy(input_ids), torch.from_numpy(supervised), tuple(placed), notice)
 

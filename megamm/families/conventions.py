@@ -25,6 +25,18 @@ def infer_plan(config: Any) -> DecoderPlan:
     return plan
 
 
+def steady_length(config: Any) -> int | None:
+    """The length beyond which RoPE's frequencies depend on the longest position, if there is one."""
+    text = config.get_text_config()
+    given = getattr(text, "rope_parameters", None) or {}
+    for rope in [one for one in given.values() if isinstance(one, dict)] or [given]:
+        if rope.get("rope_type") == "longrope":
+            return rope["original_max_position_embeddings"]
+        if rope.get("rope_type") == "dynamic" and not rope.get("alpha"):
+            return text.max_position_embeddings
+    return None
+
+
 def _departures(model: Any, text: Any, plan: DecoderPlan) -> Iterator[str]:
     decoder = model.get_decoder()
     if not (hasattr(decoder, "layers") and hasattr(decoder, "norm")):

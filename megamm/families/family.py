@@ -77,6 +77,7 @@ class Family:
     backbone: str = "model"
     head: str = "lm_head"
     batches_media: bool = True  # False: in the stock forward pass, a row's media changes the rows after it
+    closing: str = ""  # the token that a reply stops at, if the template writes it only to open the next turn
     bidirectional_media: bool = False  # each unbroken run of feature tokens attends both ways
     inferred: bool = False  # from Hugging Face's conventions, because nobody has described the model
 

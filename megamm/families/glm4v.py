@@ -42,4 +42,5 @@ FAMILY = Family(
     modalities={"image": grid.images(plan_image), "video": grid.videos(plan_video, fills="image_token")},
     limit_pixels=limit_pixels,
     positions=positions,
+    closing="<|user|>",
 )

@@ -14,6 +14,7 @@ from megamm.data.dataset import Dataset
 from megamm.data.loader import Loader
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
+from megamm.training.flag_rules import flag_for
 
 _WRITER_FIELDS = ("transformers_version", "_name_or_path")
 _PROCESSOR_FLAGS = ("processor_kwargs", "max_pixels")
@@ -48,6 +49,18 @@ def check_same_model(args: Namespace, source: HFSource, architecture: Architectu
             f"--hf-model {args.hf_model} is not the model of {resumed.folder}: {_joined(changes)}. Leave --hf-model "
             "out to resume the checkpoint's model, or start a new run in another --save folder."
         )
+
+
+def describe_teacher(args: Namespace) -> dict[str, str]:
+    names = ("teacher_model", "teacher_logits", "kd_ratio", "kd_temperature", "kd_loss")
+    taught = args.teacher_model or args.teacher_logits
+    return {flag_for(name): str(value) for name in names if taught and (value := getattr(args, name)) is not None}
+
+
+def teacher_notice(args: Namespace, resumed: Checkpoint) -> str:
+    """A run may go on with another teacher or none, but should not do so by accident."""
+    changes = differences(resumed.manifest.get("teacher", {}), describe_teacher(args))
+    return f"the loss is not that of the checkpoint's run: {_joined(changes)}" if changes else ""
 
 
 def inherit_processor_flags(args: Namespace, resumed: Checkpoint) -> None:

@@ -69,6 +69,6 @@ def _check_peft_can_load(lora: Lora, stock: Architecture) -> None:
     uses = Counter(map(id, tensors.values()))
     if tied := sorted(name for name in lora.whole if uses[id(tensors[name])] > 1):
         raise UserError(
-            f"{tied[0]} is tied, and PEFT would untie it to train it beside an adapter. Take it out of "
-            "--lora-modules-to-save, or start from an untied copy of the model."
+            f"{tied[0]} is tied, and PEFT would untie it to train it beside an adapter. Leave it out of the "
+            "modules to save, or start from an untied copy of the model."
         )

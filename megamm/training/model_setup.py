@@ -8,6 +8,7 @@ import torch
 from megamm.checkpoint.processor import load_processor
 from megamm.checkpoint.source import HFSource
 from megamm.errors import UserError
+from megamm.families.conventions import steady_length
 from megamm.models.architecture import Architecture
 
 _EXPERT_FLAGS = {"--moe-aux-loss-coeff", "--moe-token-dispatcher-type", "--moe-grouped-gemm"}
@@ -19,6 +20,11 @@ def architecture_for(args: Namespace, source: HFSource) -> Architecture:
     )
     if not architecture.sizes.experts and (flags := args.given & _EXPERT_FLAGS):
         raise UserError(f"{min(flags)} needs a mixture of experts, and {source.name} has none. Remove it.")
+    if (limit := steady_length(source.config)) and args.seq_length > limit:
+        raise UserError(
+            f"beyond {limit} tokens, {source.name} changes its positions with the longest sample beside them, so "
+            f"packing and the layout would change the loss. Use --seq-length {limit} or less."
+        )
     return architecture
 
 
@@ -45,10 +51,15 @@ def _labels(args: Namespace, source: HFSource) -> tuple[str, ...]:
         return ()
     saved = tuple(name for _, name in sorted(source.config.id2label.items()))
     is_classifier = source.config.problem_type == "single_label_classification"
-    if args.label_names:
-        return tuple(args.label_names)
-    if is_classifier and args.num_labels in (None, len(saved)):
-        return saved
-    if args.num_labels is None:
+    if not (args.label_names or args.num_labels or is_classifier):
         raise UserError("--task classification needs --num-labels, or --label-names.")
-    return tuple(f"LABEL_{index}" for index in range(args.num_labels))
+    numbered = tuple(f"LABEL_{index}" for index in range(args.num_labels or len(args.label_names or saved)))
+    if not is_classifier:
+        return tuple(args.label_names or numbered)
+    labels = tuple(args.label_names or saved)
+    if len(numbered) != len(saved) or saved not in (labels, numbered):
+        raise UserError(
+            f"{source.name} has a head for the labels {', '.join(saved)}. Leave --label-names and --num-labels out "
+            "to keep it, or start from a model without one."
+        )
+    return labels

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from megamm.checkpoint.base_model import address_of
 from megamm.checkpoint.description import amending
 from megamm.compat import cpu_device, fsdp, grad_norm, output, param_groups, saving, startup
 from megamm.data.teaching import OfflineCollator
@@ -106,10 +105,22 @@ def start_run(
         config = configure_megatron(args, sizes, stages, train_iters=feed.steps["train"], eval_iters=feed.eval_iters)
         metrics = Metrics(args, job, group, feed, FlopCounter(architecture, args.freeze), models)
         state = RunState(args, job, group, weights, models, feed.loaders["train"], resumed, keeps_position)
-        describe = amending(source.describer(processor), architecture, address_of(start.weights))
-        saver = Saver(args, state, metrics, describe, **origin, data=data, model=changes.describe_model(architecture))
+        describe = amending(source.describer(processor), architecture, start.hf_address)
+        saver = Saver(
+            args,
+            state,
+            metrics,
+            describe,
+            **origin,
+            data=data,
+            model=changes.describe_model(architecture),
+            teacher=changes.describe_teacher(args),
+        )
         saving.save_with(saver.save)
         job.say(summary(args, job, start, architecture, encoder.template, feed, stages, log.name))
+
+        if resumed is not None and (notice := changes.teacher_notice(args, resumed)):
+            job.say(f"  notice   {notice}")
 
         with saver.saving_if_stopped():
             yield Run(config, models, feed.provider(), [models, state, metrics, feed, saver])
@@ -120,6 +131,8 @@ def start_run(
         elif args.export_hf is not None:
             export_run(args, models.optimizer.weights_to_save(), weights, describe, patient)
             job.say(f"exported to {args.export_hf}")
+            if architecture.lora and not (args.merge_lora or start.hf_address):
+                job.say("notice: the adapter's base is no Hugging Face model. Export that too, or use --merge-lora")
         workers.close()
         job.finish(patient)
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from megamm.checkpoint.adapter_weights import AdapterWeights, StoredAdapter
-from megamm.checkpoint.base_model import Origin, address_of, base_of, check_base, open_store
+from megamm.checkpoint.base_model import Origin, address_of, base_of, check_base, describe_base, open_store
 from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
 from megamm.checkpoint.series import Series
 from megamm.checkpoint.source import HFSource, open_source
@@ -33,6 +33,11 @@ class Start:
         """Those that an export must not overwrite."""
         return [self.source.folder, *([Path(self.weights)] if isinstance(self.weights, str) else [])]
 
+    @property
+    def hf_address(self) -> str | None:
+        """Where `from_pretrained` finds these weights, if anywhere."""
+        return address_of(self.weights) if isinstance(self.weights, str) else None
+
     def __str__(self) -> str:
         if self.resumed is not None:
             return f"resuming after step {self.resumed.iteration} from {self.resumed.folder}"
@@ -54,6 +59,8 @@ def find_start(args: Namespace) -> Start:
     if described is None:
         raise UserError("--hf-model is required, unless --load holds a checkpoint.")
     weights = loaded or (None if args.random_init else args.hf_model)
+    if args.lora_load and resumed is None and isinstance(loaded, Checkpoint) and loaded.is_adapter:
+        raise UserError(f"--lora-load gives an adapter, and so does {loaded.folder}. Remove one.")
     source = open_source(described, args.trust_remote_code)
     if not (isinstance(loaded, Checkpoint) and loaded.is_adapter):
         return Start(source, weights, resumed)
@@ -99,8 +106,7 @@ def open_weights(
             )
             weights.carried  # noqa: B018 (reads them now)
         if architecture.lora:
-            step = store.iteration if isinstance(store, Checkpoint) else 0
-            fields["base"] = {"weights": address_of(start.weights), "step": step, "seed": seed}
+            fields["base"] = describe_base(start.weights, fingerprint, seed)
         adapted = AdapterWeights(weights, architecture, given, args.seed) if architecture.lora else weights
     return adapted, fields
 

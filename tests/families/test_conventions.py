@@ -3,8 +3,11 @@
 import pytest
 from transformers import AutoConfig
 
+from megamm.checkpoint.source import open_source
 from megamm.errors import UserError
 from megamm.families import plan_for
+from megamm.training.arguments import parse_flags
+from megamm.training.model_setup import architecture_for
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
 
@@ -30,3 +33,12 @@ def test_a_conventional_decoder_gets_an_inferred_plan(model_type):
 def test_any_other_is_refused_with_the_reason(model_type, settings, reason):
     with pytest.raises(UserError, match=reason):
         plan_for(AutoConfig.for_model(model_type, **SMALL, **settings))
+
+
+def test_packs_longer_than_ropes_frequencies_hold_are_refused(tiny):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    source = open_source(str(tiny("llama")))
+    source.config.update({"rope_parameters": rope, "max_position_embeddings": 64})
+    assert architecture_for(parse_flags(["--seq-length", "64"]), source)
+    with pytest.raises(UserError, match="Use --seq-length 64 or less"):
+        architecture_for(parse_flags(["--seq-length", "65"]), source)

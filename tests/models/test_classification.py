@@ -79,6 +79,7 @@ def test_a_classifier_learns_and_its_export_trains_on(tmp_path, tiny, labelled):
     again = train(tmp_path, "--hf-model", tmp_path / "export", *recipe).succeeded()
     assert first.steps[0]["accuracy"] < 0.7
     assert first.lines[-1]["valid_accuracy"] == again.lines[-1]["valid_accuracy"] == 1
+    train(tmp_path, "--hf-model", tmp_path / "export", *recipe, "--label-names dog cat bird").refused("cat, dog, bird")
     assert again.lines[-1]["valid_loss"] == pytest.approx(first.lines[-1]["valid_loss"], rel=1e-5)
 
 
@@ -114,3 +115,18 @@ def test_a_cut_never_falls_inside_media(encoder):
 def test_a_label_that_is_no_class_is_a_bad_sample(encoder, label):
     with pytest.raises(BadSample, match="label"):
         encode_row(encoder, {"text": "a cat", "label": label})
+
+
+def test_names_that_are_numbers_are_never_taken_for_places(encoder, tiny):
+    stars = LabelEncoder(encoder.processor, encoder.family, open_source(str(tiny("qwen2_5_vl"))).skeleton, ("1", "2"))
+    assert [encode_row(stars, {"text": "a", "label": label}).label for label in (1, "1", 2)] == [0, 0, 1]
+    with pytest.raises(BadSample, match="not one of 1, 2"):
+        encode_row(stars, {"text": "a", "label": 0})
+
+
+def test_an_omni_model_can_place_every_cut(tiny):
+    source = open_source(str(tiny("qwen2_5_omni")))
+    encoder = LabelEncoder(load_processor(source), source.family, source.skeleton, ("no", "yes"))
+    sample = encode_row(encoder, {"question": "what", "image": Image.new("RGB", (56, 56)), "label": 1})
+    for cut in map(sample.cut, range(1, len(sample))):
+        assert encoder.positions(cut).shape == (3, len(cut))

@@ -115,6 +115,9 @@ def test_resuming_is_bit_identical_with_dropout_and_needs_the_same_base(tmp_path
     assert_identical(tmp_path / "converted", tmp_path / "whole")
     config = json.loads((tmp_path / "converted/adapter_config.json").read_text())
     assert (config["r"], config["lora_alpha"], config["lora_dropout"]) == (4, 8, 0.3)
+    assert type(peft.AutoPeftModel.from_pretrained(tmp_path / "converted").get_base_model()).__name__.startswith(
+        "Qwen2_5_VL"
+    )
     other = ("--hf-model", tiny("qwen2_5_vl", initializer_range=0.2), "--output", tmp_path / "merged")
     command(tmp_path, "export --merge-lora --load", saved, *other).refused("does not hold the weights")
 
@@ -187,3 +190,20 @@ def test_a_classifiers_adapter_holds_its_head(tmp_path, tiny):
     tokens = AutoTokenizer.from_pretrained(tmp_path / "out")("a red cat", return_tensors="pt")
     loss = peft.PeftModel.from_pretrained(base, tmp_path / "out")(**tokens, labels=torch.tensor([1])).loss
     assert run.lines[-1]["valid_loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_a_checkpoint_as_the_base_is_told_from_its_relatives(tmp_path, tiny, data):
+    """From an adapter on top of it, from its later steps, and from another run with the same start."""
+    full, rival, first, second = (tmp_path / name for name in ("full", "rival", "first", "second"))
+    recipe = ("--train-data-path", data, RECIPE, "--global-batch-size 1 --exit-interval 1")
+    for folder, rate in ((full, 1e-2), (rival, 2e-2)):
+        train(tmp_path, "--hf-model", tiny("llava"), *recipe, "--lr", rate, "--save", folder).succeeded()
+    train(tmp_path, *recipe, "--pretrained-checkpoint", full, "--lora-rank 4 --save", first).succeeded()
+    train(tmp_path, *recipe, "--save", full, "--load", full).succeeded()
+    on_top = (*recipe, "--pretrained-checkpoint", first)
+    wanted = train(tmp_path, *on_top, "--exit-interval 2").succeeded().steps
+    steps = [train(tmp_path, *on_top, "--save", second, "--load", second).succeeded().steps[0] for _ in range(2)]
+    assert [line["loss"] for line in steps] == [line["loss"] for line in wanted]
+    moved, resume = full.rename(tmp_path / "moved"), (*recipe, "--load", first, "--pretrained-checkpoint")
+    train(tmp_path, *resume, rival).refused("does not hold the weights")
+    train(tmp_path, *resume, moved).succeeded()

@@ -83,13 +83,16 @@ class ExpertBytes(Callback):
         print(f"expert bytes: {sum(p.nbytes for p in held)};", flush=True)
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl_moe", "qwen3_omni_moe"])  # stored transposed, and one by one
-def test_experts_are_shared_out_and_resume_in_another_layout(tmp_path, tiny, data, name):
+@pytest.mark.parametrize(("name", "optimizer"), [("qwen3_vl_moe", ""), ("qwen3_omni_moe", SHARDED)])
+def test_experts_are_shared_out_and_resume_in_another_layout(tmp_path, tiny, data, name, optimizer):
+    """One stores its experts transposed, and the other one by one."""
     recipe = "--seq-length 140 --global-batch-size 4 --train-iters 4 --lr 1e-3 --adam-eps 1e-5 --num-workers 0"
     inputs, saved = ("--hf-model", tiny(name), "--train-data-path", data, recipe), tmp_path / "saved"
     whole = train(tmp_path, *inputs, "--export-hf", tmp_path / "whole").succeeded()
     same = (*inputs, "--save", saved, "--load", saved, "--export-hf", tmp_path / "resumed")
-    first = train(tmp_path, *same, ep(2), SHARDED, "--exit-interval 2", ranks=2, callbacks=[ExpertBytes()]).succeeded()
+    first = train(
+        tmp_path, *same, ep(2), optimizer, "--exit-interval 2", ranks=2, callbacks=[ExpertBytes()]
+    ).succeeded()
     rest = train(tmp_path, *same, tp(2), ranks=2).succeeded()
 
     before, wanted, actual = map(load_weights, (tiny(name), tmp_path / "whole", tmp_path / "resumed"))

@@ -17,7 +17,7 @@ from transformers import (
     Qwen2_5OmniForConditionalGeneration,
 )
 
-END_TOKENS = ("<end_of_utterance>", "<|im_end|>", "</s>", "<end_of_turn>", "<hy_Assistant>")
+END_TOKENS = ("<end_of_utterance>", "<|im_end|>", "</s>", "<end_of_turn>", "<hy_Assistant>", "<|user|>")
 
 
 @dataclass
@@ -54,18 +54,29 @@ def component(name):
     return "vision" if any(part in name for part in ("vision_model", "visual", "vision_tower")) else "language"
 
 
+def as_taken(processor, messages):
+    """The templates of language models take every message as a string, and those of two families their replies."""
+    roles = ["assistant"] if type(processor).__name__.startswith(("Glm", "HunYuan")) else []
+    roles = roles if hasattr(processor, "tokenizer") else ["system", "user", "assistant"]
+    return [
+        {**one, "content": "".join(part["text"] for part in one["content"])} if one["role"] in roles else one
+        for one in messages
+    ]
+
+
 def encode(processor, messages, **settings):
     """A reply runs from the end of its generation prompt through the next end token, or to the end of its text."""
     tokenizer = getattr(processor, "tokenizer", processor)
-    if tokenizer is processor:
-        messages = [{**one, "content": "".join(part["text"] for part in one["content"])} for one in messages]
+    messages = as_taken(processor, messages)
 
     def tokenize(messages, **options):
         if tokenizer is not processor:
             options["processor_kwargs"] = dict(settings)
         return processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt", **options)
 
-    inputs = tokenize(messages)
+    # GLM stops at the token that opens the user's turn.
+    closed = {"chat_template": processor.chat_template + "<|user|>"} if "Glm" in type(processor).__name__ else {}
+    inputs = tokenize(messages, **closed)
     ids = inputs["input_ids"][0].tolist()
     ends = {tokenizer.get_added_vocab().get(token) for token in END_TOKENS} - {None}
     labels = torch.full_like(inputs["input_ids"], -100)

@@ -43,6 +43,8 @@ def run(argv: Sequence[str]) -> None:
     source = open_source(args.hf_model, args.trust_remote_code) if args.hf_model else find_start(args).source
     stages = plan_stages(args, DecoderSizes.of(source.config))
     check_components(args, architecture_for(args, source))
+    if all(source.family.component_of(name) in args.freeze for name, _ in source.skeleton.named_parameters()):
+        args.freeze = []  # Only an added head would train, and the check has none.
     processor = processor_for(args, source)
     processor.chat_template = processor.chat_template or miniature.TEMPLATE
 

@@ -31,7 +31,7 @@ def prepare_samples(data: Path, encoder: Encoder) -> list[dict[str, Any]]:
         for part in (part for message in messages for part in message["content"] if "audio" in part):
             with wave.open(str(data.parent / part["audio"])) as file:
                 part["audio"] = np.frombuffer(file.readframes(file.getnframes()), np.int16) / np.float32(2**15)
-        inputs = encoder.processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
+        inputs = encoder.template.process(messages)
         ours = encoder.encode(dataset[row])
         if not torch.equal(inputs["input_ids"][0], ours.input_ids):
             raise UserError("megamm's tokens differ from the processor's. Check the processor flags and the template.")

@@ -26,6 +26,7 @@ from megamm.data.teacher.tokenizers import tokenizer_fingerprint
 from megamm.errors import UserError
 from megamm.families.skeleton import DecoderSizes
 from megamm.models.architecture import Architecture
+from megamm.training.flag_rules import flag_for
 
 # Batch size, ranks and the policies for bad rows may change on a resume. These may not.
 _DECISIVE = """
@@ -51,10 +52,13 @@ def open_job(args: Namespace, device: torch.device, group: dist.ProcessGroup) ->
     if not len(dataset):
         raise UserError("--data-path has no rows. Check the path.")
     digests = [file.rows.digest for source in dataset.sources for file in source.files]
-    settings = {f"--{name.replace('_', '-')}": getattr(args, name) for name in _DECISIVE.split()}
+    settings = {flag_for(name): getattr(args, name) for name in _DECISIVE.split()}
     settings["the digest of --data-path"] = name_for(digests, len(dataset))
     replies = None
-    if args.generate:
+    if args.generate:  # Replies name their media by absolute paths.
+        settings |= {
+            flag_for(name): str(path.resolve()) for name in ("media_root", "lmdb_path") if (path := getattr(args, name))
+        }
         dataset, replies = with_blank_answers(dataset), args.replies_file or args.output / "replies.jsonl"
         settings["--replies-file"] = args.replies_file and str(args.replies_file.resolve())
     if args.teacher_url:

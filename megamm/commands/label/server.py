@@ -64,7 +64,7 @@ class ServedTeacher:
                 text, calls = choice["message"].get("content"), choice["message"].get("tool_calls")
             except (LookupError, TypeError, AttributeError):
                 raise UserError(f"{self._url} answers with no `choices`: {str(answer)[:200]}") from None
-            if calls or not isinstance(text, str):
+            if calls or not (isinstance(text, str) and text):
                 raise BadSample(
                     f"gets a tool call or no text from the server (it ends by {choice.get('finish_reason')})."
                 )

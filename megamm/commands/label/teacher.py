@@ -44,7 +44,10 @@ class LocalTeacher:
             for item, tokens in zip(batch, self._generate(batch, inputs), strict=False):
                 kept = list(itertools.takewhile(lambda token: token not in self._stops, tokens))
                 text = self._tokenizer.decode(kept, skip_special_tokens=True).removeprefix(spaces[item.row.number])
-                item.row.sample, item.row.is_unended = with_reply(item.sample, text), len(kept) == len(tokens)
+                with item.row.failing():
+                    if not (text or self._encoder.template.end_token):
+                        raise BadSample("gets an empty reply from the teacher, which leaves nothing to learn.")
+                    item.row.sample, item.row.is_unended = with_reply(item.sample, text), len(kept) == len(tokens)
 
     @torch.no_grad()
     def score(self, rows: Sequence[Row], k: int) -> None:

@@ -135,7 +135,7 @@ def glm4v(config_class=tf.Glm4vConfig, **decoder):
         **token_ids(tokens, **marks),
     )
     image = "<|begin_of_image|><|image|><|end_of_image|>"
-    chat = template("[gMASK]<sop>", "<|{{ message.role }}|>\n", image, "", "<|assistant|>\n")
+    chat = template("[gMASK]<sop>", "<|{{ message.role }}|>\n", image, "", "<|assistant|>\n", parts_from="user")
     images = tf.Glm4vImageProcessor(**_pixels(2 * 56 * 56, 2 * 112 * 112))
     videos = tf.Glm4vVideoProcessor(**_pixels(28 * 28, 6 * 56 * 56))
     return config, tf.Glm4vProcessor(images, tokens, videos, chat_template=chat)
@@ -151,6 +151,8 @@ def hunyuan_vl(**decoder):
         vision_config={**VIT, "max_image_size": 128, "out_hidden_size": 32},
         **token_ids(tokens, image_token_id="<hy_image>", im_start_id="<hy_start>", im_end_id="<hy_end>"),
     )
-    chat = template("<s>", "", "<hy_start><hy_image><hy_end>", "<hy_{{ message.role | capitalize }}>", "")
+    chat = template(
+        "<s>", "", "<hy_start><hy_image><hy_end>", "<hy_{{ message.role | capitalize }}>", "", parts_from="user"
+    )
     images = tf.HunYuanVLImageProcessor(**_pixels(64 * 64, 96 * 96))
     return config, tf.HunYuanVLProcessor(images, tokens, chat_template=chat)

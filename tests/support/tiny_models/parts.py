@@ -29,8 +29,12 @@ def _parts(image, video):
     )  # fmt: skip
 
 
-def template(start, header, image, end, prompt, video=None):
-    turns = "{% for message in messages %}" + header + _parts(image, video) + end + "{% endfor %}"
+def template(start, header, image, end, prompt, video=None, parts_from=None):
+    """With `parts_from`, the content of every other role is written as it is, and so must be a string."""
+    content = _parts(image, video)
+    if parts_from:
+        content = f"{{% if message.role == '{parts_from}' %}}" + content + "{% else %}{{ message.content }}{% endif %}"
+    turns = "{% for message in messages %}" + header + content + end + "{% endfor %}"
     return start + turns + "{% if add_generation_prompt %}" + prompt + "{% endif %}"
 
 
