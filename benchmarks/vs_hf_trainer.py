@@ -52,7 +52,7 @@ def write_adapter(model: str, folder: Path) -> None:
     from transformers import AutoModelForImageTextToText
 
     config = peft.LoraConfig(r=16, lora_alpha=32, target_modules=r".*text_model.*_proj")
-    peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(model), config).save_pretrained(folder)
+    peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(model), config).save_pretrained(str(folder))
 
 
 def sweep(model: str, data: Path, adapter: str) -> dict[Setting, Step]:

@@ -62,7 +62,7 @@ def _compare(source: HFSource, processor: Any, model: Any) -> None:
         question = Turn("user", (*(Media("image", image) for image in images), _TEXT))
         sample = encoder.encode(Sample((question, Turn("assistant", (_TEXT,)))))
         text = {"type": "text", "text": _TEXT}
-        messages = [
+        messages: list[dict[str, Any]] = [
             {"role": "user", "content": [*({"type": "image", "image": image} for image in images), text]},
             {"role": "assistant", "content": [text]},
         ]

@@ -51,11 +51,13 @@ def teach(teacher: Stage, states: torch.Tensor, batch: Batch, taught: None) -> t
 class Student(Stage):
     """Both models' states go down the pipeline as one flat tensor."""
 
+    teacher: Stage
+
     def learn_from(self, teacher: Stage) -> None:
-        vars(self).update(teacher=teacher.eval())  # not a child, so that no optimizer or checkpoint sees it
+        object.__setattr__(self, "teacher", teacher.eval())  # not a child, so that no optimizer or checkpoint sees it
 
     def forward(self, batch: Batch, taught: Any = None) -> Any:
-        teacher: Stage = vars(self)["teacher"]
+        teacher = self.teacher
         assert batch.teacher is not None
         if self.input_tensor is not None:
             shapes = self.input_shape(batch), teacher.input_shape(batch.teacher)
