@@ -1,4 +1,4 @@
-"""What the distillation losses share: the output head a slice of the vocabulary at a time, forward and backward."""
+"""What the losses share: the output head a slice of the vocabulary at a time, forward and backward."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 # The logarithm of no mass. Finite, so that the difference of two is no NaN.
 NOTHING = -1e30
-# Half of what cross-entropy takes, because two models' logits stand side by side.
-_LOGITS_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}
+# Logits held at once. A CPU does best when they stay near its cache; a GPU needs larger matmuls.
+_LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**27}
 _SMALLEST_SLICE = 256
 
 

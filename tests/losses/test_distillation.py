@@ -138,7 +138,7 @@ def test_no_tensor_of_tokens_times_vocabulary_is_made_and_a_sink_takes_the_gradi
             assert case.weight.grad is None
             (wanted,) = torch.autograd.grad(sum(compute()).sum(), case.weight)
             torch.testing.assert_close(sink, wanted + 1)
-    assert largest.elements < 1.05 * 2**20 < 1000 * 5001 / 4
+    assert largest.elements < 1.05 * 2**21 < 1000 * 5001 / 2
 
 
 def on_a_rank(folder):

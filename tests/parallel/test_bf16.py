@@ -13,7 +13,7 @@ from megatron.training.callbacks import Callback
 class AssertsExactRope(Callback):
     def on_train_start(self, context):
         stage = unwrap_model(context.model[0])
-        assert stage.hf.get_submodule(stage.family.decoder).rotary_emb.inv_freq.dtype == torch.float32
+        assert stage.hf.get_submodule(stage.architecture.family.decoder).rotary_emb.inv_freq.dtype == torch.float32
 
 
 def gradient_error(gradients, truth):
