@@ -2,12 +2,15 @@
 
 import argparse
 import atexit
+import functools
 import gc
 import importlib
 
+import torch
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import pretrain_vlm  # noqa: F401
+from megamm.training import hardware
 from tests.support import launch, tiny_models  # noqa: F401
 
 from megatron.training.argument_utils import ArgumentGroupFactory
@@ -41,5 +44,10 @@ ArgumentGroupFactory._get_field_docstrings = lambda self, cls, read=ArgumentGrou
 )
 add_megatron_arguments(argparse.ArgumentParser())
 get_checkpoint_conversion_mapping("legacy")  # compiles a thousand patterns on its first call
+# Each rank would time a matmul for its MFU. One thread, since OpenMP's do not survive a fork.
+torch.set_num_threads(1)
+hardware.peak_flops = functools.cache(hardware.peak_flops)
+for dtype in (torch.float32, torch.bfloat16):
+    hardware.peak_flops(torch.device("cpu"), dtype)
 gc.freeze()  # or each rank's first collection would copy every page that it shares with the server
 atexit.register(gc.unfreeze)

@@ -15,13 +15,13 @@ FAMILIES = ["idefics3", "qwen2_5_vl", "llava"]
 @pytest.mark.parametrize(("packing", "ranks"), [("", 2), ("--no-packing", 1)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_matches_plain_hf(tmp_path, tiny, data, family, packing, ranks):
-    run = assert_parity(tmp_path, tiny(family), data, packing, ranks)
+    run = assert_parity(tmp_path, tiny(family), data, packing, ranks, steps=3)
     assert all(line["samples"] == 4 if packing else line["samples"] > 4 for line in run.steps)
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "llava_qwen2", "llava_qwen3", "llava_mistral"])
 def test_other_model_types_match_with_workers_and_larger_micro_batches(tmp_path, tiny, data, family):
-    assert_parity(tmp_path, tiny(family), data, "--num-workers 2 --micro-batch-size 2")
+    assert_parity(tmp_path, tiny(family), data, "--num-workers 2 --micro-batch-size 2", steps=2)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,9 @@ def test_other_model_types_match_with_workers_and_larger_micro_batches(tmp_path,
     ],
 )
 def test_sharded_and_overlapped_reduction_survives_a_text_only_rank(tmp_path, tiny, data, family, flags):
-    run = assert_parity(tmp_path, tiny(family), data, f"--no-packing {flags}", ranks=2, loss_func=loss_naming_media)
+    run = assert_parity(
+        tmp_path, tiny(family), data, f"--no-packing {flags}", ranks=2, steps=3, loss_func=loss_naming_media
+    )
     third_step = [re.findall(r"has media: (\w+)", output)[4:6] for output in run.outputs]
     assert sorted(third_step) == [["False", "False"], ["False", "True"]]
 
@@ -41,13 +43,13 @@ def test_sharded_and_overlapped_reduction_survives_a_text_only_rank(tmp_path, ti
 @pytest.mark.parametrize("normalization", ["sample", "sqrt"])
 def test_normalization_spans_the_global_batch(tmp_path, tiny, data, normalization):
     flags = f"--loss-normalization {normalization}"
-    assert_parity(tmp_path, tiny("qwen2_5_vl"), data, flags, ranks=2, normalization=normalization)
+    assert_parity(tmp_path, tiny("qwen2_5_vl"), data, flags, ranks=2, steps=2, normalization=normalization)
 
 
 @pytest.mark.parametrize("frozen", ["vision", "vision language", "vision projector", "language projector"])
 def test_frozen_parts_get_no_gradient_and_stay_unchanged(tmp_path, tiny, data, frozen):
     flags = f"--no-packing --freeze {frozen} {OVERLAPPED}"
-    assert_parity(tmp_path, tiny("qwen2_5_vl"), data, flags, ranks=2, frozen=frozen.split())
+    assert_parity(tmp_path, tiny("qwen2_5_vl"), data, flags, ranks=2, steps=3, frozen=frozen.split())
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def test_frozen_parts_get_no_gradient_and_stay_unchanged(tmp_path, tiny, data, f
     ],
 )
 def test_recomputation_changes_no_number(tmp_path, tiny, data, flags):
-    assert_parity(tmp_path, tiny("llava"), data, f"--recompute-granularity {flags}")
+    assert_parity(tmp_path, tiny("llava"), data, f"--recompute-granularity {flags}", steps=2)
 
 
 def test_components_follow_one_schedule_from_their_own_peaks(tmp_path, tiny, data):
