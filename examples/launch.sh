@@ -6,6 +6,7 @@
 # OUTPUT             checkpoints, metrics and the export; default out/<family>-<size>
 # NPROC_PER_NODE     default: this node's GPUs, or 1 without any
 # NNODES, NODE_RANK, MASTER_ADDR, MASTER_PORT   for several nodes; under Slurm they come from the allocation
+# SCRIPT             pretrain_draft.py in place of pretrain_vlm.py
 # PYTHON             default: the checkout's .venv, then python3
 set -euo pipefail
 config=$1
@@ -39,4 +40,4 @@ flags+=(--metrics-file "$OUTPUT/metrics.jsonl" --tensorboard-dir "$OUTPUT/tensor
 [[ -z ${VALID_DATA:-} ]] || flags+=(--valid-data-path "$VALID_DATA")
 
 exec "$PYTHON" -m torch.distributed.run "${meeting[@]}" --nproc-per-node "$NPROC_PER_NODE" \
-    -- "$root/pretrain_vlm.py" --config "$config" "${flags[@]}" "$@"
+    -- "$root/${SCRIPT:-pretrain_vlm.py}" --config "$config" "${flags[@]}" "$@"

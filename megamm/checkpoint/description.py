@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from megamm.checkpoint.draft_format import write_draft_config
 from megamm.checkpoint.peft_format import write_config
 from megamm.models.architecture import Architecture
 
@@ -36,5 +37,7 @@ def amending(describe: Callable[[Path], None], architecture: Architecture, base:
             (folder / "config.json").write_text(json.dumps(changed, indent=2))
         if architecture.lora:
             write_config(folder, architecture, base)
+        if architecture.draft:
+            write_draft_config(folder, architecture.draft, architecture.config.dtype)
 
     return describe_and_amend

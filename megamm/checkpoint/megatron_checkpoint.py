@@ -43,7 +43,12 @@ class Checkpoint:
 
     @property
     def is_adapter(self) -> bool:
+        """Whether it holds only what trained on top of a frozen base: a LoRA adapter, or a draft."""
         return bool(self.manifest.get("base"))
+
+    @property
+    def is_draft(self) -> bool:
+        return bool(self.manifest.get("model", {}).get("draft"))
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Checks this rank's share of the files against their checksums."""

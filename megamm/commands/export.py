@@ -10,6 +10,7 @@ import torch
 
 from megamm.checkpoint.adapter_weights import AdapterWeights
 from megamm.checkpoint.base_model import base_of, check_base, open_store
+from megamm.checkpoint.draft_format import DRAFT_FORMATS, export_draft
 from megamm.checkpoint.hf_export import EXPORT_DTYPES, check_destination, export_model
 from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
 from megamm.checkpoint.peft_format import read_adapter
@@ -28,13 +29,16 @@ def run(argv: Sequence[str]) -> None:
     parser.add_argument("--export-dtype", choices=EXPORT_DTYPES, help="Default: that of the source.")
     parser.add_argument("--merge-lora", action="store_true", help="Write a plain model in place of the adapter.")
     parser.add_argument("--hf-model", metavar="NAME_OR_DIR", help="For --merge-lora: the base, if it has moved.")
+    parser.add_argument("--draft-format", choices=DRAFT_FORMATS, help="For a draft: its layout. Default: z-lab.")
     args = parser.parse_args(argv)
 
     checkpoint = find_checkpoint(args.load, args.ckpt_step)
     if checkpoint is None:
         raise UserError(f"--load {args.load} holds no Megatron checkpoint. Give the --save folder of a run.")
-    if args.merge_lora and not checkpoint.is_adapter:
+    if args.merge_lora and (checkpoint.is_draft or not checkpoint.is_adapter):
         raise UserError(f"--merge-lora: {checkpoint.folder} is not from a run with LoRA. Remove the flag.")
+    if args.draft_format and not checkpoint.is_draft:
+        raise UserError(f"--draft-format: {checkpoint.folder} does not hold a draft. Remove the flag.")
     if args.hf_model and not args.merge_lora:
         raise UserError("--hf-model needs --merge-lora.")
     check_destination("--output", args.output, [args.load], checkpoint.origin)
@@ -44,7 +48,10 @@ def run(argv: Sequence[str]) -> None:
     else:
         entries, values = checkpoint.entries, (checkpoint.read(entry.key) for entry in checkpoint.entries)
     describe = functools.partial(copy_description, checkpoint.description)
-    export_model(args.output, describe, entries, values, args.export_dtype)
+    if checkpoint.is_draft:
+        export_draft(args.output, describe, entries, values, args.export_dtype, args.draft_format)
+    else:
+        export_model(args.output, describe, entries, values, args.export_dtype)
     print(f"exported {checkpoint.folder} to {args.output}")
 
 

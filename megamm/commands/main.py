@@ -18,21 +18,22 @@ _COMMANDS = {
     "check": ("check.command", "run a layout on CPU processes and compare it with plain Hugging Face"),
     "inspect": ("inspect.command", "write an HTML page of what the model will see and be trained on"),
     "label": ("label.command", "write a teacher's top-k log-probabilities, or its replies"),
+    "evaluate-draft": ("evaluate_draft.command", "decode with a draft, and measure what it gains"),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="megamm",
-        description="Tools around pretrain_vlm.py. None needs a GPU or torchrun.",
-        epilog="commands:\n" + "\n".join(f"  {name:<10} {job}" for name, (_, job) in _COMMANDS.items()),
+        description="Tools around pretrain_vlm.py and pretrain_draft.py. None needs a GPU or torchrun.",
+        epilog="commands:\n" + "\n".join(f"  {name:<15} {job}" for name, (_, job) in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"megamm {__version__}")
     parser.add_argument("command", choices=_COMMANDS)
     argv = list(sys.argv[1:] if argv is None else argv)
     name = parser.parse_args(argv[:1]).command
-    if name != "label":  # the only one that runs a model of full size
+    if name not in ("label", "evaluate-draft"):  # the only ones that run a model of full size
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # before Megatron's import asks, as torch keeps the answer
     with hidden_import_warnings():
         command = importlib.import_module(f"megamm.commands.{_COMMANDS[name][0]}")

@@ -26,6 +26,8 @@ class Work(NamedTuple):
     audio_rows: float = 0
     audio_attended: float = 0
     audio_stem: float = 0
+    slots: float = 0  # of a draft's blocks
+    slots_attended: float = 0
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,22 @@ class Further:
 
 
 @dataclass(frozen=True)
+class Blocks:
+    """A draft's A blocks of B slots, of which this rank runs n. N of its slots predict a supervised token."""
+
+    places: torch.Tensor  # [A]: the anchors among the T tokens of all ranks, in order
+    reach: torch.Tensor  # [A]: how many tokens of its reply follow each, up to B
+    own: torch.Tensor  # [n] indexes into A
+    tokens: torch.Tensor  # [n]: the anchors' ids
+    positions: torch.Tensor  # [n]: the anchors' places in their samples
+    by_sample: tuple[list[int], ...]  # the same, for the host
+    context_positions: torch.Tensor  # [T]
+    predicting: torch.Tensor  # [N] indexes into n * B
+    targets: torch.Tensor  # [N]
+    ordinals: torch.Tensor  # [N]: which of all ranks' supervised tokens each target is
+
+
+@dataclass(frozen=True)
 class Batch:
     """Packs joined into one sequence, of which this rank holds S tokens. N of those predict a supervised one."""
 
@@ -68,6 +86,7 @@ class Batch:
     top_k: TopK | None = None  # [N]: a teacher's stored log-probabilities
     two_way: tuple[Span, ...] = ()  # tokens that also see each other ahead
     further: tuple[Further, ...] = ()
+    blocks: Blocks | None = None  # If there are any, `weights` are those of their slots.
     step: Work = Work()  # noqa: RUF009 (of all its micro-batches)
     source: str = ""  # in a validation or test set of several sources, the one that the step is from
 

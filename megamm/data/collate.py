@@ -31,6 +31,7 @@ class Order:
     rows: tuple[tuple[int, int], ...]  # (row, its measured length)
     kinds: tuple[str, ...] = ()  # of the media anywhere in its step
     source: str = ""
+    epoch: int = 0  # as its step began; of a mixture, the sum over the sources
 
 
 @dataclass(frozen=True)

@@ -156,6 +156,7 @@ class Loader:
 
     def _plan_step(self) -> None:
         self._steps_to_plan -= 1
+        epoch = sum(one.position.epoch for one in self._mixture.progress)
         try:
             step = self._next_step(self._mixture)
         except AgreedError as error:  # The steps before this one are sound, so it waits for its turn.
@@ -169,7 +170,7 @@ class Loader:
         orders = []
         for together in itertools.batched(hand, self.shape.packs_per_micro_batch):
             rows = (zip(step.packs[pack], records[pack]["length"].tolist(), strict=True) for pack in together)
-            orders.append(Order(self.name, tuple(itertools.chain(*rows)), kinds, step.source))
+            orders.append(Order(self.name, tuple(itertools.chain(*rows)), kinds, step.source, epoch))
         tasks = [self._workers.submit(Collator.collate, order, self._layout) for order in orders]
         self._planned.append(_Planned(step, orders, tasks))
 

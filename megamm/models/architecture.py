@@ -12,6 +12,9 @@ from megamm.families.decoder_plan import DecoderPlan
 from megamm.families.family import Family
 from megamm.families.skeleton import DecoderSizes, build_skeleton, parameters_on_meta
 from megamm.models import mtp
+from megamm.models.draft.network import Draft
+from megamm.models.draft.spec import PATH as DRAFT
+from megamm.models.draft.spec import DraftSpec
 from megamm.models.lora import Lora
 
 SCORE = "score"  # a classifier's head, as Hugging Face names it
@@ -25,6 +28,7 @@ class Architecture:
     mtp_depths: int = 0
     labels: tuple[str, ...] = ()  # a classifier's
     lora: Lora | None = None
+    draft: DraftSpec | None = None  # If there is one, nothing else trains.
 
     @functools.cached_property
     def sizes(self) -> DecoderSizes:
@@ -46,6 +50,8 @@ class Architecture:
             if self.mtp_depths:
                 predictor = mtp.build_predictor(model.get_submodule(self.family.decoder), self.mtp_depths)
                 model.add_module(mtp.PATH, predictor)
+            if self.draft:
+                model.add_module(DRAFT, Draft(self.draft))
             if self.labels:
                 model.set_submodule(self.family.head, nn.Identity())
                 model.add_module(SCORE, nn.Linear(self.sizes.hidden, len(self.labels), bias=False))
@@ -55,12 +61,14 @@ class Architecture:
 
     def is_added(self, name: str) -> bool:
         """Such a tensor starts fresh if the weights lack it."""
-        return name.startswith((f"{mtp.PATH}.", f"{SCORE}."))
+        return name.startswith((f"{mtp.PATH}.", f"{SCORE}.", f"{DRAFT}."))
 
     def part_of(self, name: str) -> str:
         return name.partition(".")[0] if self.is_added(name) else self.family.component_of(name)
 
     def trains(self, name: str, frozen: Collection[str]) -> bool:
+        if self.draft:
+            return self.is_added(name)
         may_train = self.lora is None or name in self.lora.factors or name in self.lora.whole
         return self.is_added(name) or (may_train and self.family.component_of(name) not in frozen)
 

@@ -85,16 +85,16 @@ def _attend_run(
     queries, keys = len(query), len(key)
     if window is None or window >= first + queries:
         if first == 0 or not causal:
-            return _sdpa(query, key, value, is_causal=causal, **options)
+            return sdpa(query, key, value, is_causal=causal, **options)
         if query.is_cuda:  # CUDA's kernels take this alignment without a mask
-            return _sdpa(query, key, value, attn_mask=causal_lower_right(queries, keys), **options)
+            return sdpa(query, key, value, attn_mask=causal_lower_right(queries, keys), **options)
     outputs = []
     for block in query.split(_QUERY_BLOCK):
         start, stop = max(0, first + 1 - (window or keys)), first + len(block) if causal else keys
         shape = (first - start, len(block), stop - start, window, causal)
         if shape not in masks:
             masks[shape] = _band_mask(*shape, like=query)
-        outputs.append(_sdpa(block, key[start:stop], value[start:stop], attn_mask=masks[shape], **options))
+        outputs.append(sdpa(block, key[start:stop], value[start:stop], attn_mask=masks[shape], **options))
         first += len(block)
     return torch.cat(outputs)
 
@@ -108,7 +108,7 @@ def _band_mask(
     return like.new_zeros(queries, keys).masked_fill_(hidden, -torch.inf)
 
 
-def _sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
+def sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
     per_kv = query.shape[1] // key.shape[1]
     # On CUDA only the flash kernel groups heads itself; the fallback would build the whole score matrix.
     if query.is_cuda and (query.dtype == torch.float32 or "attn_mask" in options):

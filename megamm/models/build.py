@@ -11,6 +11,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from megamm.models import mtp
 from megamm.models.architecture import Architecture
 from megamm.models.attention import use_packed_attention
+from megamm.models.draft.sharding import adapt_draft
+from megamm.models.draft.spec import PATH as DRAFT
 from megamm.models.lean import make_lean, return_freed_memory
 from megamm.models.linear_attention import keep_samples_apart
 from megamm.models.lora import apply_adapters
@@ -87,6 +89,8 @@ def build_stage(
     if "mlp" not in options.recompute.modules:
         for layer in (layer for layer in own_layers if layer not in recomputed):
             make_lean(layer, plan, in_place)
+    if architecture.draft and post_process:
+        adapt_draft(hf.draft, sharder, options.recompute)
     apply_adapters(hf)
     if options.device.type == "cpu":
         return_freed_memory(own_layers)
@@ -128,7 +132,11 @@ def _of_other_stages(architecture: Architecture, layers: range, pre_process: boo
     if not pre_process:
         paths += [path for paths in family.components.values() for path in paths]
     if not post_process:
-        paths += [f"{family.decoder}.norm", *[mtp.PATH] * bool(architecture.mtp_depths)]
+        paths += [
+            f"{family.decoder}.norm",
+            *[mtp.PATH] * bool(architecture.mtp_depths),
+            *[DRAFT] * bool(architecture.draft),
+        ]
     return paths
 
 

@@ -33,10 +33,11 @@ def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None
         _add_distillation_flags(parser)
         _add_lora_flags(parser)
         _add_megamm_flags(parser)
+        parser.description = "Trains a stock Hugging Face multimodal model with Megatron."
+        parser.set_defaults(drafting=False)
         if extra_args_provider is not None:
             extra_args_provider(parser)
         parser.set_defaults(**DEFAULTS)
-        parser.description = "Trains a stock Hugging Face multimodal model with Megatron."
         parser.usage = "%(prog)s --hf-model M --train-data-path F --seq-length N --train-iters N --lr X [flags]"
         vars(parser)["error"] = _refuse
         check = functools.partial(_check_name, set(parser._option_string_actions) - refused, refused)
@@ -51,7 +52,7 @@ def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None
     return args
 
 
-def _first_group(parser: argparse.ArgumentParser, title: str) -> Callable[..., Any]:
+def first_group(parser: argparse.ArgumentParser, title: str) -> Callable[..., Any]:
     """The `add_argument` of a new group, which comes first in --help."""
     group = parser.add_argument_group(title)
     parser._action_groups.insert(2, parser._action_groups.pop())
@@ -59,7 +60,7 @@ def _first_group(parser: argparse.ArgumentParser, title: str) -> Callable[..., A
 
 
 def _add_lora_flags(parser: argparse.ArgumentParser) -> None:
-    add = _first_group(parser, "LoRA")
+    add = first_group(parser, "LoRA")
     add("--lora-rank", type=int, metavar="R", help="Train adapters of this rank, and freeze the model.")
     add("--lora-alpha", type=_whole_or_not, metavar="X", help="Adapters are scaled by X / R. Default: 2 R.")
     add("--lora-dropout", type=float, metavar="P", help="On the adapters' input. Default: 0.")
@@ -75,7 +76,7 @@ def _add_lora_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_distillation_flags(parser: argparse.ArgumentParser) -> None:
-    add = _first_group(parser, "distillation")
+    add = first_group(parser, "distillation")
     add("--teacher-model", metavar="NAME_OR_DIR", help="A frozen teacher that runs beside the model.")
     add("--teacher-processor-kwargs", type=_json_object, metavar="JSON", help="Default: the student's settings.")
     add("--teacher-logits", type=Path, metavar="PATH", help="What `megamm label` or EasyDistill stored.")
@@ -85,7 +86,7 @@ def _add_distillation_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_megamm_flags(parser: argparse.ArgumentParser) -> None:
-    add = _first_group(parser, "megamm")
+    add = first_group(parser, "megamm")
     add("--hf-model", metavar="NAME_OR_DIR", help="The model to start from: a Hub name or a folder.")
     add("--config", metavar="FILE", help="YAML of flag names and values. The command line wins.")
     add("--random-init", action="store_true", help="Take only the config and the processor from --hf-model.")

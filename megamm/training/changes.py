@@ -26,6 +26,7 @@ def describe_model(architecture: Architecture) -> dict[str, Any]:
         "mtp_num_layers": architecture.mtp_depths,
         "labels": list(architecture.labels),
         "lora": bool(architecture.lora),
+        **({"draft": json.loads(json.dumps(dataclasses.asdict(architecture.draft)))} if architecture.draft else {}),
     }
 
 

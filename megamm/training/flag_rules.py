@@ -110,7 +110,7 @@ def _conditions(args: Namespace) -> list[tuple[str, object, str]]:
         ("--mtp-loss-scaling-factor", args.mtp_num_layers, "needs --mtp-num-layers"),
         ("--teacher-logits", not args.teacher_model, "cannot be combined with --teacher-model. Use one or the other"),
         ("--teacher-processor-kwargs", args.teacher_model, "needs --teacher-model"),
-        ("--kd-ratio --kd-temperature --kd-loss", args.teacher_model or args.teacher_logits,
+        ("--kd-ratio --kd-temperature --kd-loss", args.teacher_model or args.teacher_logits or args.drafting,
          "needs --teacher-model or --teacher-logits"),
         ("--split", args.data_path, "needs --data-path"),
         ("--train-data-path --valid-data-path --test-data-path", not args.data_path,

@@ -5,6 +5,7 @@ import math
 import time
 from argparse import Namespace
 from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -12,8 +13,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from megamm.data.batch import Work
 from megamm.errors import UserError
-from megamm.models.flops import FlopCounter
 from megamm.models.routing import routing_metrics
 from megamm.parallel.agreement import AgreedError
 from megamm.training import hardware
@@ -28,7 +29,7 @@ from megamm.training.reporting import MAIN_LOSS
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_tensorboard_writer
 
-_SHOWN = ("accuracy", "distill_loss", "aux_loss", "expert_load_max", "mtp_loss_1")
+_SHOWN = ("accuracy", "accepted_length", "distill_loss", "aux_loss", "expert_load_max", "mtp_loss_1")
 _ROW_COUNTS = ("skipped_rows", "truncated_rows")
 _NOT_SCALARS = ("iteration", "grad_norm", "lr")  # Megatron writes the last two
 
@@ -37,7 +38,13 @@ class Metrics(Callback):
     """Must come before the feed among the callbacks, so that a step's time includes waiting for data."""
 
     def __init__(
-        self, args: Namespace, job: Job, group: dist.ProcessGroup, feed: Feed, flops: FlopCounter, models: ModelProvider
+        self,
+        args: Namespace,
+        job: Job,
+        group: dist.ProcessGroup,
+        feed: Feed,
+        flops: Callable[[Work], float],
+        models: ModelProvider,
     ) -> None:
         self._args, self._job, self._group, self._feed, self._flops = args, job, group, feed, flops
         self._models = models
@@ -103,7 +110,8 @@ class Metrics(Callback):
             losses["loss"] = math.sumprod(dataset.weights, parts)
         losses = {f"{name}_{key}": value for key, value in self._with_parts(losses).items()}
         self._write({"iteration": iteration, **{key: None if math.isnan(x) else x for key, x in losses.items()}})
-        self._job.say(f"step {iteration} | " + " | ".join(f"{key} {value:.4f}" for key, value in losses.items()))
+        shown = [(key, value) for key, value in losses.items() if "_slot_" not in key]
+        self._job.say(f"step {iteration} | " + " | ".join(f"{key} {value:.4f}" for key, value in shown))
         if writer := get_tensorboard_writer():
             writer.flush()
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megamm.checkpoint.adapter_weights import AdapterWeights
 from megamm.checkpoint.optimizer_state import OptimizerState, Pieces
-from megamm.checkpoint.weights import Weights
+from megamm.checkpoint.run_weights import RunWeights
 from megamm.compat.skipped_gradients import reduce_after_backward
 from megamm.families.family import COMPONENTS
 from megamm.models.architecture import Architecture
 from megamm.models.build import ModelOptions, build_stage
 from megamm.models.distilling import Student, teach
+from megamm.models.draft.stage import TargetStage
 from megamm.models.recompute import Recompute
 from megamm.models.scoring import Objective
 from megamm.models.stage import Stage
@@ -51,7 +51,7 @@ class Model:
     """A model, and where its values come from."""
 
     architecture: Architecture
-    weights: Weights | AdapterWeights
+    weights: RunWeights
 
 
 class ModelProvider(Callback):
@@ -79,7 +79,7 @@ class ModelProvider(Callback):
             score=objective,
             balance_coefficient=objective.coefficients.get("aux_loss"),
             vocabulary=model.architecture.sizes.vocabulary,
-            stage_class=Student if teacher else Stage,
+            stage_class=TargetStage if model.architecture.draft else Student if teacher else Stage,
         )
 
     @functools.cached_property
@@ -128,7 +128,7 @@ class ModelProvider(Callback):
         if self._args.bf16:  # Megatron made the masters from rounded weights.
             self._load(self._model.weights, self.optimizer.masters_to_load())
 
-    def _load(self, weights: Weights | AdapterWeights, pieces: Pieces) -> None:
+    def _load(self, weights: RunWeights, pieces: Pieces) -> None:
         if self._args.broadcast_weights:
             fill_from_rank_0(weights.to_load(pieces), weights.read, self._group)
         else:

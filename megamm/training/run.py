@@ -11,16 +11,18 @@ from typing import Any
 import torch
 
 from megamm.checkpoint.description import amending
+from megamm.checkpoint.draft_weights import DraftOrigin
 from megamm.compat import cpu_device, fsdp, grad_norm, output, param_groups, saving, startup
 from megamm.data.teaching import OfflineCollator
 from megamm.data.workers import Workers
-from megamm.models.flops import FlopCounter
 from megamm.models.scoring import Objective
 from megamm.parallel.agreement import errors_shared, host_group
 from megamm.training import changes
 from megamm.training.arguments import AddFlags, parse_flags
 from megamm.training.data_setup import build_collator, build_encoder, skip_policy
 from megamm.training.datasets import DatasetProvider, provide_datasets
+from megamm.training.draft_flags import check_draft_flags
+from megamm.training.draft_setup import describe_draft, drafting, with_draft
 from megamm.training.export import export_run
 from megamm.training.feed import Feed
 from megamm.training.flag_rules import check_flags
@@ -57,6 +59,8 @@ def start_run(
     job = Job()
     with job.failing_together():
         args = parse_flags(sys.argv[1:] if argv is None else argv, extra_args_provider)
+        if args.drafting:
+            check_draft_flags(args)
         check_flags(args)
         set_connection_limit(args)
         timeout = timedelta(minutes=args.distributed_timeout_minutes)
@@ -64,7 +68,10 @@ def start_run(
 
         start = find_start(args)
         source, resumed = start.source, start.resumed
-        architecture, adapter = with_lora(args, architecture_for(args, source), start.adapter)
+        stock = architecture_for(args, source)
+        architecture, adapter = (
+            with_draft(args, stock, start) if args.drafting else with_lora(args, stock, start.adapter)
+        )
         if resumed is not None:
             changes.check_same_model(args, source, architecture, resumed)
             changes.inherit_processor_flags(args, resumed)
@@ -84,6 +91,9 @@ def start_run(
         collator, distillation = teaching(
             args, build_collator(args, architecture, encoder, datasets), architecture, teacher
         )
+        objective = Objective(loss_coefficients(args, architecture), distillation)
+        if args.drafting:
+            collator, objective = drafting(args, collator, architecture)
         workers = Workers(collator, args.num_workers)
         job.before_failing.append(workers.kill)
 
@@ -93,7 +103,6 @@ def start_run(
             with errors_shared(group):
                 collator.logits.check_rows(job.rank, job.size)
         weights, origin = open_weights(start, architecture, args, group, adapter)
-        objective = Objective(loss_coefficients(args, architecture), distillation)
         taught_by = _with_weights(teacher, args, group) if teacher else None
         models = ModelProvider(args, Model(architecture, weights), taught_by, objective, stages, job.device, group)
         feed = Feed(args, workers, group, job.device, lambda: models.layout, skip_policy(args, job.rank, job.say))
@@ -103,7 +112,7 @@ def start_run(
         _patch_megatron(job.device)
         param_groups.add_group_overrides(group_overrides(args, architecture))
         config = configure_megatron(args, sizes, stages, train_iters=feed.steps["train"], eval_iters=feed.eval_iters)
-        metrics = Metrics(args, job, group, feed, FlopCounter(architecture, args.freeze), models)
+        metrics = Metrics(args, job, group, feed, collator.cost, models)
         state = RunState(args, job, group, weights, models, feed.loaders["train"], resumed, keeps_position)
         describe = amending(source.describer(processor), architecture, start.hf_address)
         saver = Saver(
@@ -118,6 +127,8 @@ def start_run(
         )
         saving.save_with(saver.save)
         job.say(summary(args, job, start, architecture, encoder.template, feed, stages, log.name))
+        if isinstance(adapter, DraftOrigin):
+            job.say(describe_draft(args, architecture, adapter))
 
         if resumed is not None and (notice := changes.teacher_notice(args, resumed)):
             job.say(f"  notice   {notice}")

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megamm.checkpoint.adapter_weights import AdapterWeights
 from megamm.checkpoint.megatron_checkpoint import Checkpoint
 from megamm.checkpoint.optimizer_state import MOMENTS, Pieces
 from megamm.checkpoint.rng_state import capture_rng, restore_rng
-from megamm.checkpoint.weights import Weights
+from megamm.checkpoint.run_weights import RunWeights
 from megamm.data.loader import Loader
 from megamm.errors import UserError
 from megamm.parallel.agreement import errors_shared
@@ -30,7 +29,7 @@ class RunState(Callback):
     args: Namespace
     job: Job
     group: dist.ProcessGroup
-    weights: Weights | AdapterWeights
+    weights: RunWeights
     models: ModelProvider
     loader: Loader
     resumed: Checkpoint | None

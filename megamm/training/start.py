@@ -11,7 +11,9 @@ import torch.distributed as dist
 
 from megamm.checkpoint.adapter_weights import AdapterWeights, StoredAdapter
 from megamm.checkpoint.base_model import Origin, address_of, base_of, check_base, describe_base, open_store
+from megamm.checkpoint.draft_weights import DraftOrigin, DraftWeights
 from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
+from megamm.checkpoint.run_weights import RunWeights
 from megamm.checkpoint.series import Series
 from megamm.checkpoint.source import HFSource, open_source
 from megamm.checkpoint.store import Entry
@@ -26,7 +28,7 @@ class Start:
     source: HFSource  # config and processor
     weights: Origin
     resumed: Checkpoint | None = None  # the run that this one continues
-    adapter: Checkpoint | None = None  # what was loaded, if it holds only an adapter for `weights`
+    adapter: Checkpoint | None = None  # what was loaded, if it holds only an adapter or a draft for `weights`
 
     @property
     def folders(self) -> list[Path]:
@@ -64,6 +66,8 @@ def find_start(args: Namespace) -> Start:
     source = open_source(described, args.trust_remote_code)
     if not (isinstance(loaded, Checkpoint) and loaded.is_adapter):
         return Start(source, weights, resumed)
+    if loaded.is_draft and not args.drafting:
+        raise UserError(f"{loaded.folder} holds a draft. Load it with pretrain_draft.py.")
     elsewhere = args.pretrained_checkpoint if resumed else None  # If not resumed, that may be the adapter itself.
     moved = args.hf_model if loaded.manifest["origin"]["is_hf_model"] else elsewhere
     return Start(source, base_of(loaded, moved), resumed, loaded)
@@ -74,8 +78,8 @@ def open_weights(
     architecture: Architecture,
     args: Namespace,
     group: dist.ProcessGroup,
-    given: StoredAdapter | None = None,
-) -> tuple[Weights | AdapterWeights, dict[str, Any]]:
+    given: StoredAdapter | DraftOrigin | None = None,
+) -> tuple[RunWeights, dict[str, Any]]:
     """A collective. Also returns the manifest's fields that say which weights the first run began with."""
     _check_all_see_the_same(start, group)
     store, fingerprint = None, None
@@ -96,8 +100,9 @@ def open_weights(
     seed = start.adapter.manifest["base"]["seed"] if start.adapter else args.seed
     origin = {"fingerprint": fingerprint, "is_hf_model": start.weights == args.hf_model}
     fields: dict[str, Any] = {"origin": earlier.manifest["origin"] if earlier else origin}
+    on_top = architecture.lora or architecture.draft
     with errors_shared(group):
-        stock = dataclasses.replace(architecture, lora=None) if architecture.lora else architecture
+        stock = dataclasses.replace(architecture, lora=None, draft=None) if on_top else architecture
         weights = Weights(store, stock, seed)
         if group.rank() == 0:
             # What an earlier run was allowed needs no second permission.
@@ -105,8 +110,10 @@ def open_weights(
                 args.allow_missing_tensors or bool(start.adapter), args.allow_unexpected_tensors or bool(earlier)
             )
             weights.carried  # noqa: B018 (reads them now)
-        if architecture.lora:
+        if on_top:
             fields["base"] = describe_base(start.weights, fingerprint, seed)
+        if isinstance(given, DraftOrigin):
+            return DraftWeights(weights, architecture, given, args.seed), fields
         adapted = AdapterWeights(weights, architecture, given, args.seed) if architecture.lora else weights
     return adapted, fields
 

@@ -64,8 +64,8 @@ def launch(target, parent, ranks=1, timeout=300):
     return Outcome(folder, run_ranks(functools.partial(target, folder), ranks, folder, CONTEXT, timeout))
 
 
-def train(parent, *flags, ranks=1, record=(), callbacks=(), timeout=300, **hooks):
-    return launch(functools.partial(_train, words(*flags), record, callbacks, hooks), parent, ranks, timeout)
+def train(parent, *flags, ranks=1, record=(), callbacks=(), timeout=300, main=pretrain_vlm.main, **hooks):
+    return launch(functools.partial(_train, main, words(*flags), record, callbacks, hooks), parent, ranks, timeout)
 
 
 def command(parent, *flags):
@@ -77,9 +77,9 @@ def loss_naming_media(batch, token_losses):
     return pretrain_vlm.loss_func(batch, token_losses)
 
 
-def _train(flags, record, callbacks, hooks, folder):
+def _train(main, flags, record, callbacks, hooks, folder):
     outputs = words("--metrics-file", folder / "metrics.jsonl", "--megatron-log", folder / "megatron.log")
-    pretrain_vlm.main([*outputs, *flags], callbacks=[GradientRecorder(folder, record), *callbacks], **hooks)
+    main([*outputs, *flags], callbacks=[GradientRecorder(folder, record), *callbacks], **hooks)
 
 
 def _command(flags, folder):

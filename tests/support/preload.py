@@ -9,7 +9,7 @@ import importlib
 import torch
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-import pretrain_vlm  # noqa: F401
+import pretrain_draft  # noqa: F401
 from megamm.training import hardware
 from tests.support import launch, tiny_models  # noqa: F401
 

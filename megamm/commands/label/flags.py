@@ -22,7 +22,7 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
 
     def check_name(flag: str) -> None:
         if flag not in parser._option_string_actions:
-            _refuse(f"{flag} is not a flag of megamm label")
+            refuse(f"{flag} is not a flag of megamm label")
 
     words = with_config_file(argv, parser._option_string_actions, check_name, labelling_settings)
     args = parser.parse_args(words)
@@ -54,8 +54,8 @@ def _parser() -> argparse.ArgumentParser:
         description="Writes a teacher's top-k log-probabilities, its replies, or both. The same command resumes.",
         allow_abbrev=False,
     )
-    vars(parser)["error"] = _refuse
-    count, positive = _bounded(int, "above 0", lambda x: x > 0), _bounded(float, "above 0", lambda x: x > 0)
+    vars(parser)["error"] = refuse
+    count, positive = bounded(int, "above 0", lambda x: x > 0), bounded(float, "above 0", lambda x: x > 0)
     add = parser.add_argument
     add("--teacher-model", metavar="NAME_OR_DIR", help="A Hub name or a folder; with --teacher-url, the served name.")
     add("--data-path", nargs="+", required=True, metavar="PATH", help="Files, folders or globs.")
@@ -69,8 +69,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--replies-file", type=Path, metavar="FILE", help="Default: replies.jsonl in --output.")
     add("--system-prompt", metavar="TEXT", help="For rows that have none.")
     add("--max-new-tokens", type=count, default=512, metavar="N", help="Default: 512.")
-    add("--temperature", type=_bounded(float, "0 or more", lambda x: x >= 0), default=0.0, help="Default: 0, greedy.")
-    add("--top-p", type=_bounded(float, "above 0 and at most 1", lambda x: 0 < x <= 1), metavar="P", help="Nucleus.")
+    add("--temperature", type=bounded(float, "0 or more", lambda x: x >= 0), default=0.0, help="Default: 0, greedy.")
+    add("--top-p", type=bounded(float, "above 0 and at most 1", lambda x: 0 < x <= 1), metavar="P", help="Nucleus.")
     add("--sample-top-k", type=count, metavar="K", help="Sample among the K likeliest tokens.")
     add("--seed", type=count, default=1234, help="Each row draws from a stream of its own. Default: 1234.")
 
@@ -78,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--bf16", action="store_true", help="Default: fp32.")
     add("--shard-teacher", action="store_true", help="Split the decoder's layers over torchrun's ranks.")
     add("--micro-batch-size", type=count, default=8, metavar="N", help="Rows a rank. Default: 8.")
-    add("--processor-kwargs", type=_json_object, metavar="JSON", help="Processor settings.")
+    add("--processor-kwargs", type=json_object, metavar="JSON", help="Processor settings.")
     add("--max-pixels", type=count, metavar="N", help="Scale images and frames down to at most N pixels.")
     add("--chat-template", metavar="FILE_OR_TEXT", help="In place of the teacher's.")
     add("--trust-remote-code", action="store_true", help="Run code from the teacher's folder.")
@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--teacher-url", metavar="URL", help="An OpenAI-compatible API, such as http://host:8000/v1.")
     add("--api-key", metavar="KEY", help="Default: $OPENAI_API_KEY, which other users of the machine cannot see.")
     add("--concurrency", type=count, default=16, metavar="N", help="Requests at once. Default: 16.")
-    add("--retries", type=_bounded(int, "0 or more", lambda x: x >= 0), default=8, metavar="N", help="Default: 8.")
+    add("--retries", type=bounded(int, "0 or more", lambda x: x >= 0), default=8, metavar="N", help="Default: 8.")
     add("--request-timeout", type=positive, default=600.0, metavar="SECONDS", help="Default: 600.")
 
     add = parser.add_argument_group("data, as in training").add_argument
@@ -98,12 +98,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--fetch-urls", action="store_true", help="Download media that rows give as http(s) URLs.")
     add("--data-cache-path", type=Path, metavar="DIR", help="For indexes and downloads.")
     add("--on-bad-sample", choices=["error", "skip"], default="error", help="For a row that cannot be read.")
-    share = _bounded(float, "from 0 to 1", lambda x: 0 <= x <= 1)
+    share = bounded(float, "from 0 to 1", lambda x: 0 <= x <= 1)
     add("--max-skipped-fraction", type=share, default=0.1, metavar="X", help="Stop when more is skipped.")
     return parser
 
 
-def _bounded(kind: type, bound: str, holds: Callable[[float], bool]) -> Callable[[str], Any]:
+def bounded(kind: type, bound: str, holds: Callable[[float], bool]) -> Callable[[str], Any]:
     def number(text: str) -> Any:
         if not (math.isfinite(value := kind(text)) and holds(value)):
             raise argparse.ArgumentTypeError(f"{text} must be {bound}")
@@ -112,11 +112,11 @@ def _bounded(kind: type, bound: str, holds: Callable[[float], bool]) -> Callable
     return number
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value := json.loads(text), dict):
         raise argparse.ArgumentTypeError(f"{text} is not a JSON object")
     return value
 
 
-def _refuse(message: str) -> NoReturn:
+def refuse(message: str) -> NoReturn:
     raise UserError(f"{message}. See --help.")

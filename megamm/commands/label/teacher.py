@@ -21,15 +21,18 @@ from megamm.errors import BadSample
 from megamm.losses.top_k import linear_top_k
 
 
+def stop_tokens(model: Any, encoder: Encoder) -> list[int]:
+    tokenizer, own, end = encoder.processor.tokenizer, model.generation_config.eos_token_id, encoder.template.end_token
+    stops = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, tokenizer.get_vocab().get(end)]
+    return sorted({stop for stop in stops if stop is not None})
+
+
 class LocalTeacher:
     def __init__(self, args: Namespace, model: Any, encoder: Encoder, in_step: dist.ProcessGroup | None) -> None:
         """With `in_step`, the layers are sharded, and every rank of that gloo group must run them equally often."""
         self._args, self._model, self._encoder, self._in_step = args, model, encoder, in_step
         self._head = model.get_submodule(encoder.family.head.rpartition(".")[2])
-        self._tokenizer = tokenizer = encoder.processor.tokenizer
-        own, end = model.generation_config.eos_token_id, encoder.template.end_token
-        stops = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, tokenizer.get_vocab().get(end)]
-        self._stops = sorted({stop for stop in stops if stop is not None})
+        self._tokenizer, self._stops = encoder.processor.tokenizer, stop_tokens(model, encoder)
 
     @torch.no_grad()
     def reply(self, rows: Sequence[Row]) -> None:

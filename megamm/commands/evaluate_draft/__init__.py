@@ -1,0 +1,1 @@
+"""`megamm evaluate-draft`."""

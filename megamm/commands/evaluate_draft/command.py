@@ -1,0 +1,107 @@
+"""The loop of `megamm evaluate-draft`: each prompt is decoded both ways, one after the other."""
+
+import contextlib
+import dataclasses
+import json
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from megamm.checkpoint.source import open_source
+from megamm.commands.evaluate_draft.decoding import Decoder
+from megamm.commands.evaluate_draft.flags import parse_flags
+from megamm.commands.evaluate_draft.loading import load_decoder, open_encoder, open_whole_draft
+from megamm.commands.label.inputs import Item, model_inputs, on_device
+from megamm.commands.label.rows import Row, prompt_of, with_blank_answers, with_reply
+from megamm.data.dataset import Dataset
+from megamm.data.encode import Encoder
+from megamm.data.paths import ReadOptions, open_dataset
+from megamm.errors import BadSample, UserError
+from megamm.training.hardware import synchronize
+
+
+def run(argv: Sequence[str]) -> None:
+    args = parse_flags(argv)
+    options = ReadOptions(args.media_root, args.lmdb_path, args.fetch_urls, args.data_cache_path)
+    dataset = with_blank_answers(open_dataset("--data-path", args.data_path, options))
+    if not len(dataset):
+        raise UserError("--data-path has no rows. Check the path.")
+    source = open_source(args.hf_model, args.trust_remote_code)
+    stored = open_whole_draft(args, source)
+    encoder = open_encoder(args, source, stored)
+    items = [_item(dataset, number, encoder) for number in range(len(dataset))[: args.max_samples]]
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        decoder = load_decoder(args, source, stored, encoder, device)
+        _compare(decoder, *_inputs(dataset, items[0], encoder, device), most=2)  # The first call of a kernel is slow.
+        results = [
+            _compare(decoder, *_inputs(dataset, item, encoder, device), args.max_new_tokens)
+            for item in tqdm(items, desc="decoding", unit="row", disable=None)
+        ]
+    except torch.OutOfMemoryError:
+        raise UserError(f"{device} is out of memory. Lower --max-pixels, or pass --bf16.") from None
+    total = Counter[str]()
+    for result in results:
+        total.update(result)
+    report = {
+        "tokens_per_round": (total["tokens"] - len(items)) / total["rounds"] if total["rounds"] else None,
+        "speedup": total["plain_seconds"] / total["speculative_seconds"],
+        "identical": not total["differing"],
+        "samples": len(items),
+        "block_size": stored.spec.block_size,
+        **total,
+    }
+    print(json.dumps(report) if args.json else _in_words(report))
+
+
+@contextlib.contextmanager
+def _naming_the_row(dataset: Dataset, number: int) -> Iterator[None]:
+    try:
+        yield
+    except BadSample as error:
+        raise UserError(f"{dataset.where(number)}: {error}") from None
+
+
+def _item(dataset: Dataset, number: int, encoder: Encoder) -> Item:
+    with _naming_the_row(dataset, number):
+        prompt = prompt_of(dataset[number], None)
+        return Item(Row(number), prompt, encoder.template.prompt(prompt)[0], encoder.encode(with_reply(prompt, ".")))
+
+
+def _inputs(
+    dataset: Dataset, item: Item, encoder: Encoder, device: torch.device
+) -> tuple[dict[str, Any], torch.Tensor]:
+    with _naming_the_row(dataset, item.row.number):
+        _, inputs = model_inputs(encoder, [item], "left")
+        if item.row.fault:
+            raise BadSample(item.row.fault[1])
+    positions = encoder.positions(dataclasses.replace(item.encoded, input_ids=inputs["input_ids"][0]))
+    return on_device(inputs, device), positions.unsqueeze(-2).to(device)
+
+
+def _compare(decoder: Decoder, inputs: dict[str, Any], positions: torch.Tensor, most: int) -> dict[str, Any]:
+    def now() -> float:
+        synchronize(positions.device)
+        return time.perf_counter()
+
+    start, plain = now(), decoder.plain(inputs, most)
+    middle, (tokens, rounds) = now(), decoder.speculative(inputs, positions, most)
+    seconds = {"plain_seconds": middle - start, "speculative_seconds": now() - middle}
+    return {"tokens": len(tokens), "rounds": rounds, "differing": int(tokens != plain), **seconds}
+
+
+def _in_words(report: dict[str, Any]) -> str:
+    rate = "none: every reply ended with its first token"
+    if report["rounds"]:
+        rate = "{tokens_per_round:.2f} of at most {block_size} ({tokens:,} tokens, {rounds:,} rounds)"
+    same = "yes, in all {samples:,} rows" if report["identical"] else "no: {differing:,} of {samples:,} rows differ"
+    lines = (
+        f"tokens a round  {rate}",
+        "speed-up        {speedup:.2f} ({plain_seconds:.1f} s plain, {speculative_seconds:.1f} s with the draft)",
+        f"identical       {same}",
+    )
+    return "\n".join(lines).format(**report)

@@ -1,0 +1,65 @@
+"""Opens the target, the draft and their processor."""
+
+import dataclasses
+from argparse import Namespace
+
+import torch
+from transformers import GenerationConfig
+
+from megamm.checkpoint.draft_format import StoredDraft, open_draft
+from megamm.checkpoint.processor import load_processor
+from megamm.checkpoint.safetensors_folder import SafetensorsFolder
+from megamm.checkpoint.source import HFSource, fetch_weights
+from megamm.checkpoint.weights import Weights
+from megamm.commands.evaluate_draft.decoding import Decoder
+from megamm.commands.label.model import load_teacher
+from megamm.commands.label.teacher import stop_tokens
+from megamm.data.encode import Encoder
+from megamm.errors import UserError
+from megamm.families.skeleton import DecoderSizes
+from megamm.models.architecture import Architecture
+from megamm.models.draft.network import Draft
+from megamm.models.draft.spec import check_fits
+
+
+def open_whole_draft(args: Namespace, source: HFSource) -> StoredDraft:
+    sizes, remedy = DecoderSizes.of(source.config), "Give the target that it was made for as --hf-model."
+    stored = open_draft("--draft", args.draft, sizes)
+    check_fits(stored.spec, sizes, remedy, remedy)
+    shapes = {key: entry.shape for key, entry in stored.entries.items()}
+    for key, tensor in _skeleton(stored).state_dict().items():
+        if shapes.get(key) != tensor.shape:
+            raise UserError(f"--draft {args.draft} has no {key} of shape {tuple(tensor.shape)}. Export it again.")
+    return stored
+
+
+def open_encoder(args: Namespace, source: HFSource, stored: StoredDraft) -> Encoder:
+    """An export's processor has the settings that the draft was trained with."""
+    own = ("processor_config.json", "preprocessor_config.json") if source.family.modalities else ("tokenizer.json",)
+    if any((stored.store.folder / name).exists() for name in own):
+        source = dataclasses.replace(source, name=args.draft, folder=stored.store.folder)
+    settings = args.processor_kwargs, args.max_pixels, args.chat_template, args.trust_remote_code
+    return Encoder(load_processor(source, *settings), source.family, source.skeleton)
+
+
+def load_decoder(
+    args: Namespace, source: HFSource, stored: StoredDraft, encoder: Encoder, device: torch.device
+) -> Decoder:
+    family, dtype = source.family, torch.bfloat16 if args.bf16 else torch.float32
+    store = SafetensorsFolder(fetch_weights(args.hf_model))
+    weights = Weights(store, Architecture(source.config, family, source.plan), seed=0)
+    weights.check(allow_unexpected=True)
+    target = load_teacher(source, weights, device, dtype, sharded=False)
+    stops = stop_tokens(target, encoder)
+    target.generation_config = GenerationConfig()  # With a published repetition penalty it would not be plain greedy.
+    draft, entries = _skeleton(stored), stored.entries
+    values = {key: stored.store.read(entries[key].key).to(device, dtype, copy=True) for key in draft.state_dict()}
+    draft.load_state_dict(values, assign=True)
+    owner, _, head = family.head.rpartition(".")
+    decoder = target.get_submodule(family.decoder.removeprefix(f"{owner}."))
+    return Decoder(target, decoder, target.get_submodule(head), draft, stops)
+
+
+def _skeleton(stored: StoredDraft) -> Draft:
+    with torch.device("meta"):
+        return Draft(stored.spec)

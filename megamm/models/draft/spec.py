@@ -1,0 +1,59 @@
+"""Everything that defines a draft but its weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megamm.errors import UserError
+from megamm.families.skeleton import DecoderSizes
+
+PATH = "draft"  # of the module, beside the stock model's own
+
+
+@dataclass(frozen=True)
+class DraftSpec:
+    sizes: DecoderSizes
+    target_layers: int
+    taps: tuple[int, ...]  # the target's layers whose outputs it reads
+    block_size: int
+    mask_token_id: int
+    rope_theta: float
+    norm_eps: float
+    max_positions: int
+    embedding_scale: float = 1.0  # which the target's embedding module applies, and some clients must be told
+
+
+def usable_taps(target: DecoderSizes) -> range:
+    """Clients disagree on the others: deepstack adds to the first outputs, and the final norm changes the last."""
+    return range(target.deepstack, target.layers - 1)
+
+
+def default_taps(target: DecoderSizes, count: int) -> tuple[int, ...]:
+    """Evenly spaced as in the paper. A target that is too shallow for that gives all that it has."""
+    usable = usable_taps(target)
+    first, last = max(1, usable.start), target.layers - 3
+    if count == 1 and target.layers // 2 in usable:
+        return (target.layers // 2,)
+    if count == 1 or last - first + 1 < count:
+        return tuple(usable[-count:])
+    return tuple(round(first + index * (last - first) / (count - 1)) for index in range(count))
+
+
+def rope_theta_of(config: Any) -> float:
+    """Where each kind of layer has its own, that of the layers that see everything."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return float(rope.get("full_attention", rope).get("rope_theta", 1e6))
+
+
+def check_fits(spec: DraftSpec, target: DecoderSizes, tap_remedy: str, token_remedy: str) -> None:
+    if not (usable := usable_taps(target)):
+        raise UserError(f"a target of {target.layers} layer(s) has none for a draft to read. Use a deeper one.")
+    if outside := [tap for tap in spec.taps if tap not in usable]:
+        raise UserError(
+            f"the draft reads layer {outside[0]}, and of this target it can read {usable[0]} to {usable[-1]}: not "
+            f"the last, nor those that deepstack adds to. {tap_remedy}"
+        )
+    if not 0 <= spec.mask_token_id < target.vocabulary:
+        raise UserError(
+            f"the draft's mask token is {spec.mask_token_id}, but the target has only {target.vocabulary} ids. "
+            f"{token_remedy}"
+        )

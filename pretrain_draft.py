@@ -1,0 +1,53 @@
+"""Trains a DFlash draft for a frozen Hugging Face model with Megatron's `pretrain()`."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from megamm.data.batch import Batch
+from megamm.training.draft_flags import draft_flags
+from megamm.training.run import start_run
+from pretrain_vlm import LossAndReport, LossFunc, dataset_provider, forward_step
+
+from megatron.core.enums import ModelType
+from megatron.training import pretrain
+from megatron.training.callbacks import Callback
+
+__all__ = ["Batch", "LossAndReport", "dataset_provider", "loss_func", "main"]
+
+
+def loss_func(batch: Batch, slot_losses: torch.Tensor) -> LossAndReport:
+    """This rank's share of sum(w * loss) / sum(w), over the slots that `batch.blocks.predicting` names.
+
+    Megatron divides gradients by the step's supervised tokens, so the step's weights come scaled to add up to those.
+    """
+    loss = (slot_losses * batch.weights).sum()
+    return loss, batch.num_tokens, {"lm loss": torch.stack([loss.detach(), batch.weights.sum()])}
+
+
+def main(
+    argv: Sequence[str] | None = None,
+    *,
+    dataset_provider: Callable[[Namespace], Sequence[Any]] = dataset_provider,
+    loss_func: LossFunc = loss_func,
+    extra_args_provider: Callable[[ArgumentParser], Any] | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> None:
+    """Call it once in a process. The arguments are those of `pretrain_vlm.main`."""
+    with start_run(dataset_provider, draft_flags(extra_args_provider), argv) as run:
+        pretrain(
+            run.config,
+            run.data_iterators,
+            ModelType.encoder_or_decoder,
+            partial(forward_step, loss_func),
+            model_provider=run.model_provider,  # of the target's stages, with the draft on the last
+            callbacks=[*run.callbacks, *callbacks],
+            build_tokenizer=False,
+        )
+
+
+if __name__ == "__main__":
+    main()
