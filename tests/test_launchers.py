@@ -13,6 +13,7 @@ import pytest
 from megamm.compat.cpu_device import run_megatron_on_cpu
 from megamm.families.skeleton import DecoderSizes
 from megamm.training.arguments import parse_flags
+from megamm.training.draft_flags import check_draft_flags, draft_flags
 from megamm.training.flag_rules import check_flags
 from megamm.training.layout_rules import plan_stages
 from megamm.training.megatron_config import configure_megatron, set_connection_limit
@@ -74,7 +75,10 @@ def validate_all(runs, folder):
 
 def validate(flags, ranks):
     os.environ["WORLD_SIZE"] = str(ranks)
-    args = parse_flags(flags)
+    drafts = flags[1].endswith("-draft.yaml")
+    args = parse_flags(flags, draft_flags(None) if drafts else None)
+    if drafts:
+        check_draft_flags(args)
     check_flags(args)
     set_connection_limit(args)
     sizes = TRUE_SIZES[args.hf_model]
@@ -111,6 +115,13 @@ def test_the_environment_and_then_the_command_line_override_the_file(tmp_path):
     assert (args.train_data_path, args.hf_model, args.lr) == (["my data/*.jsonl"], "a/copy", 3)
     assert (args.load, args.save) == ("run 1/checkpoints", "else")
     assert "--nnodes 2 --node-rank 1 --master-addr first-node --master-port 29500 --nproc-per-node 8" in torchrun
+
+
+def test_a_draft_launcher_starts_pretrain_draft(tmp_path):
+    environment = {**os.environ, "PYTHON": script(tmp_path / "python", 'echo "$@"'), "NPROC_PER_NODE": "1"}
+    for launcher in ("hunyuan_ocr/1b-draft.sh", "qwen3_vl/8b-draft.sh"):
+        output = subprocess.check_output(["bash", EXAMPLES / launcher], env=environment, text=True)
+        assert "/pretrain_draft.py --config" in output
 
 
 def test_under_slurm_each_node_of_the_allocation_starts_its_ranks(tmp_path):

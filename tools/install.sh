@@ -31,5 +31,5 @@ uv=$(command -v uv || echo .venv/bin/uv)
 [ -x "$uv" ] || .venv/bin/python -m pip install --quiet uv
 # Without compiled bytecode, every rank would compile torch and Megatron as it starts.
 "$uv" pip install --python .venv/bin/python --compile-bytecode --editable '.[dev]'
-# The tests load drafts with z-lab's client, which pins versions of torch and transformers that it does not need.
+# The tests load drafts with z-lab's client, whose pinned dependencies serve only its benchmark.
 "$uv" pip install --python .venv/bin/python --no-deps dflash==0.1.0

@@ -64,12 +64,17 @@ class BlockCollator(Collator):
 
     def _draw(self, sample: EncodedSample, row: int, epoch: int) -> torch.Tensor:
         """Neither the layout nor the other samples of the pack change them."""
-        places = sample.supervised.nonzero()[:, 0]
+        places = self._candidates(sample)
         chosen = np.random.default_rng([self.seed, epoch, row]).permutation(len(places))[: self.anchors]
         return places[torch.from_numpy(np.sort(chosen))]
 
-    def _work(self, sample: EncodedSample) -> Work:
+    def _candidates(self, sample: EncodedSample) -> torch.Tensor:
+        """The supervised tokens, less those whose blocks would have nothing to predict."""
         places = sample.supervised.nonzero()[:, 0]
+        return places[:-1][places.diff() < self.block_size]
+
+    def _work(self, sample: EncodedSample) -> Work:
+        places = self._candidates(sample)
         slots = min(self.anchors, len(places)) * self.block_size
-        keys = float(places.float().mean()) + self.block_size  # of an average slot
+        keys = int(places.sum()) / max(len(places), 1) + self.block_size  # of an average slot
         return super()._work(sample)._replace(slots=slots, slots_attended=slots * keys)

@@ -51,7 +51,7 @@ def study(tmp_path_factory, tiny):
         command(parent, "export --load", parent / "saved", *layout).succeeded()
         return parent, run.lines[-1]
 
-    return target, rows, {"random": draft(1, 0), "partly": draft(8, 1e-2), "trained": draft(40, 1e-2)}
+    return target, rows, {"random": draft(1, 0), "partly": draft(25, 1e-2), "trained": draft(70, 2e-2)}
 
 
 def prompt(target, rows, number):

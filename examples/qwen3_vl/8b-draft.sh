@@ -1,0 +1,4 @@
+#!/usr/bin/env bash
+# DATA=replies.jsonl bash examples/qwen3_vl/8b-draft.sh [flags]. ../launch.sh lists the other variables.
+here=$(cd "$(dirname "$0")" && pwd)
+SCRIPT=pretrain_draft.py exec bash "$here/../launch.sh" "$here/8b-draft.yaml" "$@"
