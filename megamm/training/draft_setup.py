@@ -59,7 +59,7 @@ def drafting(args: Namespace, collator: Collator, architecture: Architecture) ->
     assert architecture.draft is not None
     size, vocabulary = architecture.draft.block_size, architecture.sizes.vocabulary
     decay = args.draft_loss_decay or float(np.interp(size, list(_DECAYS), list(_DECAYS.values())))
-    fields = vars(collator) | {"cost": DraftFlopCounter(architecture, distils=bool(args.kd_ratio))}
+    fields: dict[str, Any] = vars(collator) | {"cost": DraftFlopCounter(architecture, distils=bool(args.kd_ratio))}
     collator = BlockCollator(**fields, block_size=size, anchors=args.draft_anchors, decay=decay, seed=args.seed)
     distillation = Distillation(args.kd_ratio, args.kd_temperature, args.kd_loss, vocabulary)
     return collator, DraftObjective({}, distillation if args.kd_ratio else None)
