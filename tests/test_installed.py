@@ -59,6 +59,7 @@ def test_from_a_git_url_it_trains_under_plain_python(tmp_path, repository, tiny,
     assert (run.returncode, run.stderr) == (0, "")
     assert_trained(tmp_path / "metrics.jsonl", tiny("llava"), data)
     assert b"check" in subprocess.check_output([tmp_path / "site/bin/megamm", "--help"], env=environment)
+    assert (tmp_path / "site/pretrain_draft.py").exists()
 
 
 def test_from_a_wheel_two_torchrun_agents_train_as_one_job(tmp_path, repository, tiny, data):

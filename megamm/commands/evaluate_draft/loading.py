@@ -25,7 +25,8 @@ from megamm.models.draft.spec import check_fits
 def open_whole_draft(args: Namespace, source: HFSource) -> StoredDraft:
     sizes, remedy = DecoderSizes.of(source.config), "Give the target that it was made for as --hf-model."
     stored = open_draft("--draft", args.draft, sizes)
-    check_fits(stored.spec, sizes, remedy, remedy)
+    # Others train on layers that deepstack adds to. Those are read here as transformers reads them.
+    check_fits(stored.spec, dataclasses.replace(sizes, deepstack=0), remedy, remedy)
     shapes = {key: entry.shape for key, entry in stored.entries.items()}
     for key, tensor in _skeleton(stored).state_dict().items():
         if shapes.get(key) != tensor.shape:
