@@ -1,6 +1,6 @@
 """Trains a draft for the real SmolVLM-256M on a CPU, and decodes with it on images that it has not seen.
 
-The task is narrow, which flatters a draft: three fixed questions about a drawing of one shape.
+The task is narrow, which flatters a draft: one fixed question about a drawing of one shape.
 """
 
 import json
@@ -15,17 +15,13 @@ from PIL import Image, ImageDraw
 ROOT = Path(__file__).resolve().parents[2]
 OUT = Path("out/draft")
 TARGET = "HuggingFaceTB/SmolVLM-256M-Instruct"
-TRAINING_ROWS, HELD_OUT_ROWS = 96, 24
+TRAINING_ROWS, HELD_OUT_ROWS = 48, 16
 # One tile of 192 x 192 pixels, which is 9 tokens, so that this takes minutes.
 _TILE = {"longest_edge": 192}
 SMALL_IMAGES = {"do_image_splitting": False, "size": _TILE, "max_image_size": _TILE, "image_seq_len": 9}
 PROCESSOR = ("--processor-kwargs", json.dumps(SMALL_IMAGES))
 REPLY_LENGTH = ("--max-new-tokens", 32)
-QUESTIONS = (
-    "Describe the shape in detail.",
-    "Name the shape and explain its properties.",
-    "Describe the shape, its color and the background.",
-)
+QUESTION = "Describe the shape in detail."
 COLOURS = ("red", "green", "blue", "yellow", "purple", "orange")
 
 
@@ -45,7 +41,7 @@ def write_prompts(name: str, numbers: range) -> Path:
         circle = chance.randint(100, 156), chance.randint(100, 156), chance.randint(55, 90)
         ImageDraw.Draw(image).regular_polygon(circle, chance.choice([3, 4, 100]), fill=chance.choice(COLOURS))
         image.save(OUT / f"data/{number}.png")
-        question = {"role": "user", "content": f"<image>{QUESTIONS[number % len(QUESTIONS)]}"}
+        question = {"role": "user", "content": f"<image>{QUESTION}"}
         rows.append(json.dumps({"messages": [question], "images": [f"{number}.png"]}) + "\n")
     (path := OUT / f"data/{name}.jsonl").write_text("".join(rows))
     return path
@@ -66,7 +62,7 @@ def main() -> None:
     prompts = write_prompts("held-out", range(TRAINING_ROWS, TRAINING_ROWS + HELD_OUT_ROWS))
     held_out, metrics = label(prompts), OUT / "metrics.jsonl"
     flags = shlex.split(
-        "--draft-layers 1 --draft-block-size 8 --draft-taps 1 14 27 --seq-length 96 --train-epochs 3 --lr 2e-3 "
+        "--draft-layers 1 --draft-block-size 6 --draft-taps 1 14 27 --seq-length 96 --train-epochs 3 --lr 6e-4 "
         "--lr-decay-style cosine --lr-warmup-iters 10 --log-interval 20 --num-workers 0 --export-dtype float32"
     )
     inputs = ("--hf-model", TARGET, *PROCESSOR, "--train-data-path", train, "--valid-data-path", held_out)
