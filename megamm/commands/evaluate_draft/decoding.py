@@ -1,5 +1,6 @@
 """Greedy decoding of one prompt by the stock target: plain, and speculative with a draft."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,5 +64,7 @@ class Decoder:
         return tokens, rounds
 
     def _run(self, cache: Any, inputs: dict[str, Any], positions: torch.Tensor) -> torch.Tensor:
-        output = self.target(**inputs, position_ids=positions, past_key_values=cache, use_cache=True)
+        # Later releases of transformers rename the argument, and warn of the old name.
+        name = "cache" if "cache" in inspect.signature(self.target.forward).parameters else "past_key_values"
+        output = self.target(**inputs, position_ids=positions, use_cache=True, **{name: cache})
         return output.logits[0].argmax(1)
