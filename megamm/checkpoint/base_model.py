@@ -44,8 +44,8 @@ def base_of(adapter: Checkpoint, moved: str | None) -> Origin:
         address = moved
     if Path(address).is_absolute() and not Path(address).is_dir():
         raise UserError(
-            f"{adapter.folder} holds only an adapter or a draft, and its base {address} is not there. Say where it is now: with "
-            "--hf-model, or in training with --pretrained-checkpoint if that gave it."
+            f"{adapter.folder} holds only an adapter or a draft, and its base {address} is not there. Say where it "
+            "is now: with --hf-model, or in training with --pretrained-checkpoint if that gave it."
         )
     if address == moved and (found := find_checkpoint(Path(address))) and found.is_adapter:
         return base_of(found, None)  # the adapter that this one started from
