@@ -47,6 +47,7 @@ _FIXED = {
 class StoredDraft:
     spec: DraftSpec
     store: TensorStore
+    made_for_layers: int | None  # of the target, if its config says
 
     @property
     def entries(self) -> dict[str, Entry]:
@@ -59,18 +60,22 @@ def open_draft(flag: str, given: str | Checkpoint, target: DecoderSizes) -> Stor
     folder = given.description if isinstance(given, Checkpoint) else fetch_model(given)
     path = folder / (DRAFT_CONFIG if isinstance(given, Checkpoint) else "config.json")
     try:
-        spec = _spec_of(json.loads(path.read_bytes()), target)
+        spec = _spec_of(config := json.loads(path.read_bytes()), target)
     except UserError as error:
         raise UserError(f"{flag}: {path} {error}") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise UserError(f"{flag}: {path} is not a DFlash draft's config ({cause}). Give an exported draft.") from None
+        raise UserError(
+            f"{flag}: {path} is not a DFlash draft's config ({cause}). Give an exported draft, "
+            "as `megamm export` makes from a checkpoint."
+        ) from None
     if spec.sizes.hidden != target.hidden:
         raise UserError(
             f"{flag}: the draft in {folder} has hidden size {spec.sizes.hidden}, and --hf-model {target.hidden}. "
             "Use the target that it was made for."
         )
-    return StoredDraft(spec, given if isinstance(given, Checkpoint) else SafetensorsFolder(folder))
+    store = given if isinstance(given, Checkpoint) else SafetensorsFolder(folder)
+    return StoredDraft(spec, store, config.get("num_target_layers"))
 
 
 def _spec_of(config: dict[str, Any], target: DecoderSizes) -> DraftSpec:

@@ -53,8 +53,9 @@ def check_same_model(args: Namespace, source: HFSource, architecture: Architectu
 
 
 def describe_teacher(args: Namespace) -> dict[str, str]:
-    names = ("teacher_model", "teacher_logits", "kd_ratio", "kd_temperature", "kd_loss")
-    taught = args.teacher_model or args.teacher_logits
+    names: tuple[str, ...] = ("teacher_model", "teacher_logits", "kd_ratio", "kd_temperature", "kd_loss")
+    names += ("draft_anchors", "draft_loss_decay") if args.drafting else ()
+    taught = args.teacher_model or args.teacher_logits or args.drafting
     return {flag_for(name): str(value) for name in names if taught and (value := getattr(args, name)) is not None}
 
 

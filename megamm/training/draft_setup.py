@@ -1,6 +1,7 @@
 """Turns the `--draft-*` flags, or a draft that is given or resumed, into the model, its batches and its loss."""
 
 import dataclasses
+import re
 from argparse import Namespace
 from typing import Any
 
@@ -38,6 +39,8 @@ def with_draft(args: Namespace, target: Architecture, start: Start) -> tuple[Arc
             f"{start.adapter.folder} holds a LoRA adapter. Merge it with `megamm export --merge-lora`, and give the "
             "result as --hf-model."
         )
+    if start.adapter and start.resumed is None and (flags := args.given & {"--draft-load", "--draft-init"}):
+        raise UserError(f"{min(flags)} gives the draft's start, and so does {start.adapter.folder}. Remove one.")
     flag, given = ("--load", start.adapter) if start.adapter else ("--draft-load", args.draft_load)
     stored = open_draft(flag, given, target.sizes) if given else None
     spec = _spec(args, target, start.source, stored)
@@ -76,10 +79,18 @@ def describe_draft(args: Namespace, architecture: Architecture, origin: DraftOri
     if origin.keys:
         source = origin.store.folder if origin.store else "the target"
         lines.append(f"{len(origin.keys)} of {len(keys)} tensors from {source}")
-        stored = [entry.key for entry in origin.store.entries] if origin.store else []
+        stored = [entry.key for entry in origin.store.entries] if origin.store else _beside(origin, architecture)
         rest = {"fresh": keys.keys() - origin.keys.keys(), "unused": set(stored) - set(origin.keys.values())}
         lines += [f"{label}: {', '.join(sorted(names))}" for label, names in rest.items() if names]
+    if spec.embedding_scale != 1:
+        lines.append("vLLM and SGLang do not scale this target's embeddings for a draft, and will accept fewer tokens")
     return "\n".join(f"  {'' if number else 'draft':<8} {line}" for number, line in enumerate(lines))
+
+
+def _beside(origin: DraftOrigin, architecture: Architecture) -> list[str]:
+    """All tensors of the target's layers that the draft starts from."""
+    layers = tuple({found[0] for name in origin.keys.values() if (found := re.match(r".*\.layers\.\d+\.", name))})
+    return [name for name, _ in architecture.skeleton.named_parameters() if name.startswith(layers)]
 
 
 def _spec(args: Namespace, target: Architecture, source: HFSource, stored: StoredDraft | None) -> DraftSpec:
@@ -104,7 +115,7 @@ def _spec(args: Namespace, target: Architecture, source: HFSource, stored: Store
     return dataclasses.replace(
         spec,
         sizes=dataclasses.replace(spec.sizes, layers=args.draft_layers or spec.sizes.layers),
-        taps=tuple(args.draft_taps or spec.taps),
+        taps=tuple(sorted(set(args.draft_taps))) if args.draft_taps else spec.taps,  # as servers collect them
         block_size=args.draft_block_size or spec.block_size,
         mask_token_id=spec.mask_token_id if args.draft_mask_token_id is None else args.draft_mask_token_id,
         embedding_scale=float(getattr(embedding, "scalar_embed_scale", getattr(embedding, "embed_scale", 1))),

@@ -149,7 +149,10 @@ class Metrics(Callback):
                 if value is not None and key not in (*_NOT_SCALARS, *self._reported):
                     writer.add_scalar(key, value, iteration)
         if line["loss"] is None:
-            self._job.say(f"step {iteration}/{total} | no loss: every sample of this step was skipped")
+            reason = (
+                "no reply is long enough for a block" if line["samples"] else "every sample of this step was skipped"
+            )
+            self._job.say(f"step {iteration}/{total} | no loss: {reason}")
         elif iteration % self._args.log_interval == 0 or iteration == total:
             left = (total - iteration) * sum(self._recent_seconds) / len(self._recent_seconds)
             self._job.say(

@@ -27,9 +27,12 @@ def reference(processor, kind, content, **settings):
     messages = dialogue(
         [{"type": kind, kind: content}, {"type": "text", "text": "what"}], [{"type": "text", "text": "a"}]
     )
-    return processor.apply_chat_template(
-        messages["messages"], tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=settings
-    )
+    return processed(processor, messages["messages"], settings)
+
+
+def processed(processor, messages, settings):
+    options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", **oracle.closed(processor)}
+    return processor.apply_chat_template(oracle.as_taken(processor, messages), processor_kwargs=settings, **options)
 
 
 def as_listed(frames):
@@ -149,9 +152,7 @@ def test_the_decoder_gets_what_the_stock_model_gives_it(tiny, name):
         shown[1:1] = [{"type": "video", "video": video}] if video else []
         row = dialogue([*shown, {"type": "text", "text": "what"}], [{"type": "text", "text": "a"}])
         ours.append(encode_row(encoder, row))
-        inputs = encoder.processor.apply_chat_template(
-            row["messages"], tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=as_listed(video)
-        )
+        inputs = processed(encoder.processor, row["messages"], as_listed(video))
         with backbone.language_model.register_forward_pre_hook(lambda _, __, got: wanted.append(got), with_kwargs=True):
             model(**inputs, use_cache=False)
         assert torch.equal(ours[-1].input_ids, inputs["input_ids"][0])

@@ -64,6 +64,11 @@ def as_taken(processor, messages):
     ]
 
 
+def closed(processor):
+    """GLM stops at the token that opens the user's turn."""
+    return {"chat_template": processor.chat_template + "<|user|>"} if "Glm" in type(processor).__name__ else {}
+
+
 def encode(processor, messages, **settings):
     """A reply runs from the end of its generation prompt through the next end token, or to the end of its text."""
     tokenizer = getattr(processor, "tokenizer", processor)
@@ -74,9 +79,7 @@ def encode(processor, messages, **settings):
             options["processor_kwargs"] = dict(settings)
         return processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt", **options)
 
-    # GLM stops at the token that opens the user's turn.
-    closed = {"chat_template": processor.chat_template + "<|user|>"} if "Glm" in type(processor).__name__ else {}
-    inputs = tokenize(messages, **closed)
+    inputs = tokenize(messages, **closed(processor))
     ids = inputs["input_ids"][0].tolist()
     ends = {tokenizer.get_added_vocab().get(token) for token in END_TOKENS} - {None}
     labels = torch.full_like(inputs["input_ids"], -100)

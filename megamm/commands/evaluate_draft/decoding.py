@@ -12,6 +12,9 @@ from megamm.models.draft.attention import CachedContext
 from megamm.models.draft.network import Draft
 from megamm.models.draft.stage import tapping
 
+# Older releases of transformers roll back keys and values, but not linear attention's state.
+ROLLS_BACK_STATES = "recurrent_states_to_keep" in inspect.signature(DynamicCache.activate_past_recording).parameters
+
 
 @dataclass(frozen=True)
 class Decoder:
@@ -42,7 +45,8 @@ class Decoder:
         with tapping(self.decoder.layers, spec.taps) as taps:
             with self.head.register_forward_pre_hook(lambda head, args: args[0][:, -1:]):  # no logits of the prompt
                 tokens = self._run(cache, inputs, positions).tolist()
-            cache.activate_past_recording(recurrent_states_to_keep=spec.block_size)  # so that it can be rolled back
+            kept = {"recurrent_states_to_keep": spec.block_size} if ROLLS_BACK_STATES else {}
+            cache.activate_past_recording(**kept)  # so that it can be rolled back
             new = prompt  # tokens that the target has seen and the draft has not
             while len(tokens) < most and tokens[-1] not in self.stops:
                 anchor = prompt + len(tokens) - 1

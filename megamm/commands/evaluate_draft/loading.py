@@ -11,7 +11,7 @@ from megamm.checkpoint.processor import load_processor
 from megamm.checkpoint.safetensors_folder import SafetensorsFolder
 from megamm.checkpoint.source import HFSource, fetch_weights
 from megamm.checkpoint.weights import Weights
-from megamm.commands.evaluate_draft.decoding import Decoder
+from megamm.commands.evaluate_draft.decoding import ROLLS_BACK_STATES, Decoder
 from megamm.commands.label.model import load_teacher
 from megamm.commands.label.teacher import stop_tokens
 from megamm.data.encode import Encoder
@@ -25,6 +25,10 @@ from megamm.models.draft.spec import check_fits
 def open_whole_draft(args: Namespace, source: HFSource) -> StoredDraft:
     sizes, remedy = DecoderSizes.of(source.config), "Give the target that it was made for as --hf-model."
     stored = open_draft("--draft", args.draft, sizes)
+    if stored.made_for_layers not in (None, sizes.layers):
+        raise UserError(f"--draft {args.draft} is for {stored.made_for_layers} layers, not {sizes.layers}. {remedy}")
+    if source.plan.linear_attention and not ROLLS_BACK_STATES:
+        raise UserError("this release of transformers cannot roll back linear attention. Upgrade transformers.")
     # Others train on layers that deepstack adds to. Those are read here as transformers reads them.
     check_fits(stored.spec, dataclasses.replace(sizes, deepstack=0), remedy, remedy)
     shapes = {key: entry.shape for key, entry in stored.entries.items()}

@@ -41,7 +41,8 @@ def default_taps(target: DecoderSizes, count: int) -> tuple[int, ...]:
 def rope_theta_of(config: Any) -> float:
     """Where each kind of layer has its own, that of the layers that see everything."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    return float(rope.get("full_attention", rope).get("rope_theta", 1e6))
+    rope, width = rope.get("full_attention", rope), DecoderSizes.of(config).head_dim
+    return float(rope.get("rope_theta", 1e6) * (rope.get("alpha") or 1) ** (width / (width - 2)))  # NTK scaling
 
 
 def check_fits(spec: DraftSpec, target: DecoderSizes, tap_remedy: str, token_remedy: str) -> None:
