@@ -81,4 +81,4 @@ def test_the_image_half_of_a_two_tower_model_trains_like_plain_hf(tmp_path, lang
 
 def test_parts_in_the_wrong_places_are_refused(tmp_path, language):
     assemble(tmp_path, language, language).refused("--vision-model", "'llama' is not supported", "dinov2")
-    assemble(tmp_path, TOWER, TOWER).refused("--language-model", "'dinov2', is not supported")
+    assemble(tmp_path, TOWER, TOWER).refused("--language-model", "'dinov2' does not generate text")
