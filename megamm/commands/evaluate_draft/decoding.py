@@ -13,7 +13,7 @@ from megamm.models.draft.network import Draft
 from megamm.models.draft.stage import tapping
 
 # Older releases of transformers roll back keys and values, but not linear attention's state.
-ROLLS_BACK_STATES = "recurrent_states_to_keep" in inspect.signature(DynamicCache.activate_past_recording).parameters
+ROLLS_BACK_STATES = hasattr(DynamicCache, "get_recurrent_states_to_keep")
 
 
 @dataclass(frozen=True)
