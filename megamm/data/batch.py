@@ -82,6 +82,7 @@ class Batch:
     work: Work
     sample_of: torch.Tensor  # [S]: which sample each token is from; one more than the last for padding
     ordinals: torch.Tensor  # [N]: which of all ranks' supervised tokens each is
+    rows: tuple[int, ...] = ()  # each sample's number in its dataset
     teacher: "Batch | None" = None  # the same samples, as a teacher that runs beside the model takes them
     top_k: TopK | None = None  # [N]: a teacher's stored log-probabilities
     two_way: tuple[Span, ...] = ()  # tokens that also see each other ahead

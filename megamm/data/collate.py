@@ -96,8 +96,7 @@ class Collator:
     def build(self, order: Order, real: list[EncodedSample], layout: Layout, failures: list[Finding]) -> Batch:
         """Adds to `failures` the rows that it cannot be built with."""
         samples = real or [_FILLER]
-        multiple = layout.tp.size if layout.sequence_parallel else 1
-        split = split_tokens([len(sample) for sample in samples], *layout.cp, multiple)
+        split = split_tokens([len(sample) for sample in samples], *layout.cp, layout.row_multiple)
         local = split.local
         marks, targets = zip(*(sample.predictions() for sample in samples), strict=True)
         predicting = local(marks).nonzero()[:, 0]
@@ -119,6 +118,7 @@ class Collator:
             two_way=tuple(_media_spans(samples)) if self.encoder.family.bidirectional_media else (),
             further=tuple(self._further(samples, split, depth + 1) for depth in range(self.mtp_depths)),
             source=order.source,
+            rows=tuple(row for row, _ in order.rows),
         )
 
     def _further(self, samples: list[EncodedSample], split: TokenSplit, depth: int) -> Further:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -20,7 +21,7 @@ from megamm.data.lengths import Lengths
 from megamm.data.mixture import Mixture, Progress, Step, StepShape
 from megamm.data.packing import deal_by_cost
 from megamm.data.sample import KINDS
-from megamm.data.stream import NothingUsable, Position, StreamOptions
+from megamm.data.stream import NothingUsable, Pack, Position, StreamOptions
 from megamm.data.workers import Workers
 from megamm.errors import UserError
 from megamm.parallel.agreement import AgreedError, errors_shared, gather_lists
@@ -58,6 +59,8 @@ class Loader:
         self.ledger = Ledger(name, self.rows, policy)
         self.work = Work()  # of the current step, over all ranks
         self.source = ""  # of the current step, where steps keep sources apart
+        self.packs: list[Pack] = []  # of the current step, over all ranks
+        self.waited = 0.0  # seconds that this rank spent getting the current step
         self._workers, self._group = workers, group
         self._lengths = Lengths(name, workers, group, self.ledger, stored_lengths)
         self._batches: list[Batch] = []
@@ -100,7 +103,7 @@ class Loader:
 
     def start_step(self, rescale_weights: bool) -> None:
         """With `rescale_weights` they add up to the supervised tokens, which Megatron divides gradients by."""
-        self._batches = []
+        self._batches, started = [], time.perf_counter()
         if not self._planned:
             self._plan_step()
         planned = self._planned.popleft()
@@ -120,6 +123,7 @@ class Loader:
             further = tuple(map(rescaled, batch.further, further_weights))
             self._batches.append(dataclasses.replace(rescaled(batch, work.weight), further=further, step=work))
         self._read_ahead(len(batches))
+        self.packs, self.waited = planned.step.packs, time.perf_counter() - started
 
     def micro_batches(self, device: torch.device) -> Iterator[Batch]:
         """Each chunk of an interleaved pipeline takes its own iterator over the same micro-batches."""

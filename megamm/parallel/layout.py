@@ -1,5 +1,6 @@
 """Where this rank stands in the job, as plain numbers that a data worker can be sent."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,3 +24,9 @@ class Layout:
     cp_comm_type: str = "all_gather"
     fsdp: bool = False
     fsdp_replicas: int = 1  # above 1: hybrid sharding
+    pad_to: int = 1  # for kernels that want few or aligned shapes
+
+    @property
+    def row_multiple(self) -> int:
+        """A rank's part of a micro-batch is padded to a multiple of this."""
+        return math.lcm(self.pad_to, self.tp.size if self.sequence_parallel else 1)

@@ -3,12 +3,10 @@
 import argparse
 import difflib
 import functools
-import json
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
 from unittest import mock
 
 from megamm.checkpoint.hf_export import EXPORT_DTYPES
@@ -17,11 +15,12 @@ from megamm.families.family import COMPONENTS
 from megamm.losses.divergence import DIVERGENCES
 from megamm.losses.normalization import NORMALIZATIONS
 from megamm.training.config_file import flags_in, with_config_file
+from megamm.training.flag_parsing import AddFlags, first_group, json_object, refuse
 from megamm.training.megatron_flags import DEFAULTS, HONOURED, INSTEAD
+from megamm.training.speed_flags import add_speed_flags
+from megamm.training.tower_flags import add_tower_flags
 
 from megatron.training.arguments import parse_args
-
-AddFlags = Callable[[argparse.ArgumentParser], Any]
 
 
 def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None) -> argparse.Namespace:
@@ -30,6 +29,8 @@ def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None
 
     def extend(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         refused = _hide_unhonoured(parser)
+        add_tower_flags(parser)
+        add_speed_flags(parser)
         _add_distillation_flags(parser)
         _add_lora_flags(parser)
         _add_megamm_flags(parser)
@@ -39,7 +40,7 @@ def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None
             extra_args_provider(parser)
         parser.set_defaults(**DEFAULTS)
         parser.usage = "%(prog)s --hf-model M --train-data-path F --seq-length N --train-iters N --lr X [flags]"
-        vars(parser)["error"] = _refuse
+        vars(parser)["error"] = refuse
         check = functools.partial(_check_name, set(parser._option_string_actions) - refused, refused)
         sys.argv[1:] = words[:] = with_config_file(words, parser._option_string_actions, check)
         for flag in flags_in(words):
@@ -50,13 +51,6 @@ def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None
         args = parse_args(extend)
     args.argv, args.given = words, frozenset(flags_in(words))
     return args
-
-
-def first_group(parser: argparse.ArgumentParser, title: str) -> Callable[..., Any]:
-    """The `add_argument` of a new group, which comes first in --help."""
-    group = parser.add_argument_group(title)
-    parser._action_groups.insert(2, parser._action_groups.pop())
-    return group.add_argument
 
 
 def _add_lora_flags(parser: argparse.ArgumentParser) -> None:
@@ -78,7 +72,7 @@ def _add_lora_flags(parser: argparse.ArgumentParser) -> None:
 def _add_distillation_flags(parser: argparse.ArgumentParser) -> None:
     add = first_group(parser, "distillation")
     add("--teacher-model", metavar="NAME_OR_DIR", help="A frozen teacher that runs beside the model.")
-    add("--teacher-processor-kwargs", type=_json_object, metavar="JSON", help="Default: the student's settings.")
+    add("--teacher-processor-kwargs", type=json_object, metavar="JSON", help="Default: the student's settings.")
     add("--teacher-logits", type=Path, metavar="PATH", help="What `megamm label` or EasyDistill stored.")
     add("--kd-ratio", type=float, default=0.5, metavar="R", help="The divergence's share of the loss. Default: 0.5.")
     add("--kd-temperature", type=float, default=1.0, metavar="T", help="Of both distributions. Default: 1.")
@@ -129,7 +123,7 @@ def _add_megamm_flags(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="End the run when more than this share of the rows read is skipped.",
     )
-    add("--processor-kwargs", type=_json_object, metavar="JSON", help="Processor settings; exported too.")
+    add("--processor-kwargs", type=json_object, metavar="JSON", help="Processor settings; exported too.")
     add("--max-pixels", type=int, metavar="N", help="Scale images and frames down to at most N pixels.")
     add("--train-epochs", type=int, metavar="N", help="In place of --train-iters: each sample N times.")
     add("--no-shuffle", dest="shuffle", action="store_false", help="Take rows in file order.")
@@ -185,20 +179,6 @@ def _check_name(accepted: set[str], refused: set[str], flag: str) -> None:
     if flag not in accepted:
         close = difflib.get_close_matches(flag, accepted, 1)
         raise UserError(f"{flag} is not a flag. " + (f"Did you mean {close[0]}?" if close else "See --help."))
-
-
-def _refuse(message: str) -> NoReturn:
-    raise UserError(f"{message}. See --help.")
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(f"{text} is not a JSON object, such as '{{\"do_resize\": false}}'")
-    return value
 
 
 def _whole_or_not(text: str) -> float:

@@ -5,7 +5,7 @@ import math
 
 from megamm.checkpoint.draft_format import DRAFT_FORMATS
 from megamm.errors import UserError
-from megamm.training.arguments import AddFlags, first_group
+from megamm.training.flag_parsing import AddFlags, check_conditions, first_group
 from megamm.training.flag_rules import flag_for
 
 _FROZEN = "the target is frozen, and all of the draft trains"
@@ -50,13 +50,12 @@ def check_draft_flags(args: argparse.Namespace) -> None:
             raise UserError(f"{flag_for(name)} is {value}. It must be {least} or more.")
     if args.draft_loss_decay is not None and not 0 < args.draft_loss_decay <= math.inf:
         raise UserError(f"--draft-loss-decay is {args.draft_loss_decay}. It must be above 0; inf weighs slots alike.")
-    for flags, holds, remedy in [
+    conditions = [
         ("--kd-temperature --kd-loss", args.kd_ratio, "needs a --kd-ratio above 0"),
         ("--draft-init", not args.draft_load, "contradicts --draft-load. Remove one"),
         ("--draft-format", args.export_hf, "needs --export-hf"),
-    ]:
-        if not holds and (given := args.given & set(flags.split())):
-            raise UserError(f"{min(given)} {remedy}.")
+    ]
+    check_conditions(args.given, conditions)
 
 
 def _reason(flag: str) -> str | None:

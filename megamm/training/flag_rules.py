@@ -6,6 +6,9 @@ from collections.abc import Iterator
 
 from megamm.errors import UserError
 from megamm.models.recompute import SELECTIVE_MODULES
+from megamm.training.flag_parsing import Condition, check_conditions
+from megamm.training.speed_flags import check_speed_flags
+from megamm.training.tower_flags import check_tower_flags
 
 _POSITIVE = """
     seq_length micro_batch_size global_batch_size train_iters train_epochs max_pixels seed log_interval
@@ -24,6 +27,9 @@ _NOT_NEGATIVE = """
 def check_flags(args: Namespace) -> None:
     for problem in _problems(args):
         raise UserError(problem)
+    check_conditions(args.given, _conditions(args))
+    check_speed_flags(args)
+    check_tower_flags(args)
 
 
 def _problems(args: Namespace) -> Iterator[str]:
@@ -56,10 +62,6 @@ def _problems(args: Namespace) -> Iterator[str]:
     yield from _recompute_problems(args)
     yield from _expert_problems(args)
     yield from _label_problems(args)
-    for flags, holds, remedy in _conditions(args):
-        for flag in sorted(args.given.intersection(flags.split())):
-            if not holds:
-                yield f"{flag} {remedy}."
 
 
 def _recompute_problems(args: Namespace) -> Iterator[str]:
@@ -88,8 +90,7 @@ def _label_problems(args: Namespace) -> Iterator[str]:
         yield f"--num-labels is {count}, but --label-names has {len(names)}. Remove one of the flags."
 
 
-def _conditions(args: Namespace) -> list[tuple[str, object, str]]:
-    """(flags, what must hold for them to take effect, what to say if it does not)"""
+def _conditions(args: Namespace) -> list[Condition]:
     selective = args.recompute_granularity == "selective" or args.recompute_activations
     fsdp, sharded = args.use_torch_fsdp2, args.use_distributed_optimizer
     return [

@@ -1,5 +1,7 @@
 """The Megatron flags that megamm honours. Any other is refused by name, because it would do nothing."""
 
+from megamm.training import speed_flags
+
 _GROUPS = {
     "data": """
         --train-data-path --valid-data-path --test-data-path --data-path --split --seq-length --num-workers
@@ -42,6 +44,7 @@ _GROUPS = {
         --no-save-optim --no-save-rng --async-save --exit-signal-handler --exit-interval --exit-duration-in-mins
         --ckpt-format --dist-ckpt-optim-fully-reshardable --override-opt-param-scheduler
     """,
+    "speed": speed_flags.MEGATRON_FLAGS,
     "logging": "--log-interval --tensorboard-dir --tensorboard-log-interval",
 }
 HONOURED = {flag: group for group, flags in _GROUPS.items() for flag in flags.split()}
@@ -56,6 +59,7 @@ DEFAULTS = {
     "expert_tensor_parallel_size": 1,
     "moe_aux_loss_coeff": None,
     "moe_token_dispatcher_type": "alltoall",
+    **speed_flags.MEGATRON_DEFAULTS,
 }
 
 _FROM_CONFIG = "The model's config.json sets this."

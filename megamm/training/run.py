@@ -18,13 +18,14 @@ from megamm.data.workers import Workers
 from megamm.models.scoring import Objective
 from megamm.parallel.agreement import errors_shared, host_group
 from megamm.training import changes
-from megamm.training.arguments import AddFlags, parse_flags
+from megamm.training.arguments import parse_flags
 from megamm.training.data_setup import build_collator, build_encoder, skip_policy
 from megamm.training.datasets import DatasetProvider, provide_datasets
 from megamm.training.draft_flags import check_draft_flags
 from megamm.training.draft_setup import describe_draft, drafting, with_draft
 from megamm.training.export import export_run
 from megamm.training.feed import Feed
+from megamm.training.flag_parsing import AddFlags
 from megamm.training.flag_rules import check_flags
 from megamm.training.job import Job
 from megamm.training.layout_rules import plan_stages
