@@ -1,11 +1,13 @@
 """The one type that the model takes: this rank's part of a micro-batch."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
+from megamm.data.items import PlacedItem
 from megamm.losses.top_k import TopK
 from megamm.parallel.media_spread import FeatureRoute
 from megamm.parallel.token_split import Span, TokenSplit
@@ -31,12 +33,32 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MediaBatch:
-    """The media of one kind."""
+class TowerCall:
+    """Items of one kind that this rank encodes together."""
 
     kind: str
-    inputs: dict[str, torch.Tensor]  # for the items that this rank encodes; may be empty
-    route: FeatureRoute
+    inputs: dict[str, torch.Tensor]
+    rows: list[int]  # of each item's features
+    cached: bool = False  # `inputs` is what was kept of one item.
+    keep: Sequence[Callable[[dict[str, torch.Tensor]], None]] = ()  # for each item, if results are kept
+    before_projector: bool = False  # What is kept of the one item is the projector's inputs.
+
+
+@dataclass(frozen=True)
+class TowerWork:
+    """This rank's share of the media of a round of micro-batches."""
+
+    calls: tuple[TowerCall, ...]
+    route: FeatureRoute  # to the replicas that hold the samples
+    rows: list[int]  # of features that this rank then has for each micro-batch that has `media`
+
+
+@dataclass(frozen=True)
+class MediaBatch:
+    """A micro-batch's media of one kind."""
+
+    kind: str
+    route: FeatureRoute  # to the context-parallel ranks that hold the tokens
     placeholders: torch.Tensor  # this rank's tokens that stand for features, whichever rank encodes them
 
 
@@ -74,7 +96,6 @@ class Batch:
     input_ids: torch.Tensor  # [S]
     position_ids: torch.Tensor  # [1, S] or [axes, 1, S], restarting with each sample
     split: TokenSplit
-    media: tuple[MediaBatch, ...]  # on the first pipeline stage only
     predicting: torch.Tensor  # [N] indexes into S
     targets: torch.Tensor  # [N] token ids
     weights: torch.Tensor  # [N] fp32, by --loss-normalization
@@ -83,6 +104,9 @@ class Batch:
     sample_of: torch.Tensor  # [S]: which sample each token is from; one more than the last for padding
     ordinals: torch.Tensor  # [N]: which of all ranks' supervised tokens each is
     rows: tuple[int, ...] = ()  # each sample's number in its dataset
+    items: tuple[PlacedItem, ...] = ()  # On the first pipeline stage. Once dealt, they make way for the next two.
+    media: tuple[MediaBatch, ...] = ()
+    towers: TowerWork | None = None  # in the first micro-batch of a round
     teacher: "Batch | None" = None  # the same samples, as a teacher that runs beside the model takes them
     top_k: TopK | None = None  # [N]: a teacher's stored log-probabilities
     two_way: tuple[Span, ...] = ()  # tokens that also see each other ahead
@@ -92,16 +116,17 @@ class Batch:
     source: str = ""  # in a validation or test set of several sources, the one that the step is from
 
     def to(self, device: torch.device) -> "Batch":
-        return self if device.type == "cpu" else _moved(self, device)
+        return self if device.type == "cpu" else map_tensors(lambda x: x.to(device, non_blocking=True), self)
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Over those of a batch that belong on the device."""
     if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)
+        return change(value)
     if isinstance(value, dict):
-        return {key: _moved(item, device) for key, item in value.items()}
+        return {key: map_tensors(change, item) for key, item in value.items()}
     if type(value) is tuple:
-        return tuple(_moved(item, device) for item in value)
+        return tuple(map_tensors(change, item) for item in value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(value, **_moved(vars(value), device))
+        return dataclasses.replace(value, **map_tensors(change, vars(value)))
     return value

@@ -1,6 +1,5 @@
-"""The two jobs of a data worker: measuring rows, and building this rank's `Batch` from rows."""
+"""The jobs of a data worker: measuring rows, building this rank's `Batch` from rows, and decoding media."""
 
-import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,19 +7,22 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from megamm.data.batch import Batch, Further, MediaBatch, Work
+from megamm.data.batch import Batch, Further, Work
 from megamm.data.dataset import Dataset
-from megamm.data.encode import EncodedSample, Encoder
+from megamm.data.encode import EncodedSample, Encoder, PlacedMedia
 from megamm.data.findings import Finding, Kind, Measure
-from megamm.data.sample import KINDS
+from megamm.data.items import Item, PlacedItem, TowerOptions
+from megamm.data.media.identity import content_name
+from megamm.data.media.images import portable
+from megamm.data.sample import KINDS, Media
 from megamm.errors import BadSample
 from megamm.losses.normalization import token_weight
 from megamm.parallel.layout import Layout
-from megamm.parallel.media_spread import spread_media
 from megamm.parallel.token_split import Span, TokenSplit, split_tokens
 
 # Stands in for an empty micro-batch, which must still take part in every collective.
 _FILLER = EncodedSample(torch.zeros(1, dtype=torch.long), torch.zeros(1, dtype=torch.bool))
+_TOWER_WORK = Work._fields[Work._fields.index("media_tokens") : Work._fields.index("slots")]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Collator:
     truncate: bool = False
     cost: Callable[[Work], float] = operator.attrgetter("tokens")  # what ranks are balanced by
     mtp_depths: int = 0
+    towers: TowerOptions = TowerOptions()  # noqa: RUF009
+    is_teacher: bool = False
 
     def measure(self, name: str, rows: Sequence[int]) -> tuple[list[Measure], list[Finding]]:
         measures, findings = [], []
@@ -54,8 +58,15 @@ class Collator:
                 measures.append(Measure())
             else:
                 kinds = sum({1 << KINDS.index(item.media.kind) for item in sample.media})
-                measures.append(Measure(len(sample), self.cost(self._work(sample)), kinds))
+                measures.append(Measure(len(sample), self.dealing_cost(self._work(sample)), kinds))
         return measures, findings
+
+    def dealing_cost(self, work: Work) -> float:
+        """What stays with the rank that a pack is dealt to."""
+        return self.cost(work._replace(**dict.fromkeys(_TOWER_WORK, 0)) if self.towers.balanced else work)
+
+    def encoder_of(self, teacher: bool) -> Encoder:
+        return self.encoder
 
     def encode(self, name: str, row: int) -> tuple[EncodedSample | None, list[Finding]]:
         """The sample as it is trained, or None if it cannot be."""
@@ -101,13 +112,11 @@ class Collator:
         marks, targets = zip(*(sample.predictions() for sample in samples), strict=True)
         predicting = local(marks).nonzero()[:, 0]
         weights = local([torch.full((len(sample),), self._weight(sample)) for sample in samples])
-        kinds = self.encoder.family.modalities if layout.pp.rank == 0 else ()
-        media = (self._media_batch(kind, order, real, split, layout, failures) for kind in kinds)
         return Batch(
             input_ids=local([sample.input_ids for sample in samples]),
             position_ids=local([self.encoder.positions(sample) for sample in samples]).unsqueeze(-2),
             split=split,
-            media=tuple(batch for batch in media if batch is not None),
+            items=self._items(order, real, split, failures) if layout.pp.rank == 0 else (),
             predicting=predicting,
             targets=local(targets)[predicting],
             weights=weights[predicting],
@@ -134,64 +143,74 @@ class Collator:
             weight=float(torch.cat(weights).double().sum()),
         )
 
-    def _media_batch(
-        self,
-        kind: str,
-        order: Order,
-        samples: Sequence[EncodedSample],
-        split: TokenSplit,
-        layout: Layout,
-        failures: list[Finding],
-    ) -> MediaBatch | None:
-        starts = itertools.accumulate(split.lengths, initial=0)
-        items = [
-            (row, item, item.tokens + start)
-            for (row, _), sample, start in zip(order.rows, samples, starts, strict=False)
-            for item in sample.media
-            if item.media.kind == kind
-        ]
-        # FSDP gathers a tower's weights as it runs, so every rank runs it. The first one always, for its gradients.
-        in_step = layout.fsdp and (kind in order.kinds or kind == next(iter(self.encoder.family.modalities)))
-        if not items and not in_step:
-            return None
-        tokens = [places for _, _, places in items]
-        mine, route = spread_media([item.plan.patches for _, item, _ in items], tokens, split, layout)
-        decoded = []
-        for row, item, _ in (items[index] for index in mine):
+    def decode(self, name: str, items: Mapping[Item, Media | None]) -> dict[Item, dict[str, torch.Tensor] | Finding]:
+        """The towers' inputs. An item without its media is from another replica's row, which is read here."""
+        decoded: dict[Item, dict[str, torch.Tensor] | Finding] = {}
+        for item, media in items.items():
             try:
-                decoded.append(self.encoder.tower_inputs(item.media))
+                inputs = self._decode(name, item, media)
+                decoded[item] = {key: x.to(self.dtype) if x.is_floating_point() else x for key, x in inputs.items()}
+            except BadSample as error:
+                decoded[item] = self.finding(name, item.row, "bad", error)
+        return decoded
+
+    def _decode(self, name: str, item: Item, media: Media | None) -> dict[str, torch.Tensor]:
+        encoder = self.encoder_of(item.teacher)
+        if item.row < 0:
+            return encoder.tower_inputs(encoder.blank(item.kind))
+        media = media or portable(encoder.tracks(self.datasets[name][item.row])[item.number])
+        inputs = encoder.tower_inputs(media, item.patches)
+        if item.key and item.key != _key(media, item.teacher):
+            raise BadSample(f"{media} changed while it was being read. Start the run again.")
+        return inputs
+
+    def _items(
+        self, order: Order, samples: Sequence[EncodedSample], split: TokenSplit, failures: list[Finding]
+    ) -> tuple[PlacedItem, ...]:
+        """Kind by kind."""
+        items, kinds = [], list(self.encoder.family.modalities)
+        for (row, _), sample, rows in zip(order.rows, samples, split.order.split(split.lengths), strict=False):
+            try:
+                for number, one in enumerate(sample.media):
+                    media, sizes = portable(one.media), (len(one.tokens), one.plan.patches)
+                    key = _key(media, self.is_teacher) if media.kind in self.towers.cached else ""
+                    cost = self.cost(_tower_work([one])) or one.plan.patches
+                    item = Item(row, number, media.kind, self.is_teacher, *sizes, cost, key)
+                    items.append(PlacedItem(item, media, rows[one.tokens]))
             except BadSample as error:
                 failures.append(self.finding(order.dataset, row, "bad", error))
-        if not decoded and in_step:
-            decoded.append(self.encoder.tower_inputs(self.encoder.blank(kind)))
-
-        dim = self.encoder.family.modalities[kind].concat_dim
-        joined = {name: join_padded([one[name] for one in decoded], dim) for name in (decoded or [{}])[0]}
-        inputs = {name: x.to(self.dtype) if x.is_floating_point() else x for name, x in joined.items()}
-        places = split.order[torch.cat([torch.empty(0, dtype=torch.long), *tokens])]
-        return MediaBatch(kind, inputs, route, places[places // split.width == layout.cp.rank] % split.width)
+        return tuple(sorted(items, key=lambda placed: kinds.index(placed.item.kind)))
 
     def _weight(self, sample: EncodedSample) -> float:
         return token_weight(self.normalization, int(sample.supervised.sum()))
 
     def _work(self, sample: EncodedSample) -> Work:
         supervised = int(sample.supervised.sum())
-        seen = [item for item in sample.media if item.media.kind != "audio"]
-        heard = [item for item in sample.media if item.media.kind == "audio"]
-        return Work(
+        return _tower_work(sample.media)._replace(
             samples=1,
             tokens=len(sample),
             supervised_tokens=supervised,
             weight=supervised * self._weight(sample),
             attended=len(sample) * (len(sample) + 1) // 2,
-            media_tokens=sample.media_tokens,
-            patches=sum(item.plan.patches for item in seen),
-            patches_attended=sum(item.plan.attended for item in seen),
-            audio_tokens=sum(len(item.tokens) for item in heard),
-            audio_rows=sum(item.plan.patches for item in heard),
-            audio_attended=sum(item.plan.attended for item in heard),
-            audio_stem=sum(item.plan.stem for item in heard),
         )
+
+
+def _tower_work(media: Sequence[PlacedMedia]) -> Work:
+    seen = [item for item in media if item.media.kind != "audio"]
+    heard = [item for item in media if item.media.kind == "audio"]
+    return Work(
+        media_tokens=sum(len(item.tokens) for item in media),
+        patches=sum(item.plan.patches for item in seen),
+        patches_attended=sum(item.plan.attended for item in seen),
+        audio_tokens=sum(len(item.tokens) for item in heard),
+        audio_rows=sum(item.plan.patches for item in heard),
+        audio_attended=sum(item.plan.attended for item in heard),
+        audio_stem=sum(item.plan.stem for item in heard),
+    )
+
+
+def _key(media: Media, teacher: bool) -> str:
+    return content_name(media) + "/teacher" * teacher
 
 
 def _media_spans(samples: Sequence[EncodedSample]) -> Iterator[Span]:
@@ -203,6 +222,8 @@ def _media_spans(samples: Sequence[EncodedSample]) -> Iterator[Span]:
 
 def join_padded(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
     """Padded as a processor pads a batch."""
+    if len(tensors) == 1:
+        return tensors[0]
     largest = [max(sizes) for sizes in zip(*(x.shape for x in tensors), strict=True)]
 
     def padded(x: torch.Tensor) -> torch.Tensor:

@@ -80,7 +80,7 @@ class Encoder:
                 takes = " and ".join(self._placeholders) or "text"
                 raise BadSample(f"has {item}, and this model takes only {takes}. Remove the row, or change the model.")
         text, replies, notice = self.template.render(sample)
-        planned = [self._tracks(self._among(item, media)) for item in media]
+        planned = [self._planned(self._among(item, media)) for item in media]
         expanded, replies, expansions = self._expand(text, replies, media, [written for written, _ in planned])
         self._check_openers(text, media)
         # A bare tokenizer adds no token to what its template writes.
@@ -108,9 +108,15 @@ class Encoder:
     def positions(self, sample: EncodedSample) -> torch.Tensor:
         return self.family.positions(self._backbone, sample.input_ids, [item.plan for item in sample.media])
 
-    def tower_inputs(self, media: Media) -> dict[str, torch.Tensor]:
-        """Decodes the media and runs the processor, which must do what the plan said it would."""
+    def tracks(self, sample: Sample) -> list[Media]:
+        """The media of the encoded sample, found without encoding it."""
+        return [track for item in sample.media for track in self._with_sound(self._among(item, sample.media))]
+
+    def tower_inputs(self, media: Media, patches: int | None = None) -> dict[str, torch.Tensor]:
+        """Decodes the media and runs the processor, which must do what the plan said, now and when it had `patches`."""
         header, plan = self._plan(media)
+        if patches not in (None, plan.patches):
+            raise BadSample(f"{media} has another size than when it was measured. Start the run again.")
         modality = self._modality(media)
         content = READERS[media.kind].content(media, header) | modality.options(self.processor, header)
         with _rejecting(media):
@@ -141,13 +147,16 @@ class Encoder:
             header = READERS[media.kind].header(self.processor, media)
             return header, self._modality(media).plan(self.processor, self._backbone.config, header)
 
-    def _tracks(self, media: Media) -> tuple[str, list[tuple[Media, MediaPlan]]]:
-        """What its placeholder expands to, and what fills that: the item, and a video's sound if that is heard."""
-        plan, interleave = self._plan(media)[1], self.family.modalities[media.kind].interleave
-        if interleave and self.processor.video_processor.use_audio_in_video and (sound := sound_track(media)):
-            heard = self._plan(sound)[1]
-            return interleave(self.processor, plan, heard), [(media, plan), (sound, heard)]
-        return plan.text, [(media, plan)]
+    def _with_sound(self, media: Media) -> list[Media]:
+        """The item, and a video's sound if that is heard."""
+        heard = self.family.modalities[media.kind].interleave and self.processor.video_processor.use_audio_in_video
+        return [media, sound] if heard and (sound := sound_track(media)) else [media]
+
+    def _planned(self, media: Media) -> tuple[str, list[tuple[Media, MediaPlan]]]:
+        """What its placeholder expands to, and the tracks that fill that."""
+        tracks = [(track, self._plan(track)[1]) for track in self._with_sound(media)]
+        (_, plan), interleave = tracks[0], self.family.modalities[media.kind].interleave
+        return interleave(self.processor, plan, tracks[1][1]) if interleave and tracks[1:] else plan.text, tracks
 
     def _check_openers(self, text: str, media: Sequence[Media]) -> None:
         for kind, opener in self._openers.items():

@@ -13,14 +13,17 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megamm.data.batch import Batch, Further, Work
+from megamm.data.batch import Batch, Work
 from megamm.data.collate import Collator, Order
+from megamm.data.feature_cache import FeatureCache
 from megamm.data.findings import Finding
 from megamm.data.ledger import Counts, Ledger, Policy
 from megamm.data.lengths import Lengths
 from megamm.data.mixture import Mixture, Progress, Step, StepShape
 from megamm.data.packing import deal_by_cost
 from megamm.data.sample import KINDS
+from megamm.data.staging import Copier, Stager, without_media
+from megamm.data.step_media import StepMedia
 from megamm.data.stream import NothingUsable, Pack, Position, StreamOptions
 from megamm.data.workers import Workers
 from megamm.errors import UserError
@@ -34,6 +37,12 @@ class _Planned(NamedTuple):
     step: Step
     orders: list[Order]  # this rank's micro-batches
     tasks: list[Future]
+    media: StepMedia
+
+    def deal_media(self) -> None:
+        """A collective. What has failed is raised in the step's own turn."""
+        results = [None if task.exception() else task.result() for task in self.tasks]
+        self.media.start(self.orders[0], [result if isinstance(result, Batch) else None for result in results])
 
 
 class Loader:
@@ -52,6 +61,8 @@ class Loader:
         group: dist.ProcessGroup,
         policy: Policy = Policy(),  # noqa: B008
         stored_lengths: Path | None = None,
+        stager: Stager | None = None,
+        cache: FeatureCache | None = None,
     ) -> None:
         self.name, self.shape, self.options = name, shape, options
         self.dataset = workers.collator.datasets[name]
@@ -62,6 +73,7 @@ class Loader:
         self.packs: list[Pack] = []  # of the current step, over all ranks
         self.waited = 0.0  # seconds that this rank spent getting the current step
         self._workers, self._group = workers, group
+        self._stager, self._cache = stager or Stager(torch.device("cpu"), threaded=workers.count > 0), cache
         self._lengths = Lengths(name, workers, group, self.ledger, stored_lengths)
         self._batches: list[Batch] = []
         self.position: tuple[Progress, ...] = ()  # of the first packs that no started step has taken
@@ -115,33 +127,35 @@ class Loader:
         self.ledger.add_step(len(entered), [known[row] for row in entered if row in known] + failures, not work.weight)
         self.position, self.work, self.source = planned.step.after, work, planned.step.source
 
-        def rescaled[T: (Batch, Further)](part: T, total: float) -> T:
-            scale = work.supervised_tokens / total if rescale_weights and total else 1
-            return dataclasses.replace(part, weights=part.weights * scale)
-
-        for batch in batches:
-            further = tuple(map(rescaled, batch.further, further_weights))
-            self._batches.append(dataclasses.replace(rescaled(batch, work.weight), further=further, step=work))
+        for batch in batches if rescale_weights else ():
+            totals = work.weight, *further_weights
+            for weights, total in zip((batch.weights, *(x.weights for x in batch.further)), totals, strict=True):
+                weights.mul_(work.supervised_tokens / total if total else 1)  # in place, where they are pinned
+        self._batches = [dataclasses.replace(batch, step=work) for batch in batches]
         self._read_ahead(len(batches))
         self.packs, self.waited = planned.step.packs, time.perf_counter() - started
 
-    def micro_batches(self, device: torch.device) -> Iterator[Batch]:
+    def micro_batches(self, device: torch.device, with_media: bool = True) -> Iterator[Batch]:
         """Each chunk of an interleaved pipeline takes its own iterator over the same micro-batches."""
+        copied = Copier(device)
         while True:
-            for index in range(len(self._batches)):
-                yield self._batches[index].to(device)
             assert self._batches, "no step has started"
+            yield from copied(self._batches if with_media else map(without_media, self._batches))
 
     def _collect(self, planned: _Planned) -> tuple[list[Batch], list[Finding]]:
         """Only the rank that decodes an item sees it fail. All then build that micro-batch again without its row."""
-        orders, tasks = planned.orders, planned.tasks
+        orders, tasks, media = planned.orders, planned.tasks, planned.media
         failed: dict[int, Finding] = {}
+        if media.completed is None:
+            planned.deal_media()
         while True:
             with errors_shared(self._group):
-                results = [task.result() for task in tasks]
+                results = [media.failures(), *(task.result() for task in tasks)]
             found = gather_lists([one for result in results if isinstance(result, list) for one in result], self._group)
             if not found:
-                return results, [failed[row] for pack in planned.step.packs for row in pack if row in failed]
+                assert media.completed is not None
+                skipped = [failed[row] for pack in planned.step.packs for row in pack if row in failed]
+                return media.completed.result(), skipped
             if any(finding.kind == "changed" for finding in found):
                 self._lengths.forget_stored()
             self.ledger.refuse(sorted(found))
@@ -150,11 +164,16 @@ class Loader:
                 if (rows := tuple(row for row in order.rows if row[0] not in failed)) != order.rows:
                     orders[index] = dataclasses.replace(order, rows=rows)
                     tasks[index] = self._workers.submit(Collator.collate, orders[index], self._layout)
+            planned.deal_media()
 
     def _read_ahead(self, micro_batches: int) -> None:
+        """A step's media is dealt one step after its text was ordered, so that nobody waits for that."""
         steps = -(-self._workers.count // micro_batches)  # enough to keep every worker busy
-        while self._steps_to_plan and len(self._planned) < steps:
+        while steps and self._steps_to_plan and len(self._planned) <= steps:
             self._plan_step()
+        for planned in itertools.islice(self._planned, steps):
+            if isinstance(planned, _Planned) and planned.media.completed is None:
+                planned.deal_media()
         if self._steps_to_plan and self._workers.count:
             self._lengths.request(self._mixture.upcoming_rows())
 
@@ -176,7 +195,8 @@ class Loader:
             rows = (zip(step.packs[pack], records[pack]["length"].tolist(), strict=True) for pack in together)
             orders.append(Order(self.name, tuple(itertools.chain(*rows)), kinds, step.source, epoch))
         tasks = [self._workers.submit(Collator.collate, order, self._layout) for order in orders]
-        self._planned.append(_Planned(step, orders, tasks))
+        media = StepMedia(self._workers, self._stager, self._cache, self._layout, self._group)
+        self._planned.append(_Planned(step, orders, tasks, media))
 
     def _next_step(self, mixture: Mixture) -> Step:
         try:

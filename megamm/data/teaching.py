@@ -31,8 +31,12 @@ class OnlineCollator(Collator):
                 failures.append(self.finding(order.dataset, row, "bad", f"for the teacher, it {error}"))
         if failures:
             return batch
-        own = Collator(self.datasets, self.teacher, self.seq_length, self.normalization, self.dtype)
+        own = Collator(self.datasets, self.teacher, self.seq_length, self.normalization, self.dtype, cost=self.cost)
+        own = dataclasses.replace(own, towers=self.towers, is_teacher=True)
         return dataclasses.replace(batch, teacher=own.build(order, taught, layout, failures))
+
+    def encoder_of(self, teacher: bool) -> Encoder:
+        return self.teacher if teacher else self.encoder
 
     def _for_teacher(self, sample: Sample, student: EncodedSample) -> EncodedSample:
         encoded, wanted = self.teacher.encode(sample), student.input_ids[student.supervised]

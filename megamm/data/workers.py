@@ -34,14 +34,7 @@ class Workers:
                 vars(process)["terminate"] = process.kill
 
     def submit(self, job: Callable[..., Any], *args: Any) -> Future:
-        if self._pool is not None:
-            return self._pool.submit(_call, job, *args)
-        future: Future = Future()
-        try:
-            future.set_result(job(self.collator, *args))
-        except Exception as error:
-            future.set_exception(error)
-        return future
+        return self._pool.submit(_call, job, *args) if self._pool else run_now(job, self.collator, *args)
 
     def close(self) -> None:
         if self._pool is not None:
@@ -50,6 +43,15 @@ class Workers:
     def kill(self) -> None:
         for process in self._processes:
             process.kill()
+
+
+def run_now(job: Callable[..., Any], *args: Any) -> Future:
+    future: Future = Future()
+    try:
+        future.set_result(job(*args))
+    except Exception as error:
+        future.set_exception(error)
+    return future
 
 
 def _start_worker(collator: Collator, parent: int) -> None:

@@ -14,6 +14,7 @@ from megamm.models.architecture import Architecture
 from megamm.models.merging import merge_inputs
 from megamm.models.packing import Packing
 from megamm.models.routing import Routing
+from megamm.models.towers import Towers
 from megamm.parallel.layout import Layout
 from megamm.parallel.pieces import Cut, Piece, piece_of
 from megamm.parallel.regions import leave_region
@@ -84,10 +85,12 @@ class Stage(MegatronModule):
     def _embed(self, batch: Batch) -> torch.Tensor:
         # Ranks may skip the tower, and must not differ in the order of overlapped parameter gathers.
         ensure_params_ready(self.tower_parameters)
-        family, sizes, groups = self.architecture.family, self.architecture.sizes, self.pg_collection
-        embedding, backbone = map(self.hf.get_submodule, (self.share.embedding, family.backbone))
+        sizes, groups = self.architecture.sizes, self.pg_collection
+        embedding = self.hf.get_submodule(self.share.embedding)
         trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.tower_parameters)
-        part = merge_inputs(batch, embedding, self.vocabulary, backbone, family, groups.cp, sizes.deepstack, trains)
+        if batch.towers is not None:
+            self.towers.run(batch.towers, embedding.weight, trains)
+        part = merge_inputs(batch, embedding, self.vocabulary, self.towers, groups.cp)
         if trains and self.layout.ep.size > 1 and not part.requires_grad:
             part.requires_grad_()  # This rank's experts serve the backward pass of ranks that do have media.
         states = leave_region(part, groups.tp, self.layout.sequence_parallel)[None]
@@ -128,6 +131,10 @@ class Stage(MegatronModule):
     def head_gradient(self) -> torch.Tensor | None:
         """Megatron's buffer, where the loss may add to it directly."""
         return getattr(self.head_weight, "main_grad", None) if self.accumulates_in_place else None
+
+    @functools.cached_property
+    def towers(self) -> Towers:
+        return Towers(self.hf, self.architecture, self.pg_collection.dp)
 
     @functools.cached_property
     def tower_parameters(self) -> list[nn.Parameter]:

@@ -1,4 +1,8 @@
-"""Shares a micro-batch's media among its tensor- and context-parallel ranks, so each item is encoded once."""
+"""Shares media among ranks, so each item is encoded once, and finds the way from there to the item's tokens.
+
+An item is encoded at one seat of one replica, a seat being one of its tensor- and context-parallel ranks. Its features
+first cross to the same seat of the replica that holds its sample, and from there to the ranks that hold its tokens.
+"""
 
 import heapq
 from collections.abc import Sequence
@@ -7,50 +11,68 @@ from dataclasses import dataclass
 import torch
 
 from megamm.parallel.layout import Layout
-from megamm.parallel.token_split import TokenSplit
+
+_NOTHING = torch.empty(0, dtype=torch.long)
 
 
 @dataclass(frozen=True)
 class FeatureRoute:
-    """How the feature rows that this rank computes reach the context-parallel ranks that hold their tokens."""
+    """How the feature rows that this rank has reach the ranks of a group that need them."""
 
-    send_order: torch.Tensor  # [rows computed here], sorted by destination
+    send_order: torch.Tensor  # [rows here], sorted by destination
     send_counts: list[int]
     receive_counts: list[int]
-    slots: torch.Tensor  # [rows received]: where each goes among this rank's tokens
+    slots: torch.Tensor  # [rows received]: where each goes
 
 
-def assign_largest_first(costs: Sequence[float], ranks: int) -> list[int]:
-    """The rank of each item."""
-    loads = [(0.0, rank) for rank in range(ranks)]
-    owners = [0] * len(costs)
-    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
-        load, owners[item] = heapq.heappop(loads)
-        heapq.heappush(loads, (load + costs[item], owners[item]))
+def assign_largest_first(costs: Sequence[float], ranks: int, fixed: Sequence[int | None]) -> list[int]:
+    """The rank of each item. `fixed` gives those that are settled already."""
+    owners, spent = [owner or 0 for owner in fixed], [0.0] * ranks
+    for cost, owner in zip(costs, fixed, strict=True):
+        if owner is not None:
+            spent[owner] += cost
+    loads = sorted(zip(spent, range(ranks), strict=True))
+    for item in sorted((item for item, owner in enumerate(fixed) if owner is None), key=lambda item: -costs[item]):
+        load, owners[item] = loads[0]
+        heapq.heapreplace(loads, (load + costs[item], owners[item]))
     return owners
 
 
-def spread_media(
-    costs: Sequence[float], tokens: Sequence[torch.Tensor], split: TokenSplit, layout: Layout
-) -> tuple[list[int], FeatureRoute]:
-    """This rank's items and the route of their features. `tokens[i]` are item i's places in the micro-batch.
+def route_to_replicas(
+    computed: Sequence[tuple[int, int, int]], wanted: Sequence[tuple[int, int]], replicas: int
+) -> FeatureRoute:
+    """Whole items, over the data-parallel group. They arrive as `wanted` lists them: (replica that has it, rows).
 
-    Features cross only the context-parallel group. Within the tensor-parallel group they ride on the sum
-    that the vocabulary-parallel embedding needs anyway.
+    `computed` are this rank's as they stand: (replica that wants it, a number that rises along its list, rows).
+    """
+    send_order, send_counts = _sorted_rows(computed, replicas)
+    slots, receive_counts = _sorted_rows([(replica, 0, rows) for replica, rows in wanted], replicas)
+    return FeatureRoute(send_order, send_counts, receive_counts, slots)
+
+
+def _sorted_rows(items: Sequence[tuple[int, int, int]], replicas: int) -> tuple[torch.Tensor, list[int]]:
+    sizes, counts = [rows for _, _, rows in items], [0] * replicas
+    for replica, _, rows in items:
+        counts[replica] += rows
+    blocks, order = torch.arange(sum(sizes)).split(sizes), sorted(range(len(items)), key=lambda item: items[item][:2])
+    return torch.cat([_NOTHING, *(blocks[item] for item in order)]), counts
+
+
+def route_to_tokens(seats: Sequence[int], places: Sequence[torch.Tensor], width: int, layout: Layout) -> FeatureRoute:
+    """Over the context-parallel group. `places[i]` are item i's among the rows of that group, `width` to a rank.
+
+    Within the tensor-parallel group, features ride on the sum that the vocabulary-parallel embedding needs anyway.
     """
     tp, cp = layout.tp, layout.cp
-    owners = assign_largest_first(costs, tp.size * cp.size)
-    items = [
-        [item for item, owner in enumerate(owners) if owner == peer * tp.size + tp.rank] for peer in range(cp.size)
+    rows = [
+        torch.cat([_NOTHING, *(x for x, seat in zip(places, seats, strict=True) if seat == peer * tp.size + tp.rank)])
+        for peer in range(cp.size)
     ]
-    nothing = torch.empty(0, dtype=torch.long)
-    rows = [split.order[torch.cat([nothing, *(tokens[item] for item in held)])] for held in items]
-    destinations = rows[cp.rank] // split.width
-    arriving = [sent[sent // split.width == cp.rank] % split.width for sent in rows]
-    route = FeatureRoute(
+    destinations = rows[cp.rank] // width
+    arriving = [sent[sent // width == cp.rank] % width for sent in rows]
+    return FeatureRoute(
         send_order=destinations.argsort(stable=True),
         send_counts=destinations.bincount(minlength=cp.size).tolist(),
         receive_counts=[len(slots) for slots in arriving],
         slots=torch.cat(arriving),
     )
-    return items[cp.rank], route

@@ -15,15 +15,18 @@ from megamm.data.classes import LabelEncoder
 from megamm.data.collate import Collator
 from megamm.data.dataset import Dataset
 from megamm.data.encode import Encoder
+from megamm.data.feature_cache import FeatureCache
 from megamm.data.findings import Finding
 from megamm.data.ledger import Policy
 from megamm.data.mixture import StepShape
+from megamm.data.staging import Stager
 from megamm.data.stream import StreamOptions
 from megamm.models.architecture import Architecture
 from megamm.models.flops import FlopCounter
 from megamm.training.datasets import given_cache
 from megamm.training.model_setup import compute_dtype
 from megamm.training.outputs import append_text
+from megamm.training.tower_flags import tower_options
 
 _LIST_VERSION = 1
 
@@ -37,10 +40,15 @@ def build_collator(
     args: Namespace, architecture: Architecture, encoder: Encoder, datasets: Mapping[str, Dataset]
 ) -> Collator:
     dtype, truncate = compute_dtype(args), args.on_long_sample == "truncate"
-    cost = FlopCounter(architecture, args.freeze)
-    return Collator(
-        datasets, encoder, args.seq_length, args.loss_normalization, dtype, truncate, cost, architecture.mtp_depths
-    )
+    cost, towers = FlopCounter(architecture, args.freeze), tower_options(args, architecture)
+    settings = args.seq_length, args.loss_normalization, dtype, truncate
+    return Collator(datasets, encoder, *settings, cost, architecture.mtp_depths, towers)
+
+
+def feature_cache(args: Namespace, stager: Stager) -> FeatureCache | None:
+    if not args.tower_cache_gib:
+        return None
+    return FeatureCache(cache_folder(given_cache(args)), int(args.tower_cache_gib * 2**30), stager.submit)
 
 
 def stream_settings(args: Namespace, name: str) -> tuple[StreamOptions, StepShape]:
@@ -87,6 +95,6 @@ def stored_lengths(args: Namespace, collator: Collator, name: str) -> Path | Non
         digests,
         sorted({str(file.locator) for source in dataset.sources for file in source.files}),
         [processor.to_dict(), processor.chat_template, processor.tokenizer.backend_tokenizer.to_str()],
-        collator.cost(Work(*range(1, len(Work()) + 1))),
+        collator.dealing_cost(Work(*range(1, len(Work()) + 1))),
     ]
     return cache_folder(given_cache(args)) / "lengths" / name_for(*facts)

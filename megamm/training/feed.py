@@ -10,9 +10,11 @@ import torch.distributed as dist
 from megamm.data.batch import Batch
 from megamm.data.ledger import Policy
 from megamm.data.loader import Loader
+from megamm.data.staging import Stager
 from megamm.data.workers import Workers
+from megamm.parallel.agreement import errors_shared
 from megamm.parallel.layout import Layout
-from megamm.training.data_setup import stored_lengths, stream_settings
+from megamm.training.data_setup import feature_cache, stored_lengths, stream_settings
 
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_run_config
@@ -35,13 +37,16 @@ class Feed(Callback):
         self.loaders: dict[str, Loader] = {}
         self.steps: dict[str, int] = {}
         self.scored: set[str] = set()  # the sources that gave the latest evaluation a supervised token
+        stager = Stager(device, threaded=workers.count > 0)
+        with errors_shared(group):
+            cache = feature_cache(args, stager)
         for name in workers.collator.datasets:
             training = name == "train"
             if not training and args.eval_iters == 0:
                 continue
             options, shape = stream_settings(args, name)
             stored = stored_lengths(args, workers.collator, name) if shape.whole_epochs else None
-            loader = self.loaders[name] = Loader(name, workers, options, shape, group, policy, stored)
+            loader = self.loaders[name] = Loader(name, workers, options, shape, group, policy, stored, stager, cache)
             if training:
                 self.steps[name] = args.train_iters or loader.count_steps(args.train_epochs)
             else:
@@ -54,7 +59,9 @@ class Feed(Callback):
     def provider(self) -> Callable[..., Any]:
         def data_iterators(sample_counts: Any, vp_stage: int | None = None) -> list[Iterator[Batch] | None]:
             loaders = map(self.loaders.get, ("train", "valid", "test"))
-            return [loader.micro_batches(self._device) if loader else None for loader in loaders]
+            return [
+                loader.micro_batches(self._device, with_media=not vp_stage) if loader else None for loader in loaders
+            ]
 
         vars(data_iterators)["is_distributed"] = True  # every rank reads for itself
         return data_iterators

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megamm.data.collate import Collator, Order
+from megamm.data.collate import Collator
 from megamm.data.dataset import dataset_of_rows
 from megamm.data.formats.locate import Locator
 from megamm.data.ledger import Policy
@@ -82,17 +82,18 @@ def test_the_first_step_and_a_resumed_one_read_one_window(load):
     assert rows.reads == 2 * (1024 + 1)
 
 
-def test_a_rank_decodes_only_the_media_that_it_encodes(tmp_path, encoder, monkeypatch):
+def test_a_rank_decodes_only_the_media_that_it_encodes(tmp_path, encoder, load, monkeypatch):
     rows = [dialogue("what", "a", image=noise_image(tmp_path / f"{row}.png", (56, 56))) for row in range(4)]
-    collator = Collator({"train": dataset_of_rows(rows, "rows", Locator())}, encoder(), 64, "token", torch.float32)
     decoded, decode = [], encoder().tower_inputs
-    monkeypatch.setattr(encoder(), "tower_inputs", lambda media: decoded.append(media.source.stem) or decode(media))
-    measures, _ = collator.measure("train", range(4))
-    order = Order("train", tuple(enumerate(measure.length for measure in measures)))
-    collator.collate(order, Layout(pp=Axis(1, 2)))
+    monkeypatch.setattr(encoder(), "tower_inputs", lambda x, *size: decoded.append(x.source.stem) or decode(x, *size))
+    loader = load(rows, packs=4, packing=False)
+    loader.shape = StepShape(4, 4, whole_epochs=False)
+    loader.begin(Layout(pp=Axis(1, 2)), 1)
+    loader.start_step(True)
     assert not decoded
     for tp, cp in itertools.product(range(2), repeat=2):
-        collator.collate(order, Layout(tp=Axis(tp, 2), cp=Axis(cp, 2)))
+        loader.begin(Layout(tp=Axis(tp, 2), cp=Axis(cp, 2)), 1)
+        loader.start_step(True)
     assert sorted(decoded) == ["0", "1", "2", "3"]
 
 

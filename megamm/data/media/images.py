@@ -1,6 +1,7 @@
 """Reads an image's size from its header, and decodes it to upright RGB."""
 
 import contextlib
+import dataclasses
 import struct
 import warnings
 from collections.abc import Iterator
@@ -44,6 +45,16 @@ def decode_image(media: Media) -> Image.Image:
         turn = _UPRIGHT.get(_orientation(image))
         rgb = _to_rgb(image)
         return rgb if turn is None else rgb.transpose(turn)
+
+
+def portable(media: Media) -> Media:
+    """The same, fit for another process. An image object may still need its file, so it is decoded."""
+    if isinstance(media.source, tuple):
+        return dataclasses.replace(media, source=tuple(map(portable, media.source)))
+    if not isinstance(media.source, Image.Image):
+        return media
+    upright = decode_image(media)
+    return dataclasses.replace(media, source=Image.frombytes("RGB", upright.size, upright.tobytes()))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,58 @@
+"""Keeps what a frozen tower made of this rank's media, for as long as the run lasts."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load, save
+
+from megamm.errors import UserError
+
+
+class FeatureCache:
+    """One file without a name, so no other run can read it, and it is gone however this one ends.
+
+    Once full it takes no more. An epoch visits every item once, so replacing entries would gain no hit.
+    """
+
+    def __init__(self, folder: Path, capacity: int, later: Callable[..., Any]) -> None:
+        """`later(function, *args)` runs jobs one after the other, off the training thread."""
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise UserError(
+                f"--tower-cache-gib: {folder} cannot be written ({error.strerror}). Choose another --data-cache-path."
+            ) from None
+        self._capacity, self._later = capacity, later
+        self._entries: dict[str, tuple[int, int]] = {}  # offset and size
+        self.size = 0
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
+    def __getitem__(self, key: str) -> dict[str, torch.Tensor]:
+        offset, size = self._entries[key]
+        return load(os.pread(self._file.fileno(), size, offset))
+
+    def keep(self, key: str, tensors: dict[str, torch.Tensor]) -> None:
+        """Does not wait for the device."""
+        if key in self or self.size + sum(x.nbytes for x in tensors.values()) > self._capacity:
+            return
+        on_host = {name: x.detach().to("cpu", non_blocking=True, copy=True) for name, x in tensors.items()}
+        copied = torch.cuda.current_stream().record_event() if any(x.is_cuda for x in tensors.values()) else None
+        self._later(self._write, key, on_host, copied)
+
+    def _write(self, key: str, tensors: dict[str, torch.Tensor], copied: Any) -> None:
+        if copied is not None:
+            copied.synchronize()
+        content = save({name: x.contiguous() for name, x in tensors.items()})
+        if key not in self and self.size + len(content) <= self._capacity:
+            with contextlib.suppress(OSError):  # On a full disk the item is encoded again.
+                if os.pwrite(self._file.fileno(), content, self.size) == len(content):
+                    self._entries[key] = self.size, len(content)
+                    self.size += len(content)

@@ -1,0 +1,23 @@
+"""Names a media item by all of its content."""
+
+import hashlib
+from typing import Any
+
+from PIL import Image
+
+from megamm.data.cache import name_for
+from megamm.data.media.access import open_media
+from megamm.data.media.video import listed_frames
+from megamm.data.sample import Media
+
+
+def content_name(media: Media) -> str:
+    source = media.source
+    if frames := listed_frames(media):
+        content: Any = list(map(content_name, frames))
+    elif isinstance(source, Image.Image):  # upright RGB, from `portable`
+        content = [source.size, hashlib.sha256(source.tobytes()).hexdigest()]
+    else:
+        with open_media(media) as file:
+            content = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+    return name_for(media.kind, media.fps, media.alone, content)

@@ -1,0 +1,116 @@
+"""Completes a step's micro-batches with the inputs of this rank's towers, and the routes of the features."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from megamm.data.batch import Batch, MediaBatch, TowerCall, TowerWork
+from megamm.data.collate import Collator, join_padded
+from megamm.data.dealing import Share, own_place, rounds
+from megamm.data.feature_cache import FeatureCache
+from megamm.data.items import Item, blank_item
+from megamm.parallel.layout import Layout
+from megamm.parallel.media_spread import route_to_replicas, route_to_tokens
+
+Decoded = Mapping[Item, dict[str, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class TowerPlan:
+    """For the model that trains, or for its teacher."""
+
+    collator: Collator
+    layout: Layout
+    teacher: bool
+    shares: Sequence[Share]  # of this model's items
+    kinds_in_step: Sequence[str]  # on any rank
+    micro_batches: int
+
+    @functools.cached_property
+    def needed(self) -> list[Item]:
+        """What this rank must decode."""
+        return [item for turns in self._rounds for kind in self._kinds for item in self._fresh(turns, kind)[1]]
+
+    def complete(self, batches: Sequence[Batch], decoded: Decoded, cache: FeatureCache | None) -> list[Batch]:
+        completed = []
+        for turns, shares in self._rounds.items():
+            own = [share for share in shares if share.replica == self.layout.dp.rank]
+            runs = bool(self._kinds) and (bool(shares) or self.layout.fsdp)
+            # The round's last micro-batch starts the towers' backward pass. FSDP's ranks must all do alike.
+            media = [
+                self._media(batches[turn], [x for x in own if x.turn == turn], self.layout.fsdp or turn == turns[-1])
+                for turn in (turns if runs else ())
+            ]
+            work = self._work(turns, own, media, decoded, cache) if runs else None
+            for index, turn in enumerate(turns):
+                parts = {"media": media[index], "towers": None if index else work} if runs else {}
+                completed.append(dataclasses.replace(batches[turn], items=(), **parts))
+        return completed
+
+    @functools.cached_property
+    def _kinds(self) -> list[str]:
+        return list(self.collator.encoder_of(self.teacher).family.modalities) if self.layout.pp.rank == 0 else []
+
+    @functools.cached_property
+    def _rounds(self) -> dict[tuple[int, ...], list[Share]]:
+        every = rounds(self.collator.towers, self.micro_batches)
+        return {turns: [x for x in self.shares if turns[0] <= x.turn <= turns[-1]] for turns in every}
+
+    def _fresh(self, turns: tuple[int, ...], kind: str) -> tuple[list[int], list[Item]]:
+        """What this rank's tower takes in one call: places in the round's list, and the items."""
+        shares, here = self._rounds[turns], own_place(self.layout)
+        indexes = [i for i, x in enumerate(shares) if x.owner == here and x.item.kind == kind and not x.cached]
+        # FSDP gathers a tower's weights as it runs, so every rank runs it. The first one always, for its gradients.
+        if not indexes and self.layout.fsdp and kind in (*self.kinds_in_step, self._kinds[0]):
+            return [], [blank_item(kind, self.teacher)]
+        return indexes, [shares[index].item for index in indexes]
+
+    def _work(
+        self,
+        turns: tuple[int, ...],
+        own: list[Share],
+        media: list[tuple[MediaBatch, ...]],
+        decoded: Decoded,
+        cache: FeatureCache | None,
+    ) -> TowerWork:
+        shares, here, calls, computed = self._rounds[turns], own_place(self.layout), [], []
+        for kind in self._kinds:
+            indexes, items = self._fresh(turns, kind)
+            computed += indexes
+            apart = kind in self.collator.towers.cached and self.collator.towers.before_projector and not self.teacher
+            for joined in [[item] for item in items] if apart else [items] * bool(items):
+                calls.append(self._call(kind, joined, decoded, cache, apart))
+        for index, share in enumerate(shares):
+            if share.cached and share.owner == here and cache is not None:
+                computed.append(index)
+                calls.append(TowerCall(share.item.kind, cache[share.item.key], [share.item.features], cached=True))
+        balanced = self.collator.towers.balanced  # If not, this replica is the only one of its group.
+        route = route_to_replicas(
+            [(shares[index].replica * balanced, index, shares[index].item.features) for index in computed],
+            [(share.owner[0] * balanced, share.item.features) for share in own if share.owner[1] == here[1]],
+            self.layout.dp.size if balanced else 1,
+        )
+        rows = [sum(len(one.route.send_order) for one in held) for held in media if held]
+        return TowerWork(tuple(calls), route, rows)
+
+    def _call(
+        self, kind: str, items: list[Item], decoded: Decoded, cache: FeatureCache | None, apart: bool
+    ) -> TowerCall:
+        dim = self.collator.encoder_of(self.teacher).family.modalities[kind].concat_dim
+        inputs = {name: join_padded([decoded[item][name] for item in items], dim) for name in decoded[items[0]]}
+        keep = [functools.partial(cache.keep, item.key) for item in items if item.key] if cache is not None else []
+        return TowerCall(kind, inputs, [item.features for item in items], keep=keep, before_projector=apart)
+
+    def _media(self, batch: Batch, shares: list[Share], at_least_one: bool) -> tuple[MediaBatch, ...]:
+        pairs, width, media = list(zip(shares, batch.items, strict=True)), batch.split.width, []
+        present = [kind for kind in self._kinds if any(share.item.kind == kind for share in shares)]
+        for kind in present or self._kinds[:at_least_one]:
+            seats = [share.owner[1] for share, _ in pairs if share.item.kind == kind]
+            places = [placed.places for share, placed in pairs if share.item.kind == kind]
+            rows = torch.cat([torch.empty(0, dtype=torch.long), *places])
+            placeholders = rows[rows // width == self.layout.cp.rank] % width
+            media.append(MediaBatch(kind, route_to_tokens(seats, places, width, self.layout), placeholders))
+        return tuple(media)
