@@ -1,6 +1,5 @@
 """The weights of a run with LoRA. It saves and exports the adapter alone, and reads the rest from its base."""
 
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,9 +7,11 @@ import torch
 
 from megamm.checkpoint.peft_format import peft_keys
 from megamm.checkpoint.placement import Placement
+from megamm.checkpoint.random_init import seed_for
 from megamm.checkpoint.safetensors_folder import ADAPTER_FILE
 from megamm.checkpoint.store import DTYPE_NAMES, Entry, TensorStore
 from megamm.checkpoint.weights import Weights
+from megamm.checkpoint.weights_on_top import WeightsOnTop
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
 from megamm.models.lora import by_expert
@@ -23,15 +24,12 @@ class StoredAdapter:
     keys: dict[str, str]  # by the model's names
 
 
-class AdapterWeights:
-    """Offers what `Weights` does."""
-
+class AdapterWeights(WeightsOnTop):
     def __init__(self, base: Weights, architecture: Architecture, given: StoredAdapter | None, seed: int) -> None:
         assert architecture.lora is not None
-        self.base, self._lora, self._given, self._seed = base, architecture.lora, given, seed
-        self._tensors, self._keys = architecture.skeleton.state_dict(), peft_keys(architecture)
-        self.placements = {key: Placement(name) for name, key in self._keys.items()}
-        self.carried: dict[str, torch.Tensor] = {}
+        super().__init__(base, peft_keys(architecture))
+        self._lora, self._given, self._seed = architecture.lora, given, seed
+        self._tensors = architecture.skeleton.state_dict()
         tensors = {key: self._tensors[name] for name, key in self._keys.items()}
         self.entries = [Entry(key, ADAPTER_FILE, tuple(x.shape), DTYPE_NAMES[x.dtype]) for key, x in tensors.items()]
         if given is not None:
@@ -43,16 +41,10 @@ class AdapterWeights:
                         "Use the model that the adapter was made for."
                     )
 
-    def by_key(self, pieces: Mapping[str, Sequence[Piece]]) -> dict[str, list[Piece]]:
-        return {self._keys[name]: list(held) for name, held in pieces.items() if name in self._keys and held}
-
     def to_load(self, pieces: Mapping[str, Sequence[Piece]]) -> dict[str, list[Piece]]:
         own = {*self._lora.factors, *(self._given.keys if self._given else ())}
         from_base = self.base.by_key({name: held for name, held in pieces.items() if name not in own})
         return from_base | self.by_key({name: held for name, held in pieces.items() if name in own})
-
-    def saved_as(self, key: str) -> str:
-        return key
 
     def read(self, key: str, box: tuple[slice, ...]) -> torch.Tensor:
         if key not in self.placements:
@@ -61,8 +53,8 @@ class AdapterWeights:
         if self._given is not None:
             return self._given.store.read(self._given.keys[name], box)
         factor = torch.zeros(self._tensors[name].shape)
-        if self._lora.factors[name][1] == "A":  # by PEFT's rule, and alike in every layout
-            generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+        if self._lora.factors[name][1] == "A":  # by PEFT's rule
+            generator = torch.Generator().manual_seed(seed_for(self._seed, name))
             factor.uniform_(-(factor.shape[1] ** -0.5), factor.shape[1] ** -0.5, generator=generator)
         return factor[box]
 

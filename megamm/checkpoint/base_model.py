@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from megamm.checkpoint.hub import fetch_weights
 from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
 from megamm.checkpoint.safetensors_folder import SafetensorsFolder
-from megamm.checkpoint.source import fetch_weights
 from megamm.checkpoint.store import TensorStore
 from megamm.errors import UserError
 

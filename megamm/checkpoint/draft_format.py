@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from megamm.checkpoint.hf_export import export_model
+from megamm.checkpoint.hub import VOICES, fetch_model
 from megamm.checkpoint.megatron_checkpoint import Checkpoint
 from megamm.checkpoint.safetensors_folder import SafetensorsFolder
-from megamm.checkpoint.source import VOICES, fetch_model
 from megamm.checkpoint.store import Entry, TensorStore
 from megamm.errors import UserError
 from megamm.families.skeleton import DecoderSizes

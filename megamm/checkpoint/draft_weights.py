@@ -1,17 +1,17 @@
 """The weights of a run with a draft. It saves and exports the draft alone, and reads the rest from its target."""
 
 import copy
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from megamm.checkpoint.placement import Placement
+from megamm.checkpoint.random_init import seed_for
 from megamm.checkpoint.safetensors_folder import SINGLE_FILE
 from megamm.checkpoint.store import DTYPE_NAMES, Entry, TensorStore
 from megamm.checkpoint.weights import Weights
+from megamm.checkpoint.weights_on_top import WeightsOnTop
 from megamm.models.architecture import Architecture
 from megamm.models.draft.spec import PATH
 from megamm.parallel.pieces import Piece, piece_of
@@ -27,28 +27,18 @@ class DraftOrigin:
     store: TensorStore | None = None
 
 
-class DraftWeights:
-    """Offers what `Weights` does."""
-
+class DraftWeights(WeightsOnTop):
     def __init__(self, base: Weights, architecture: Architecture, origin: DraftOrigin, seed: int) -> None:
-        self.base, self._skeleton, self._origin, self._seed = base, architecture.skeleton, origin, seed
+        self._skeleton, self._origin, self._seed = architecture.skeleton, origin, seed
         self._shapes = {key: tuple(x.shape) for key, x in self._skeleton.get_submodule(PATH).state_dict().items()}
-        self.placements = {key: Placement(f"{PATH}.{key}") for key in self._shapes}
-        self._keys = {where.name: key for key, where in self.placements.items()}
-        self.carried: dict[str, torch.Tensor] = {}
+        super().__init__(base, {f"{PATH}.{key}": key for key in self._shapes})
         dtype = DTYPE_NAMES[architecture.config.dtype or torch.float32]
         self.entries = [Entry(key, SINGLE_FILE, shape, dtype) for key, shape in self._shapes.items()]
-
-    def by_key(self, pieces: Mapping[str, Sequence[Piece]]) -> dict[str, list[Piece]]:
-        return {self._keys[name]: list(held) for name, held in pieces.items() if name in self._keys and held}
 
     def to_load(self, pieces: Mapping[str, Sequence[Piece]]) -> dict[str, list[Piece]]:
         """The draft's go by their names in the model, since a target may have keys such as `norm.weight` too."""
         own = {name: list(held) for name, held in pieces.items() if name in self._keys and held}
         return self.base.by_key({name: held for name, held in pieces.items() if name not in self._keys}) | own
-
-    def saved_as(self, key: str) -> str:
-        return key
 
     def read(self, key: str, box: tuple[slice, ...]) -> torch.Tensor:
         if key not in self._keys:
@@ -58,7 +48,7 @@ class DraftWeights:
             return origin.store.read(origin.keys[key], box) if origin.store else self._copied(origin.keys[key], box)
         if len(shape := self._shapes[key]) == 1:
             return torch.ones(shape)[box]
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {key}".encode()))  # alike in every layout
+        generator = torch.Generator().manual_seed(seed_for(self._seed, key))
         return torch.empty(shape).normal_(std=_INIT_STD, generator=generator)[box]
 
     def _copied(self, name: str, box: tuple[slice, ...]) -> torch.Tensor:

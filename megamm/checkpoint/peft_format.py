@@ -23,6 +23,7 @@ _VARIANTS = """
     use_dora lora_bias fan_in_fan_out layer_replication trainable_token_indices alora_invocation_tokens use_qalora
     arrow_config use_bdlora velora_config kasa_config monteclora_config
 """
+_DEFAULTS = {"lora_alpha": 8, "lora_dropout": 0.0, "use_rslora": False, "alpha_pattern": {}, "bias": "none"}
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
@@ -53,11 +54,7 @@ def write_config(folder: Path, architecture: Architecture, base: str | None) -> 
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": base,
-        "task_type": "SEQ_CLS"
-        if architecture.classifier_class
-        else None
-        if architecture.family.modalities
-        else "CAUSAL_LM",
+        "task_type": _task_type(architecture),
         "auto_mapping": {"base_model_class": model_class.__name__, "parent_library": model_class.__module__},
         "inference_mode": True,
         "r": usual.rank,
@@ -73,6 +70,12 @@ def write_config(folder: Path, architecture: Architecture, base: str | None) -> 
     if experts := [weight for weight in lora.targets if patterns[weight] == weight]:
         config["target_parameters"] = experts
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+
+
+def _task_type(architecture: Architecture) -> str | None:
+    if architecture.classifier_class:
+        return "SEQ_CLS"
+    return None if architecture.family.modalities else "CAUSAL_LM"
 
 
 def _shortened(paths: list[str], architecture: Architecture) -> list[str]:
@@ -148,26 +151,25 @@ def _ends(name: str, pattern: str) -> bool:
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
-    path, defaults = (
-        folder / ADAPTER_CONFIG,
-        {"lora_alpha": 8, "lora_dropout": 0.0, "use_rslora": False, "alpha_pattern": {}},
-    )
+    path = folder / ADAPTER_CONFIG
     try:
-        config: dict[str, Any] = dict(defaults)
-        config |= {key: value for key, value in json.loads(path.read_bytes()).items() if value is not None}
+        given = json.loads(path.read_bytes())
+        config: dict[str, Any] = _DEFAULTS | {key: value for key, value in given.items() if value is not None}
         numbers = [config["lora_alpha"], config["lora_dropout"], *config["alpha_pattern"].values()]
         if not all(type(number) in (int, float) and 0 <= number < float("inf") for number in numbers):
             raise ValueError("an alpha or the dropout is not a number of 0 or more")
         list(map(re.compile, config["alpha_pattern"]))
     except (OSError, ValueError, AttributeError, re.error) as error:
         raise UserError(f"{path} cannot be read ({error}). Give a folder that PEFT has saved.") from None
-    unusual = [f"peft_type {config.get('peft_type')}"] * (config.get("peft_type") != "LORA")
-    unusual += [name for name in _VARIANTS.split() if config.get(name)] + ["bias"] * (
-        config.get("bias", "none") != "none"
-    )
-    unusual += [name for name in _CHANGES_THE_BASE if str(config.get("init_lora_weights")).lower().startswith(name)]
-    if unusual:
-        raise UserError(
-            f"{path} uses {unusual[0]}, and only plain LoRA is supported. Merge it into its model with PEFT."
-        )
+    for variant in _variants(config):
+        raise UserError(f"{path} uses {variant}, and only plain LoRA is supported. Merge it into its model with PEFT.")
     return config
+
+
+def _variants(config: dict[str, Any]) -> Iterator[str]:
+    if config.get("peft_type") != "LORA":
+        yield f"peft_type {config.get('peft_type')}"
+    yield from (name for name in _VARIANTS.split() if config.get(name))
+    if config["bias"] != "none":
+        yield "bias"
+    yield from (name for name in _CHANGES_THE_BASE if str(config.get("init_lora_weights")).lower().startswith(name))

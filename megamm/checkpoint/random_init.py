@@ -10,6 +10,11 @@ from transformers import PreTrainedModel
 from megamm.errors import UserError
 
 
+def seed_for(seed: int, name: str) -> int:
+    """Of one tensor, which so starts alike in every layout."""
+    return zlib.crc32(f"{seed} {name}".encode())
+
+
 class RandomInit:
     def __init__(self, skeleton: Any, seed: int) -> None:
         """The skeleton is written to."""
@@ -26,7 +31,7 @@ class RandomInit:
         value = nn.Parameter(torch.full(original.shape, torch.nan))
         modules[-1]._parameters[leaf] = value
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+            torch.default_generator.manual_seed(seed_for(self._seed, name))
             if hasattr(modules[-1], "reset_parameters"):
                 modules[-1].reset_parameters()
             for depth in reversed(range(len(modules))):  # children first, as transformers does

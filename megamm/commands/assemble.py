@@ -10,7 +10,7 @@ import torch
 import transformers as tf
 
 from megamm.checkpoint.hf_export import check_destination, export_folder
-from megamm.checkpoint.source import fetch_model
+from megamm.checkpoint.hub import fetch_model
 from megamm.errors import UserError
 from megamm.families import assembly, plan_for
 

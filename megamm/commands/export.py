@@ -18,7 +18,6 @@ from megamm.checkpoint.source import copy_description, open_source
 from megamm.checkpoint.store import Entry
 from megamm.checkpoint.weights import Weights
 from megamm.errors import UserError
-from megamm.models.architecture import Architecture
 
 
 def run(argv: Sequence[str]) -> None:
@@ -57,7 +56,7 @@ def run(argv: Sequence[str]) -> None:
 
 def _merged(checkpoint: Checkpoint, moved: str | None) -> tuple[list[Entry], Iterator[torch.Tensor]]:
     source, added = open_source(str(checkpoint.description)), checkpoint.manifest["model"]
-    stock = Architecture(source.config, source.family, source.plan, added["mtp_num_layers"], tuple(added["labels"]))
+    stock = dataclasses.replace(source.architecture, mtp_depths=added["mtp_num_layers"], labels=tuple(added["labels"]))
     store, fingerprint = open_store(base_of(checkpoint, moved))
     check_base(checkpoint, store, fingerprint)
     if isinstance(store, Checkpoint):

@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 
 from megamm.checkpoint.durable import check_writable
+from megamm.checkpoint.hub import fetch_weights
 from megamm.checkpoint.megatron_checkpoint import prepare_checkpoint
 from megamm.checkpoint.safetensors_folder import SafetensorsFolder
 from megamm.checkpoint.series import Series
-from megamm.checkpoint.source import copy_description, fetch_weights, open_source
+from megamm.checkpoint.source import copy_description, open_source
 from megamm.checkpoint.store import DTYPES
 from megamm.checkpoint.weights import Weights
 from megamm.errors import UserError
-from megamm.models.architecture import Architecture
 from megamm.parallel.agreement import host_group
 from megamm.parallel.pieces import piece_of
 
@@ -34,9 +34,7 @@ def run(argv: Sequence[str]) -> None:
     if any(series.iterations()) or (args.output / "config.json").exists():
         raise UserError(f"--output {args.output} holds a model or a run's checkpoints. Choose another folder.")
     store = SafetensorsFolder(fetch_weights(args.hf_model))
-    Weights(store, Architecture(source.config, source.family, source.plan), seed=0).check(
-        args.allow_missing_tensors, args.allow_unexpected_tensors
-    )
+    Weights(store, source.architecture, seed=0).check(args.allow_missing_tensors, args.allow_unexpected_tensors)
     check_writable("--output", args.output)
 
     # Megatron's writer wants a process group, even of one.

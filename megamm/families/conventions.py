@@ -9,7 +9,7 @@ from torch import nn
 
 from megamm.errors import UserError
 from megamm.families.decoder_plan import DecoderPlan
-from megamm.families.skeleton import build_skeleton
+from megamm.families.skeleton import PassThrough, build_skeleton
 
 _PLAIN_EXPERTS = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
 
@@ -77,15 +77,10 @@ def _layer_departures(layer: nn.Module, text: Any, plan: DecoderPlan) -> Iterato
             yield "its router is not balanced by a loss"
 
 
-class _Skipped(nn.Module):
-    def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return hidden_states
-
-
 def _only_layers_compute(model: Any, decoder: Any, hidden: int) -> bool:
     """Every pipeline stage runs the decoder's `forward`, and the loss stands in for the head."""
-    decoder.layers, decoder.norm = nn.ModuleList(_Skipped() for _ in decoder.layers), _Skipped()
-    model.set_output_embeddings(_Skipped())
+    decoder.layers, decoder.norm = nn.ModuleList(PassThrough() for _ in decoder.layers), PassThrough()
+    model.set_output_embeddings(PassThrough())
     embeddings = torch.linspace(-50, 50, 3 * hidden).view(1, 3, hidden)
     try:
         return torch.equal(model.train()(inputs_embeds=embeddings, use_cache=False).logits, embeddings)

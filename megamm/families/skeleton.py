@@ -37,6 +37,13 @@ def build_skeleton(config: Any) -> Any:
         return auto_class(config).from_config(config, dtype=torch.float32)
 
 
+class PassThrough(torch.nn.Module):
+    """Takes the place of a layer, a norm or the head, and computes nothing."""
+
+    def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return hidden_states
+
+
 @dataclass(frozen=True)
 class DecoderSizes:
     layers: int

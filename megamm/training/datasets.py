@@ -18,7 +18,7 @@ DatasetProvider = Callable[[Namespace], Sequence[Any]]
 
 
 def datasets_from_flags(args: Namespace) -> list[Dataset | None]:
-    options = _read_options(args)
+    options = read_options(args, args.num_workers)
     if args.data_path:
         whole = open_dataset("--data-path", args.data_path, options)
         if args.split is None:  # Only an Energon dataset brings splits of its own.
@@ -53,7 +53,7 @@ def provide_datasets(provider: DatasetProvider, args: Namespace) -> dict[str, Da
         if not len(rows):
             raise UserError(f"the dataset provider's {name} set is empty. Return rows, or None for no set.")
         if not isinstance(rows, Dataset):
-            rows = dataset_of_rows(rows, f"the provided {name} set", _read_options(args).locator(Path()))
+            rows = dataset_of_rows(rows, f"the provided {name} set", read_options(args, workers=0).locator(Path()))
         datasets[name] = rows
     if args.train_epochs is not None and len(datasets["train"].weights or ()) > 1:
         raise UserError("a weighted mixture has no epochs: its sources repeat at their own pace. Use --train-iters.")
@@ -67,12 +67,12 @@ def provide_datasets(provider: DatasetProvider, args: Namespace) -> dict[str, Da
     return datasets
 
 
-def _read_options(args: Namespace) -> ReadOptions:
+def read_options(args: Namespace, workers: int) -> ReadOptions:
     if args.media_root is not None and not args.media_root.is_dir():
         raise UserError(f"--media-root {args.media_root} is not a folder. Check the path.")
     if args.lmdb_path is not None and not args.lmdb_path.exists():
         raise UserError(f"--lmdb-path {args.lmdb_path} does not exist. Check the path.")
-    return ReadOptions(args.media_root, args.lmdb_path, args.fetch_urls, given_cache(args), args.num_workers)
+    return ReadOptions(args.media_root, args.lmdb_path, args.fetch_urls, given_cache(args), workers)
 
 
 def given_cache(args: Namespace) -> Path | None:

@@ -5,10 +5,10 @@ from argparse import Namespace
 from collections import Counter
 
 from megamm.checkpoint.adapter_weights import StoredAdapter
+from megamm.checkpoint.hub import fetch_adapter
 from megamm.checkpoint.megatron_checkpoint import Checkpoint
 from megamm.checkpoint.peft_format import read_adapter
 from megamm.checkpoint.safetensors_folder import ADAPTER_FILE, SafetensorsFolder
-from megamm.checkpoint.source import fetch_adapter
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
 from megamm.models.lora import Factors, Lora

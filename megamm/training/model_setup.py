@@ -1,6 +1,7 @@
 """Turns the model's flags into typed values, and refuses those that this model cannot honour."""
 
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,9 +16,7 @@ _EXPERT_FLAGS = {"--moe-aux-loss-coeff", "--moe-token-dispatcher-type", "--moe-g
 
 
 def architecture_for(args: Namespace, source: HFSource) -> Architecture:
-    architecture = Architecture(
-        source.config, source.family, source.plan, args.mtp_num_layers or 0, _labels(args, source)
-    )
+    architecture = replace(source.architecture, mtp_depths=args.mtp_num_layers or 0, labels=_labels(args, source))
     if not architecture.sizes.experts and (flags := args.given & _EXPERT_FLAGS):
         raise UserError(f"{min(flags)} needs a mixture of experts, and {source.name} has none. Remove it.")
     if (limit := steady_length(source.config)) and args.seq_length > limit:

@@ -29,7 +29,7 @@ def open_teacher(args: Namespace) -> Teacher | None:
     if args.teacher_model is None:
         return None
     source = open_source(args.teacher_model, args.trust_remote_code)
-    return Teacher(source, Architecture(source.config, source.family, source.plan))
+    return Teacher(source, source.architecture)
 
 
 def sizes_to_lay_out(student: DecoderSizes, teacher: Teacher | None) -> DecoderSizes:

@@ -38,8 +38,8 @@ def talker(tiny, tmp_path_factory):
     """Its replies end at different lengths, and it has the repetition penalty of the published Qwen models."""
     folder = Path(shutil.copytree(tiny("qwen2_5_vl"), tmp_path_factory.mktemp("talker"), dirs_exist_ok=True))
     config = GenerationConfig.from_pretrained(folder)
-    config.repetition_penalty, config.eos_token_id = 1.5, [config.eos_token_id, 0]
-    config.sequence_bias = [[[0], 1.5]]
+    config.repetition_penalty, config.eos_token_id = 1.5, [config.eos_token_id, 1]
+    config.sequence_bias = [[[1], 1.5]]  # transformers 5.17 takes no bias for token 0
     config.save_pretrained(folder)
     return folder
 
@@ -105,13 +105,13 @@ def test_bf16_is_close_but_not_equal(tiny, data, tmp_path):
 
 
 def holding_a_share(flags, folder):
-    def load(*arguments, original=job.load_teacher):
+    def load(*arguments, original=job.load_model):
         model = original(*arguments)
         layers = list(model.model.language_model.layers.parameters())
         print("holds", round(sum(p.to_local().numel() for p in layers) / sum(p.numel() for p in layers), 1))
         return model
 
-    job.load_teacher = load
+    job.load_model = load
     on_a_rank(flags, folder)
 
 

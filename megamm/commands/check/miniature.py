@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 from transformers import PreTrainedConfig
 
-from megamm.checkpoint.source import VOICES, HFSource
+from megamm.checkpoint.hub import VOICES
+from megamm.checkpoint.source import HFSource
 from megamm.families.shrink import shrink_decoder
 from megamm.families.skeleton import auto_class
 

@@ -15,21 +15,18 @@ from megamm.checkpoint.source import open_source
 from megamm.commands.evaluate_draft.decoding import Decoder
 from megamm.commands.evaluate_draft.flags import parse_flags
 from megamm.commands.evaluate_draft.loading import load_decoder, open_encoder, open_whole_draft
-from megamm.commands.label.inputs import Item, model_inputs, on_device
-from megamm.commands.label.rows import Row, prompt_of, with_blank_answers, with_reply
+from megamm.commands.stock.flags import open_data
+from megamm.commands.stock.inputs import Item, model_inputs, on_device
+from megamm.commands.stock.rows import Row, prompt_of, with_blank_answers, with_reply
 from megamm.data.dataset import Dataset
 from megamm.data.encode import Encoder
-from megamm.data.paths import ReadOptions, open_dataset
 from megamm.errors import BadSample, UserError
 from megamm.training.hardware import synchronize
 
 
 def run(argv: Sequence[str]) -> None:
     args = parse_flags(argv)
-    options = ReadOptions(args.media_root, args.lmdb_path, args.fetch_urls, args.data_cache_path)
-    dataset = with_blank_answers(open_dataset("--data-path", args.data_path, options))
-    if not len(dataset):
-        raise UserError("--data-path has no rows. Check the path.")
+    dataset = with_blank_answers(open_data(args))
     source = open_source(args.hf_model, args.trust_remote_code)
     stored = open_whole_draft(args, source)
     encoder = open_encoder(args, source, stored)

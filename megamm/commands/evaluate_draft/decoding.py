@@ -1,5 +1,6 @@
 """Greedy decoding of one prompt by the stock target: plain, and speculative with a draft."""
 
+import functools
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -68,7 +69,10 @@ class Decoder:
         return tokens, rounds
 
     def _run(self, cache: Any, inputs: dict[str, Any], positions: torch.Tensor) -> torch.Tensor:
-        # Later releases of transformers rename the argument, and warn of the old name.
-        name = "cache" if "cache" in inspect.signature(self.target.forward).parameters else "past_key_values"
-        output = self.target(**inputs, position_ids=positions, use_cache=True, **{name: cache})
+        output = self.target(**inputs, position_ids=positions, use_cache=True, **{self._cache_argument: cache})
         return output.logits[0].argmax(1)
+
+    @functools.cached_property
+    def _cache_argument(self) -> str:
+        """Later releases of transformers rename it, and warn of the old name."""
+        return "cache" if "cache" in inspect.signature(self.target.forward).parameters else "past_key_values"

@@ -7,23 +7,18 @@ import torch
 from transformers import GenerationConfig
 
 from megamm.checkpoint.draft_format import StoredDraft, open_draft
-from megamm.checkpoint.processor import load_processor
-from megamm.checkpoint.safetensors_folder import SafetensorsFolder
-from megamm.checkpoint.source import HFSource, fetch_weights
-from megamm.checkpoint.weights import Weights
+from megamm.checkpoint.source import HFSource
 from megamm.commands.evaluate_draft.decoding import ROLLS_BACK_STATES, Decoder
-from megamm.commands.label.model import load_teacher
-from megamm.commands.label.teacher import stop_tokens
+from megamm.commands.stock.model import load_model, open_weights, stop_tokens
 from megamm.data.encode import Encoder
 from megamm.errors import UserError
-from megamm.families.skeleton import DecoderSizes
-from megamm.models.architecture import Architecture
 from megamm.models.draft.network import Draft
 from megamm.models.draft.spec import check_fits
+from megamm.training.model_setup import compute_dtype, processor_for
 
 
 def open_whole_draft(args: Namespace, source: HFSource) -> StoredDraft:
-    sizes, remedy = DecoderSizes.of(source.config), "Give the target that it was made for as --hf-model."
+    sizes, remedy = source.architecture.sizes, "Give the target that it was made for as --hf-model."
     stored = open_draft("--draft", args.draft, sizes)
     if stored.made_for_layers not in (None, sizes.layers):
         raise UserError(f"--draft {args.draft} is for {stored.made_for_layers} layers, not {sizes.layers}. {remedy}")
@@ -41,20 +36,18 @@ def open_whole_draft(args: Namespace, source: HFSource) -> StoredDraft:
 def open_encoder(args: Namespace, source: HFSource, stored: StoredDraft) -> Encoder:
     """An export's processor has the settings that the draft was trained with."""
     own = ("processor_config.json", "preprocessor_config.json") if source.family.modalities else ("tokenizer.json",)
+    holder = source
     if any((stored.store.folder / name).exists() for name in own):
-        source = dataclasses.replace(source, name=args.draft, folder=stored.store.folder)
-    settings = args.processor_kwargs, args.max_pixels, args.chat_template, args.trust_remote_code
-    return Encoder(load_processor(source, *settings), source.family, source.skeleton)
+        holder = dataclasses.replace(source, name=args.draft, folder=stored.store.folder)
+    return Encoder(processor_for(args, holder), source.family, source.skeleton)
 
 
 def load_decoder(
     args: Namespace, source: HFSource, stored: StoredDraft, encoder: Encoder, device: torch.device
 ) -> Decoder:
-    family, dtype = source.family, torch.bfloat16 if args.bf16 else torch.float32
-    store = SafetensorsFolder(fetch_weights(args.hf_model))
-    weights = Weights(store, Architecture(source.config, family, source.plan), seed=0)
-    weights.check(allow_unexpected=True)
-    target = load_teacher(source, weights, device, dtype, sharded=False)
+    family, dtype = source.family, compute_dtype(args)
+    weights, _ = open_weights(source)
+    target = load_model(source, weights, device, dtype, sharded=False)
     stops = stop_tokens(target, encoder)
     target.generation_config = GenerationConfig()  # With a published repetition penalty it would not be plain greedy.
     draft, entries = _skeleton(stored), stored.entries

@@ -14,9 +14,9 @@ from tqdm import tqdm
 from megamm.commands.label.flags import parse_flags
 from megamm.commands.label.job import Job, open_job
 from megamm.commands.label.output import SKIPPED, Output
-from megamm.commands.label.rows import Row, prompt_of
 from megamm.commands.label.server import ServedTeacher
 from megamm.commands.label.teacher import LocalTeacher
+from megamm.commands.stock.rows import Row, prompt_of
 from megamm.data.findings import Finding
 from megamm.data.formats.rows import parse_row
 from megamm.data.formats.writing import row_of

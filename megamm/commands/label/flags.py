@@ -1,15 +1,14 @@
 """The command line of `megamm label`."""
 
 import argparse
-import json
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
 
+from megamm.commands.stock.flags import add_data_flags, add_processor_flags, bounded, count, new_parser
 from megamm.errors import UserError
 from megamm.training.config_file import flags_in, with_config_file
 from megamm.training.easydistill import labelling_settings
+from megamm.training.flag_parsing import check_conditions, refuse
 
 _LOCAL_ONLY = """
     --top-k --bf16 --shard-teacher --micro-batch-size --seq-length --on-long-sample --processor-kwargs
@@ -31,7 +30,7 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
     args.generate = args.generate or bool(args.teacher_url)
     if args.top_k is None and not args.generate:
         args.top_k = 64
-    for flags, holds, remedy in [
+    conditions = [
         (_LOCAL_ONLY, not args.teacher_url, "needs a teacher that runs here. Remove it or --teacher-url"),
         ("--api-key --concurrency --retries --request-timeout", args.teacher_url, "needs --teacher-url"),
         ("--max-new-tokens --temperature --system-prompt --replies-file", args.generate, "needs --generate"),
@@ -39,23 +38,18 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
         ("--kd-temperature", args.top_k, "needs --top-k"),
         ("--on-long-sample", args.seq_length, "needs --seq-length"),
         ("--max-skipped-fraction", "skip" in (args.on_bad_sample, args.on_long_sample), "needs a policy of skip"),
-    ]:
-        if not holds and (given := set(flags_in(words)) & set(flags.split())):
-            raise UserError(f"{min(given)} {remedy}.")
-    if args.media_root is not None and not args.media_root.is_dir():
-        raise UserError(f"--media-root {args.media_root} is not a folder. Check the path.")
+    ]
+    check_conditions(flags_in(words), conditions)
     return args
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="megamm label",
-        usage="%(prog)s --teacher-model T --data-path F --output DIR [--top-k K] [--generate] [flags]",
-        description="Writes a teacher's top-k log-probabilities, its replies, or both. The same command resumes.",
-        allow_abbrev=False,
+    parser = new_parser(
+        "label",
+        "--teacher-model T --data-path F --output DIR [--top-k K] [--generate] [flags]",
+        "Writes a teacher's top-k log-probabilities, its replies, or both. The same command resumes.",
     )
-    vars(parser)["error"] = refuse
-    count, positive = bounded(int, "above 0", lambda x: x > 0), bounded(float, "above 0", lambda x: x > 0)
+    positive = bounded(float, "above 0", lambda x: x > 0)
     add = parser.add_argument
     add("--teacher-model", metavar="NAME_OR_DIR", help="A Hub name or a folder; with --teacher-url, the served name.")
     add("--data-path", nargs="+", required=True, metavar="PATH", help="Files, folders or globs.")
@@ -78,10 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--bf16", action="store_true", help="Default: fp32.")
     add("--shard-teacher", action="store_true", help="Split the decoder's layers over torchrun's ranks.")
     add("--micro-batch-size", type=count, default=8, metavar="N", help="Rows a rank. Default: 8.")
-    add("--processor-kwargs", type=json_object, metavar="JSON", help="Processor settings.")
-    add("--max-pixels", type=count, metavar="N", help="Scale images and frames down to at most N pixels.")
-    add("--chat-template", metavar="FILE_OR_TEXT", help="In place of the teacher's.")
-    add("--trust-remote-code", action="store_true", help="Run code from the teacher's folder.")
+    add_processor_flags(add)
     add("--seq-length", type=count, metavar="N", help="The most tokens of a row, or of a prompt. Default: any.")
     add("--on-long-sample", choices=["error", "skip"], default="error", help="For a row of more than that.")
 
@@ -93,30 +84,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--request-timeout", type=positive, default=600.0, metavar="SECONDS", help="Default: 600.")
 
     add = parser.add_argument_group("data, as in training").add_argument
-    add("--media-root", type=Path, metavar="DIR", help="Where relative media paths start. Default: by the file.")
-    add("--lmdb-path", type=Path, metavar="PATH", help="The LMDB that rows' image_id points into, or a folder of them.")
-    add("--fetch-urls", action="store_true", help="Download media that rows give as http(s) URLs.")
-    add("--data-cache-path", type=Path, metavar="DIR", help="For indexes and downloads.")
+    add_data_flags(add)
     add("--on-bad-sample", choices=["error", "skip"], default="error", help="For a row that cannot be read.")
     share = bounded(float, "from 0 to 1", lambda x: 0 <= x <= 1)
     add("--max-skipped-fraction", type=share, default=0.1, metavar="X", help="Stop when more is skipped.")
     return parser
-
-
-def bounded(kind: type, bound: str, holds: Callable[[float], bool]) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
-        if not (math.isfinite(value := kind(text)) and holds(value)):
-            raise argparse.ArgumentTypeError(f"{text} must be {bound}")
-        return value
-
-    return number
-
-
-def json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(text), dict):
-        raise argparse.ArgumentTypeError(f"{text} is not a JSON object")
-    return value
-
-
-def refuse(message: str) -> NoReturn:
-    raise UserError(f"{message}. See --help.")

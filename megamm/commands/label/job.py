@@ -9,24 +9,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megamm.checkpoint.processor import load_processor
-from megamm.checkpoint.safetensors_folder import SafetensorsFolder
-from megamm.checkpoint.source import fetch_weights, open_source
-from megamm.checkpoint.weights import Weights
-from megamm.commands.label.model import load_teacher
-from megamm.commands.label.rows import with_blank_answers
+from megamm.checkpoint.source import open_source
 from megamm.commands.label.server import ServedTeacher
 from megamm.commands.label.teacher import LocalTeacher
+from megamm.commands.stock.flags import open_data
+from megamm.commands.stock.model import load_model, open_weights
+from megamm.commands.stock.rows import with_blank_answers
 from megamm.data.cache import name_for
 from megamm.data.dataset import Dataset
 from megamm.data.encode import Encoder
-from megamm.data.paths import ReadOptions, open_dataset
 from megamm.data.teacher.folder import Manifest
 from megamm.data.teacher.tokenizers import tokenizer_fingerprint
 from megamm.errors import UserError
-from megamm.families.skeleton import DecoderSizes
-from megamm.models.architecture import Architecture
 from megamm.training.flag_rules import flag_for
+from megamm.training.model_setup import compute_dtype, processor_for
 
 # Batch size, ranks and the policies for bad rows may change on a resume. These may not.
 _DECISIVE = """
@@ -47,10 +43,7 @@ class Job:
 
 
 def open_job(args: Namespace, device: torch.device, group: dist.ProcessGroup) -> Job:
-    options = ReadOptions(args.media_root, args.lmdb_path, args.fetch_urls, args.data_cache_path)
-    dataset = open_dataset("--data-path", args.data_path, options)
-    if not len(dataset):
-        raise UserError("--data-path has no rows. Check the path.")
+    dataset = open_data(args)
     digests = [file.rows.digest for source in dataset.sources for file in source.files]
     settings = {flag_for(name): getattr(args, name) for name in _DECISIVE.split()}
     settings["the digest of --data-path"] = name_for(digests, len(dataset))
@@ -71,26 +64,20 @@ def open_job(args: Namespace, device: torch.device, group: dist.ProcessGroup) ->
             "--shard-teacher needs several ranks. Start it with torchrun --nproc-per-node N -m megamm label."
         )
     source = open_source(args.teacher_model, args.trust_remote_code)
-    processor = load_processor(
-        source, args.processor_kwargs, args.max_pixels, args.chat_template, args.trust_remote_code
-    )
+    processor = processor_for(args, source)
     encoder = Encoder(processor, source.family, source.skeleton)
-    store = SafetensorsFolder(fetch_weights(args.teacher_model))
-    weights = Weights(store, Architecture(source.config, source.family, source.plan), seed=0)
-    weights.check(allow_unexpected=True)
+    weights, fingerprint = open_weights(source)
     tokenizer, template = tokenizer_fingerprint(processor.tokenizer), name_for(processor.chat_template)
-    settings["the digest of --teacher-model"] = name_for(store.fingerprint(), tokenizer)
+    settings["the digest of --teacher-model"] = name_for(fingerprint, tokenizer)
     settings["the digest of --chat-template"] = template
     manifest = None
     if args.top_k:
-        size = DecoderSizes.of(source.config).vocabulary
+        size = source.architecture.sizes.vocabulary
         k = min(args.top_k, size)
         manifest = Manifest(args.teacher_model, args.kd_temperature, k, size, tokenizer, template, digests)
 
     def load() -> LocalTeacher:
-        model = load_teacher(
-            source, weights, device, torch.bfloat16 if args.bf16 else torch.float32, args.shard_teacher
-        )
+        model = load_model(source, weights, device, compute_dtype(args), args.shard_teacher)
         return LocalTeacher(args, model, encoder, group if args.shard_teacher else None)
 
     return Job(dataset, settings, manifest, replies, _BATCHES_A_ROUND * args.micro_batch_size, load)

@@ -12,8 +12,8 @@ from typing import Any
 import urllib3
 from PIL import ExifTags, Image
 
-from megamm.commands.label.rows import Row, with_reply
 from megamm.commands.label.sampling import row_seed
+from megamm.commands.stock.rows import Row, with_reply
 from megamm.data.formats.writing import data_url
 from megamm.data.media.access import open_media
 from megamm.data.media.images import decode_image

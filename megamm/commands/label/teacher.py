@@ -10,21 +10,16 @@ import torch
 import torch.distributed as dist
 from transformers import LogitsProcessorList
 
-from megamm.commands.label.inputs import Item, in_batches, model_inputs, on_device
-from megamm.commands.label.rows import LongSample, Row, with_reply
 from megamm.commands.label.sampling import RowSampler
+from megamm.commands.stock.inputs import Item, in_batches, model_inputs, on_device
+from megamm.commands.stock.model import stop_tokens
+from megamm.commands.stock.rows import LongSample, Row, with_reply
 from megamm.data.encode import EncodedSample, Encoder
 from megamm.data.sample import Sample
 from megamm.data.teacher.folder import Record
 from megamm.data.teacher.sample_key import sample_key, text_key
 from megamm.errors import BadSample
 from megamm.losses.top_k import linear_top_k
-
-
-def stop_tokens(model: Any, encoder: Encoder) -> list[int]:
-    tokenizer, own, end = encoder.processor.tokenizer, model.generation_config.eos_token_id, encoder.template.end_token
-    stops = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, tokenizer.get_vocab().get(end)]
-    return sorted({stop for stop in stops if stop is not None})
 
 
 class LocalTeacher:

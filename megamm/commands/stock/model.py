@@ -1,4 +1,4 @@
-"""Loads the teacher as the stock model, whole or with its decoder's layers split over the ranks."""
+"""Loads the stock model, whole or with its decoder's layers split over the ranks."""
 
 import contextlib
 from typing import Any
@@ -9,16 +9,26 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import GenerationConfig
 
+from megamm.checkpoint.hub import fetch_weights
+from megamm.checkpoint.safetensors_folder import SafetensorsFolder
 from megamm.checkpoint.source import HFSource
 from megamm.checkpoint.weights import Weights
-from megamm.families.skeleton import build_skeleton
+from megamm.data.encode import Encoder
 from megamm.parallel.pieces import piece_of
 from megamm.parallel.transfer import fill
 
 
-def load_teacher(source: HFSource, weights: Weights, device: torch.device, dtype: torch.dtype, sharded: bool) -> Any:
+def open_weights(source: HFSource) -> tuple[Weights, str]:
+    """With their fingerprint."""
+    store = SafetensorsFolder(fetch_weights(source.name))
+    weights = Weights(store, source.architecture, seed=0)
+    weights.check(allow_unexpected=True)
+    return weights, store.fingerprint()
+
+
+def load_model(source: HFSource, weights: Weights, device: torch.device, dtype: torch.dtype, sharded: bool) -> Any:
     """Every rank keeps the towers, the embedding and the head, so that ranks need not agree on their rows' media."""
-    model = build_skeleton(source.config).eval().requires_grad_(False)
+    model = source.architecture.build().eval().requires_grad_(False)
     if device.type == "cpu":  # There the grouped product is no faster, and refuses odd widths.
         model.set_experts_implementation("eager")
     decoder = model.get_submodule(source.family.decoder)
@@ -43,3 +53,9 @@ def load_teacher(source: HFSource, weights: Weights, device: torch.device, dtype
     with contextlib.suppress(OSError):  # as in from_pretrained, the config's own settings then stay
         writer.generation_config = GenerationConfig.from_pretrained(source.folder)
     return writer
+
+
+def stop_tokens(model: Any, encoder: Encoder) -> list[int]:
+    tokenizer, own, end = encoder.processor.tokenizer, model.generation_config.eos_token_id, encoder.template.end_token
+    stops = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, tokenizer.get_vocab().get(end)]
+    return sorted({stop for stop in stops if stop is not None})

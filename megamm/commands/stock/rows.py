@@ -1,4 +1,4 @@
-"""A row on its way through `megamm label`, and the prompt that it gives the teacher."""
+"""A row on its way through the model, and the prompt that it gives."""
 
 import contextlib
 import dataclasses

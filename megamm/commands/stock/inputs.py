@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from megamm.commands.label.rows import Row
+from megamm.commands.stock.rows import Row
 from megamm.data.encode import EncodedSample, Encoder
 from megamm.data.media.kinds import READERS
 from megamm.data.sample import Sample

@@ -1,0 +1,1 @@
+"""The stock model, run whole for inference: what `megamm label` and `megamm evaluate-draft` share."""
