@@ -1,0 +1,118 @@
+"""The manual names only flags that exist, and its links lead somewhere."""
+
+import argparse
+import contextlib
+import fnmatch
+import functools
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from megamm.commands import main as commands
+from megamm.training.arguments import parse_flags
+from megamm.training.draft_flags import draft_flags
+from megamm.training.megatron_flags import HONOURED
+
+from megatron.training.arguments import add_megatron_arguments
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+FLAG = re.compile(r"(?<![\w#-])--[a-z][a-z0-9*-]*")
+CODE = re.compile(r"^```.*?^```$", re.DOTALL | re.MULTILINE)
+# Of torchrun, sbatch and pip.
+OTHER_PROGRAMS = {"--nproc-per-node", "--nodes", "--gpus-per-node", "--wrap", "--no-deps"}
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def declared_by(start):
+    """The flags that `start` adds to any parser."""
+    flags, add = set(), argparse._ActionsContainer._add_action
+
+    def record(container, action):
+        flags.update(action.option_strings)
+        return add(container, action)
+
+    with mock.patch.object(argparse._ActionsContainer, "_add_action", record), contextlib.suppress(SystemExit):
+        start()
+    return flags
+
+
+@functools.cache
+def megatrons_flags():
+    return declared_by(lambda: add_megatron_arguments(argparse.ArgumentParser()))
+
+
+@functools.cache
+def flags_of(program):
+    if program in commands._COMMANDS:
+        flags = declared_by(lambda: commands.main([program, "--help"]))
+    else:
+        flags = declared_by(lambda: parse_flags([], draft_flags(None) if program == "pretrain_draft" else None))
+    if megatrons_flags() <= flags:
+        flags -= megatrons_flags() - HONOURED.keys()
+    return flags | {f"--no-{flag[2:]}" for flag in flags & {"--bf16"}}  # as the manual turns off a file's switch
+
+
+@functools.cache
+def all_flags():
+    scripts = [*(ROOT / "benchmarks").rglob("*.py"), *(ROOT / "examples").rglob("*.py")]
+    own = {flag for path in scripts for flag in re.findall(r'add(?:_argument)?\(\s*"(--[\w-]+)"', path.read_text())}
+    programs = ("pretrain_vlm", "pretrain_draft", *commands._COMMANDS)
+    return own.union({"--version"}, OTHER_PROGRAMS, *map(flags_of, programs))
+
+
+def unknown_flags(text):
+    """A paragraph about refusals may name Megatron's other flags, and a command line only its own program's."""
+    unknown = set()
+    for paragraph in text.split("\n\n"):
+        known = all_flags() | megatrons_flags() if "refus" in paragraph.lower() else all_flags()
+        unknown |= {flag for flag in FLAG.findall(paragraph) if not fnmatch.filter(known, flag)}
+    programs = "|".join(commands._COMMANDS)
+    for line in "".join(CODE.findall(text)).replace("\\\n", " ").splitlines():
+        if match := re.search(rf"(?:megamm ({programs})|(pretrain_vlm|pretrain_draft)(?:\.py)?) ([^#]*)", line):
+            unknown |= set(FLAG.findall(match[3])) - flags_of(match[1] or match[2])
+    return unknown
+
+
+def anchors_of(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", CODE.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?://)([^)\s]+)\)", CODE.sub("", page.read_text())):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(link)
+    return broken
+
+
+@every_page
+def test_every_flag_exists(page):
+    text = page.read_text()
+    if page.name == "migrating.md":  # Its first columns are other trainers' options.
+        text = re.sub(r"^\|[^|]*", "", text, flags=re.MULTILINE)
+    assert not unknown_flags(text)
+
+
+@every_page
+def test_every_link_resolves(page):
+    assert not broken_links(page)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert not [page.name for page in PAGES[2:] if f"](docs/{page.name})" not in readme]
+
+
+def test_wrong_flags_and_links_are_noticed(tmp_path):
+    text = "`--lr`, `--lora-*`, `--lora-size`, `--swiglu`\n\n```bash\nmegamm export --load a \\\n  --top-k 2\n```\n"
+    assert unknown_flags(text) == {"--lora-size", "--swiglu", "--top-k"}
+    page = tmp_path / "page.md"
+    page.write_text("# A `b`: c\n[1](#a-b-c) [2](page.md#d) [3](gone.md)\n```\n# d\n```\n")
+    assert broken_links(page) == ["page.md#d", "gone.md"]
