@@ -1,3 +1,4 @@
+import argparse
 import dataclasses
 import functools
 
@@ -5,9 +6,13 @@ import pytest
 import torch
 
 from megamm import families
+from megamm.commands.check.flags import NOT_CHECKED, PASSED_ON, not_checked, parse_check_flags, passed_on
 from megamm.commands.check.report import Report
 from megamm.commands.main import main
+from megamm.training import speed_flags, tower_flags
 from tests.support.launch import command, launch, words
+
+from megatron.training.arguments import add_megatron_arguments
 
 TP2 = "--tensor-model-parallel-size 2"
 
@@ -22,7 +27,7 @@ TP2 = "--tensor-model-parallel-size 2"
         ),
         ("HuggingFaceTB/SmolVLM-256M-Instruct", "--context-parallel-size 2 --cp-comm-type a2a --max-pixels 262144"),
         ("qwen3_5_moe", "--expert-model-parallel-size 2"),
-        ("qwen3_vl", ""),
+        ("qwen3_vl", "--balance-towers"),
         ("hunyuan_vl", ""),
         # These three have no family of their own.
         ("llava_next", "--pipeline-model-parallel-size 2"),
@@ -35,6 +40,25 @@ def test_a_sound_layout_passes_with_a_table(tmp_path, tiny, model, flags):
     assert "plain HF loss" in run.outputs[0]
     assert "layers.*.self_attn.q_proj" in run.outputs[0]
     assert "WRONG" not in run.outputs[0]
+
+
+def test_tower_flags_reach_the_run_and_what_cannot_be_checked_is_listed():
+    given = "--hf-model m --freeze vision --tower-cache-gib 9 --lr 2 --tower-batch=step --bf16"
+    args = parse_check_flags(words(given))
+    assert args.world_size == 2 and not not_checked(args, freezes_all=False)
+    assert passed_on(args, set()) == words("--freeze vision --tower-cache-gib 9 --tower-batch=step")
+    args = parse_check_flags(words(given, "--lora-rank 2"))
+    assert (left_out := not_checked(args, freezes_all=False)) == {"--lora-rank", "--tower-cache-gib"}
+    assert passed_on(args, left_out) == words("--freeze vision --tower-batch=step")
+
+
+def test_every_flag_for_towers_and_speed_is_passed_on_or_listed():
+    parser = add_megatron_arguments(argparse.ArgumentParser())
+    megatrons = set(parser._option_string_actions)
+    tower_flags.add_tower_flags(parser)
+    speed_flags.add_speed_flags(parser)
+    flags = parser._option_string_actions.keys() - megatrons | set(speed_flags.MEGATRON_FLAGS.split())
+    assert flags and not {flag for flag in flags if flag not in PASSED_ON.split() and not flag.startswith(NOT_CHECKED)}
 
 
 def check_with(table, key, changes, flags, folder):

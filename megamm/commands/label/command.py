@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -152,6 +153,6 @@ def _finish(args: Namespace, job: Job, output: Output) -> None:
         print(f"skipped {state.skipped:,}, which {args.output / SKIPPED} lists")
     if state.unended:
         print(f"{state.unended:,} replies were cut at --max-new-tokens {args.max_new_tokens}")
-    data = [f"--train-data-path {job.replies}"] * bool(job.replies)
-    logits = [f"--teacher-logits {args.output} --kd-temperature {args.kd_temperature}"] * bool(job.manifest)
-    print("train with:", *data, *logits)
+    data = ["--train-data-path", job.replies] if job.replies else []
+    logits = ["--teacher-logits", args.output, "--kd-temperature", args.kd_temperature] if job.manifest else []
+    print("train with:", shlex.join(map(str, data + logits)))
