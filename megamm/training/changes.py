@@ -42,8 +42,9 @@ def check_same_model(args: Namespace, source: HFSource, architecture: Architectu
     )
     changes = differences(saved, amended(given, architecture))
     origin = resumed.manifest["origin"]
-    # A resumed run does not need the weights of --hf-model, so they may be absent.
-    if not changes and origin["is_hf_model"] and fingerprint_of(source.folder) not in (None, origin["fingerprint"]):
+    # A resumed run does not need the weights of --hf-model, so they may be absent. One rank's error ends all.
+    compares = args.rank == 0 and not changes and origin["is_hf_model"]
+    if compares and fingerprint_of(source.folder) not in (None, origin["fingerprint"]):
         changes = ["its weights are not those that the run began with"]
     if changes:
         raise UserError(
@@ -52,16 +53,16 @@ def check_same_model(args: Namespace, source: HFSource, architecture: Architectu
         )
 
 
-def describe_teacher(args: Namespace) -> dict[str, str]:
+def describe_teacher(args: Namespace, architecture: Architecture) -> dict[str, str]:
     names: tuple[str, ...] = ("teacher_model", "teacher_logits", "kd_ratio", "kd_temperature", "kd_loss")
-    names += ("draft_anchors", "draft_loss_decay") if args.drafting else ()
-    taught = args.teacher_model or args.teacher_logits or args.drafting
+    names += ("draft_anchors", "draft_loss_decay") if architecture.draft else ()
+    taught = args.teacher_model or args.teacher_logits or architecture.draft
     return {flag_for(name): str(value) for name in names if taught and (value := getattr(args, name)) is not None}
 
 
-def teacher_notice(args: Namespace, resumed: Checkpoint) -> str:
+def teacher_notice(args: Namespace, architecture: Architecture, resumed: Checkpoint) -> str:
     """A run may go on with another teacher or none, but should not do so by accident."""
-    changes = differences(resumed.manifest.get("teacher", {}), describe_teacher(args))
+    changes = differences(resumed.manifest.get("teacher", {}), describe_teacher(args, architecture))
     return f"the loss is not that of the checkpoint's run: {_joined(changes)}" if changes else ""
 
 

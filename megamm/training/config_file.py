@@ -21,8 +21,10 @@ _DISPLACES = {
     "train_data_path": {"data_path", "split"},
     "lr_warmup_iters": {"lr_warmup_fraction"},
     "lr_warmup_fraction": {"lr_warmup_iters"},
+    "ddp_bucket_size": {"ddp_num_buckets"},
+    "ddp_num_buckets": {"ddp_bucket_size"},
 }
-_MAPPING_FLAGS = ("--processor-kwargs", "--component-lr")
+_MAPPING_FLAGS = ("--processor-kwargs", "--teacher-processor-kwargs", "--component-lr")
 
 
 def flags_in(words: Sequence[str]) -> list[str]:

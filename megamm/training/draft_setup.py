@@ -3,13 +3,13 @@
 import dataclasses
 import re
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from megamm.checkpoint.draft_format import StoredDraft, open_draft
 from megamm.checkpoint.draft_weights import DraftOrigin
-from megamm.checkpoint.source import HFSource
 from megamm.data.blocks import BlockCollator
 from megamm.data.collate import Collator
 from megamm.errors import UserError
@@ -32,8 +32,10 @@ _ALIASES = {
 }
 
 
-def with_draft(args: Namespace, target: Architecture, start: Start) -> tuple[Architecture, DraftOrigin]:
-    """A checkpoint of a draft wins over `--draft-load` and `--draft-init`."""
+def with_draft(
+    args: Namespace, target: Architecture, start: Start, processor: Callable[[], Any] | None = None
+) -> tuple[Architecture, DraftOrigin]:
+    """A checkpoint of a draft wins over `--draft-load` and `--draft-init`. `processor` spares loading it twice."""
     if start.adapter and not start.adapter.is_draft:
         raise UserError(
             f"{start.adapter.folder} holds a LoRA adapter. Merge it with `megamm export --merge-lora`, and give the "
@@ -43,7 +45,7 @@ def with_draft(args: Namespace, target: Architecture, start: Start) -> tuple[Arc
         raise UserError(f"{min(flags)} gives the draft's start, and so does {start.adapter.folder}. Remove one.")
     flag, given = ("--load", start.adapter) if start.adapter else ("--draft-load", args.draft_load)
     stored = open_draft(flag, given, target.sizes) if given else None
-    spec = _spec(args, target, start.source, stored)
+    spec = _spec(args, target, processor or (lambda: processor_for(args, start.source)), stored)
     check_fits(spec, target.sizes, "Set --draft-taps to those.", "Set --draft-mask-token-id to one of them.")
     architecture = dataclasses.replace(target, draft=spec)
     shapes = {key: tuple(x.shape) for key, x in architecture.skeleton.get_submodule(PATH).state_dict().items()}
@@ -93,7 +95,7 @@ def _beside(origin: DraftOrigin, architecture: Architecture) -> list[str]:
     return [name for name, _ in architecture.skeleton.named_parameters() if name.startswith(layers)]
 
 
-def _spec(args: Namespace, target: Architecture, source: HFSource, stored: StoredDraft | None) -> DraftSpec:
+def _spec(args: Namespace, target: Architecture, processor: Callable[[], Any], stored: StoredDraft | None) -> DraftSpec:
     if stored is None:
         sizes, text, layers = target.sizes, target.config.get_text_config(), args.draft_layers or _LAYERS
         inner = max(sizes.intermediate, 3 * sizes.hidden) if sizes.experts else sizes.intermediate  # One is narrow.
@@ -104,7 +106,7 @@ def _spec(args: Namespace, target: Architecture, source: HFSource, stored: Store
             target_layers=sizes.layers,
             taps=default_taps(sizes, layers),
             block_size=_BLOCK_SIZE,
-            mask_token_id=_spare_token(processor_for(args, source).tokenizer, sizes.vocabulary),
+            mask_token_id=_spare_token(processor().tokenizer, sizes.vocabulary),
             rope_theta=rope_theta_of(target.config),
             norm_eps=getattr(text, "rms_norm_eps", 1e-6),
             max_positions=getattr(text, "max_position_embeddings", args.seq_length),

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from megamm.checkpoint.adapter_weights import AdapterWeights
 from megamm.checkpoint.draft_format import export_draft
+from megamm.checkpoint.draft_weights import DraftWeights
 from megamm.checkpoint.hf_export import export_model
 from megamm.checkpoint.optimizer_state import Pieces
 from megamm.checkpoint.run_weights import RunWeights
@@ -30,7 +31,7 @@ def export_run(
     if isinstance(weights, AdapterWeights) and args.merge_lora:
         merged = weights.merged(dict(zip(keys, values, strict=True)).__getitem__)
         export_model(args.export_hf, describe, weights.base.entries, merged, args.export_dtype)
-    elif args.drafting:
+    elif isinstance(weights, DraftWeights):
         export_draft(args.export_hf, describe, entries, values, args.export_dtype, args.draft_format)
     else:
         export_model(args.export_hf, describe, entries, values, args.export_dtype)

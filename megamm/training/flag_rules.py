@@ -9,6 +9,7 @@ from megamm.models.recompute import SELECTIVE_MODULES
 from megamm.training.flag_parsing import Condition, check_conditions
 from megamm.training.speed_flags import check_speed_flags
 from megamm.training.tower_flags import check_tower_flags
+from megamm.training.watching.flags import check_watching_flags
 
 _POSITIVE = """
     seq_length micro_batch_size global_batch_size train_iters train_epochs max_pixels seed log_interval
@@ -16,11 +17,12 @@ _POSITIVE = """
     pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank
     num_distributed_optimizer_instances distributed_timeout_minutes ddp_bucket_size lr_decay_iters adam_eps
     save_interval keep_last_checkpoints exit_interval ckpt_step expert_model_parallel_size lora_rank lora_alpha
-    kd_temperature
+    kd_temperature ddp_num_buckets tensorboard_queue_size exit_duration_in_mins lr_wsd_decay_iters
 """
 _NOT_NEGATIVE = """
     lr min_lr weight_decay clip_grad num_workers eval_iters lr_warmup_iters lr_warmup_fraction sgd_momentum
     decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers mtp_num_layers mtp_loss_scaling_factor
+    manual_gc_interval start_eval_at_iter lr_warmup_init
 """
 
 
@@ -30,6 +32,7 @@ def check_flags(args: Namespace) -> None:
     check_conditions(args.given, _conditions(args))
     check_speed_flags(args)
     check_tower_flags(args)
+    check_watching_flags(args)
 
 
 def _problems(args: Namespace) -> Iterator[str]:
@@ -48,6 +51,9 @@ def _problems(args: Namespace) -> Iterator[str]:
     for name in ("max_skipped_fraction", "kd_ratio", "lora_dropout"):
         if not 0 <= (getattr(args, name) or 0) <= 1:
             yield f"{flag_for(name)} is {getattr(args, name)}. It must be from 0 to 1."
+    for name in ("adam_beta1", "adam_beta2"):
+        if not 0 <= getattr(args, name) < 1:
+            yield f"{flag_for(name)} is {getattr(args, name)}. It must be 0 or more, and below 1."
     if args.lr_warmup_init > args.lr:
         yield f"--lr-warmup-init {args.lr_warmup_init} is above --lr {args.lr}. Lower it."
     decays = (args.start_weight_decay, args.end_weight_decay)
@@ -99,6 +105,10 @@ def _conditions(args: Namespace) -> list[Condition]:
         ("--lr-wsd-decay-style --lr-wsd-decay-iters", args.lr_decay_style == "WSD", "needs --lr-decay-style WSD"),
         ("--start-weight-decay --end-weight-decay", args.weight_decay_incr_style != "constant",
          "needs --weight-decay-incr-style linear or cosine"),
+        ("--lr-warmup-init", args.lr_warmup_iters or args.lr_warmup_fraction or not args.lr_warmup_init,
+         "needs --lr-warmup-iters or --lr-warmup-fraction"),
+        ("--weight-decay", args.weight_decay_incr_style == "constant",
+         "is replaced by --start-weight-decay and --end-weight-decay. Remove it"),
         ("--lr-warmup-iters", args.lr_warmup_fraction is None, "cannot be combined with --lr-warmup-fraction"),
         ("--recompute-method --recompute-num-layers", args.recompute_granularity == "full",
          "needs --recompute-granularity full"),
@@ -125,15 +135,19 @@ def _conditions(args: Namespace) -> list[Condition]:
         ("--skipped-file --max-skipped-fraction", {args.on_bad_sample, args.on_long_sample} != {"error"},
          "needs --on-bad-sample skip, or --on-long-sample skip or truncate"),
         ("--export-dtype --merge-lora", args.export_hf, "needs --export-hf"),
-        ("--tensorboard-log-interval", args.tensorboard_dir, "needs --tensorboard-dir"),
-        ("--manual-gc-interval", args.manual_gc, "needs --manual-gc"),
+        ("--start-eval-at-iter", args.eval_interval, "needs --eval-interval"),
+        ("--manual-gc-interval --no-manual-gc-eval", args.manual_gc, "needs --manual-gc"),
         ("--grad-reduce-in-bf16", args.bf16, "needs --bf16"),
+        ("--accumulate-allreduce-grads-in-fp32", not args.grad_reduce_in_bf16,
+         "contradicts --grad-reduce-in-bf16. Remove one"),
         ("--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --grad-reduce-in-bf16",
          not fsdp, "does not apply under --use-torch-fsdp2, which shards and overlaps by itself. Remove one"),
         ("--torch-fsdp2-no-reshard-after-forward", fsdp, "needs --use-torch-fsdp2"),
         ("--overlap-param-gather", sharded and args.overlap_grad_reduce,
          "needs --use-distributed-optimizer and --overlap-grad-reduce"),
-        ("--ddp-bucket-size", args.overlap_grad_reduce, "needs --overlap-grad-reduce"),
+        ("--ddp-bucket-size --ddp-num-buckets", args.overlap_grad_reduce, "needs --overlap-grad-reduce"),
+        ("--ddp-num-buckets", not args.ddp_bucket_size, "cannot be combined with --ddp-bucket-size"),
+        ("--ddp-pad-buckets-for-high-nccl-busbw", sharded, "needs --use-distributed-optimizer"),
         ("--num-distributed-optimizer-instances", fsdp or args.num_distributed_optimizer_instances == 1,
          "needs --use-torch-fsdp2"),
     ]  # fmt: skip

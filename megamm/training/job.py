@@ -105,11 +105,12 @@ class Job:
         sys.stdout.flush()
         sys.stderr.write(f"{prefix}error: {message}\n")
         sys.stderr.flush()
+        if self._alarm is not None:
+            with contextlib.suppress(dist.DistError):
+                self._alarm.compare_set(self._key, "", f"rank {self.rank} failed: {summary}")
         for action in self.before_failing:
             action()
         if self._alarm is None:
             sys.exit(1)
-        with contextlib.suppress(dist.DistError):
-            self._alarm.compare_set(self._key, "", f"rank {self.rank} failed: {summary}")
         time.sleep(2 * _POLL_SECONDS)  # lets the others read it before the launcher ends them
         os._exit(1)  # A normal exit would wait for collectives that will never finish.

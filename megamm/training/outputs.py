@@ -13,8 +13,8 @@ from megamm.training.job import Job
 from megamm.training.start import Start
 
 
-def open_outputs(args: Namespace, job: Job, start: Start, also_read: list[Path]) -> TextIO:
-    """Returns the file for Megatron's own output."""
+def open_outputs(args: Namespace, job: Job, start: Start, read: list[Path]) -> TextIO:
+    """Returns the file for Megatron's own output. The export must not replace a folder that is `read`."""
     if job.rank > 0:
         return Path(os.devnull).open("w")
     folders = {"--save": args.save, "--tensorboard-dir": args.tensorboard_dir}
@@ -23,7 +23,7 @@ def open_outputs(args: Namespace, job: Job, start: Start, also_read: list[Path])
             check_writable(flag, Path(folder))
     if args.export_hf is not None:
         origin = start.resumed.origin if start.resumed else None
-        check_destination("--export-hf", args.export_hf, [*start.folders, *also_read], origin)
+        check_destination("--export-hf", args.export_hf, read, origin)
     if args.metrics_file is not None:
         append_text("--metrics-file", args.metrics_file, "")
     path = args.megatron_log or next((Path(f) / "megatron.log" for f in folders.values() if f is not None), None)

@@ -3,160 +3,159 @@
 import contextlib
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from megamm.checkpoint.description import amending
-from megamm.checkpoint.draft_weights import DraftOrigin
 from megamm.compat import cpu_device, fsdp, grad_norm, output, param_groups, saving, startup
 from megamm.data.teaching import OfflineCollator
 from megamm.data.workers import Workers
-from megamm.models.scoring import Objective
 from megamm.parallel.agreement import errors_shared, host_group
 from megamm.training import changes
 from megamm.training.arguments import parse_flags
-from megamm.training.data_setup import build_collator, build_encoder, skip_policy
+from megamm.training.data_setup import skip_policy
 from megamm.training.datasets import DatasetProvider, provide_datasets
 from megamm.training.draft_flags import check_draft_flags
-from megamm.training.draft_setup import describe_draft, drafting, with_draft
 from megamm.training.export import export_run
 from megamm.training.feed import Feed
 from megamm.training.flag_parsing import AddFlags
 from megamm.training.flag_rules import check_flags
 from megamm.training.job import Job
-from megamm.training.layout_rules import plan_stages
-from megamm.training.lora_setup import with_lora
 from megamm.training.megatron_config import configure_megatron, set_connection_limit
 from megamm.training.metrics import Metrics
 from megamm.training.model_provider import Model, ModelProvider
-from megamm.training.model_setup import architecture_for, loss_coefficients, processor_for
-from megamm.training.optimizer_groups import check_components, group_overrides
+from megamm.training.optimizer_groups import group_overrides
 from megamm.training.outputs import open_outputs
+from megamm.training.recipe import Recipe, read_recipe
 from megamm.training.run_state import RunState
 from megamm.training.saving import Saver
-from megamm.training.start import Start, find_start, open_weights
+from megamm.training.start import Start, describe_origin, open_weights
 from megamm.training.summary import summary
-from megamm.training.teacher_setup import Teacher, open_teacher, sizes_to_lay_out, teaching
+from megamm.training.watching.flags import check_profiling_fits
+from megamm.training.watching.out_of_memory import advising_on_memory
+from megamm.training.watching.profiling import left_to_megatron, profilers
+from megamm.training.watching.trackers import Trackers, check_clients, run_id_for
+from megamm.training.watching.user_callbacks import load_callbacks
 
 from megatron.training.callbacks import Callback
-
-
-@dataclass(frozen=True)
-class Run:
-    config: Any
-    model_provider: ModelProvider
-    data_iterators: Callable[..., Any]
-    callbacks: list[Callback]
 
 
 @contextlib.contextmanager
 def start_run(
     dataset_provider: DatasetProvider, extra_args_provider: AddFlags | None, argv: Sequence[str] | None
-) -> Iterator[Run]:
+) -> Iterator["Run"]:
     job = Job()
     with job.failing_together():
         args = parse_flags(sys.argv[1:] if argv is None else argv, extra_args_provider)
         if args.drafting:
             check_draft_flags(args)
         check_flags(args)
+        check_profiling_fits(args, job.device.type == "cuda")
+        check_clients(args)
         set_connection_limit(args)
-        timeout = timedelta(minutes=args.distributed_timeout_minutes)
-        job.meet(timeout)
+        own_callbacks = load_callbacks(args.callbacks)
+        job.meet(timedelta(minutes=args.distributed_timeout_minutes))
+        recipe = read_recipe(args)
+        with advising_on_memory(args, recipe.architecture):
+            run = Run(job, recipe, dataset_provider, own_callbacks)
+            with run.saver.saving_if_stopped():
+                yield run
+            run.finish()
 
-        start = find_start(args)
-        source, resumed = start.source, start.resumed
-        stock = architecture_for(args, source)
-        architecture, adapter = (
-            with_draft(args, stock, start) if args.drafting else with_lora(args, stock, start.adapter)
-        )
-        if resumed is not None:
-            changes.check_same_model(args, source, architecture, resumed)
-            changes.inherit_processor_flags(args, resumed)
-        teacher = open_teacher(args)
-        sizes = sizes_to_lay_out(architecture.sizes, teacher)
-        stages = plan_stages(args, sizes)
-        args.global_batch_size = args.global_batch_size or _packs_at_once(args)
-        check_components(args, architecture)
-        log = open_outputs(
-            args, job, start, [x.folder for x in (adapter and adapter.store, teacher and teacher.source) if x]
-        )
+
+class Run:
+    """`config`, `data_iterators`, `model_provider` and `callbacks` are for `pretrain()`."""
+
+    def __init__(
+        self, job: Job, recipe: Recipe, dataset_provider: DatasetProvider, own_callbacks: list[Callback]
+    ) -> None:
+        self._job, self._recipe, self._args = job, recipe, (args := recipe.args)
+        log = open_outputs(args, job, recipe.start, recipe.folders)
         output.send_megatron_output_to(log)
+        recipe.processor()  # Its errors come before the data is indexed.
+        collator, objective = recipe.batches_and_loss(provide_datasets(dataset_provider, args))
+        self._workers = Workers(collator, args.num_workers)
+        job.before_failing.append(self._workers.kill)
 
-        processor = processor_for(args, source)
-        encoder = build_encoder(processor, architecture)
-        datasets = provide_datasets(dataset_provider, args)
-        collator, distillation = teaching(
-            args, build_collator(args, architecture, encoder, datasets), architecture, teacher
-        )
-        objective = Objective(loss_coefficients(args, architecture), distillation)
-        if args.drafting:
-            collator, objective = drafting(args, collator, architecture)
-        workers = Workers(collator, args.num_workers)
-        job.before_failing.append(workers.kill)
-
-        group = job.start_process_groups(args.distributed_backend, timeout)
-        args.distributed_backend = torch.distributed.get_backend()
+        group = job.start_process_groups(args.distributed_backend, timedelta(minutes=args.distributed_timeout_minutes))
+        args.distributed_backend = dist.get_backend()
         if isinstance(collator, OfflineCollator):
             with errors_shared(group):
                 collator.logits.check_rows(job.rank, job.size)
-        weights, origin = open_weights(start, architecture, args, group, adapter)
-        taught_by = _with_weights(teacher, args, group) if teacher else None
-        models = ModelProvider(args, Model(architecture, weights), taught_by, objective, stages, job.device, group)
-        feed = Feed(args, workers, group, job.device, lambda: models.layout, skip_policy(args, job.rank, job.say))
-        data = changes.describe_data(args, datasets["train"], feed.loaders["train"], processor)
+        model, teacher = self._open_models(group)
+        models = ModelProvider(args, model, teacher, objective, recipe.stages, job.device, group)
+        feed = Feed(args, self._workers, group, job.device, lambda: models.layout, skip_policy(args, job.rank, job.say))
+        self._weights, self._steps = model.weights, feed.steps["train"]
+        self.model_provider, self.data_iterators, self.config = models, feed.provider(), self._configure(feed)
+
+        train, resumed = feed.loaders["train"], recipe.start.resumed
+        data = changes.describe_data(args, train.dataset, train, recipe.processor())
         keeps_position = resumed is not None and changes.keeps_position(args, data, resumed)
+        state = RunState(args, job, group, model.weights, models, train, resumed, keeps_position)
+        remaining = range(resumed.iteration + 1 if resumed else 1, self._steps + 1)
+        profiling = profilers(args, job.device.type == "cuda", remaining)
+        fields = self._manifest_fields(group)
+        with errors_shared(group):
+            self._trackers = Trackers(args, fields["run_id"])
+        job.before_failing.append(self._trackers.close_as_failed)
+        metrics = Metrics(args, job, group, feed, collator.cost, models, self._trackers, log)
+        source, architecture = recipe.start.source, recipe.architecture
+        self._describe = amending(source.describer(recipe.processor()), architecture, recipe.start.hf_address)
+        self.saver = Saver(args, state, metrics, self._describe, **fields, data=data)
+        saving.save_with(self.saver.save)
+        self.callbacks = [models, state, *metrics.callbacks, *profiling, feed, self.saver, *own_callbacks]
 
-        _patch_megatron(job.device)
-        param_groups.add_group_overrides(group_overrides(args, architecture))
-        config = configure_megatron(args, sizes, stages, train_iters=feed.steps["train"], eval_iters=feed.eval_iters)
-        metrics = Metrics(args, job, group, feed, collator.cost, models)
-        state = RunState(args, job, group, weights, models, feed.loaders["train"], resumed, keeps_position)
-        describe = amending(source.describer(processor), architecture, start.hf_address)
-        saver = Saver(
-            args,
-            state,
-            metrics,
-            describe,
-            **origin,
-            data=data,
-            model=changes.describe_model(architecture),
-            teacher=changes.describe_teacher(args),
-        )
-        saving.save_with(saver.save)
-        job.say(summary(args, job, start, architecture, encoder.template, feed, stages, log.name))
-        if isinstance(adapter, DraftOrigin):
-            job.say(describe_draft(args, architecture, adapter))
+        template = collator.encoder.template
+        job.say(summary(args, job, recipe.start, architecture, template, feed, recipe.stages, log.name))
+        for remark in recipe.remarks():
+            job.say(remark)
 
-        if resumed is not None and (notice := changes.teacher_notice(args, resumed)):
-            job.say(f"  notice   {notice}")
-
-        with saver.saving_if_stopped():
-            yield Run(config, models, feed.provider(), [models, state, metrics, feed, saver])
-
+    def finish(self) -> None:
+        args, job, recipe = self._args, self._job, self._recipe
         patient = host_group(timedelta(days=1))  # The others wait while rank 0 writes a large export.
-        if saver.steps_done < feed.steps["train"]:
-            job.say(f"stopped after step {saver.steps_done} of {feed.steps['train']}")
+        if self.saver.steps_done < self._steps:
+            job.say(f"stopped after step {self.saver.steps_done} of {self._steps}")
         elif args.export_hf is not None:
-            export_run(args, models.optimizer.weights_to_save(), weights, describe, patient)
+            export_run(args, self.model_provider.optimizer.weights_to_save(), self._weights, self._describe, patient)
             job.say(f"exported to {args.export_hf}")
-            if architecture.lora and not (args.merge_lora or start.hf_address):
+            if recipe.architecture.lora and not (args.merge_lora or recipe.start.hf_address):
                 job.say("notice: the adapter's base is no Hugging Face model. Export that too, or use --merge-lora")
-        workers.close()
+        self._workers.close()
         job.finish(patient)
+        self._trackers.close()  # last, as it may wait for the network
 
+    def _open_models(self, group: dist.ProcessGroup) -> tuple[Model, Model | None]:
+        args, recipe, teacher = self._args, self._recipe, self._recipe.teacher
+        model = Model(recipe.architecture, open_weights(recipe.start, recipe.architecture, args, group, recipe.on_top))
+        if teacher is None:
+            return model, None
+        weights = open_weights(Start(teacher.source, args.teacher_model), teacher.architecture, args, group)
+        return model, Model(teacher.architecture, weights)
 
-def _with_weights(teacher: Teacher, args: Namespace, group: torch.distributed.ProcessGroup) -> Model:
-    weights, _ = open_weights(Start(teacher.source, args.teacher_model), teacher.architecture, args, group)
-    return Model(teacher.architecture, weights)
+    def _configure(self, feed: Feed) -> Any:
+        args, recipe, device = self._args, self._recipe, self._job.device
+        _patch_megatron(device)
+        param_groups.add_group_overrides(group_overrides(args, recipe.architecture))
+        # Megatron would log to W&B only beside TensorBoard, and under other names.
+        seen = Namespace(**vars(args) | left_to_megatron(args, device.type == "cuda") | {"wandb_project": None})
+        return configure_megatron(
+            seen, recipe.sizes, recipe.stages, train_iters=self._steps, eval_iters=feed.eval_iters
+        )
 
-
-def _packs_at_once(args: Namespace) -> int:
-    sharing = args.tensor_model_parallel_size * args.pipeline_model_parallel_size * args.context_parallel_size
-    return args.micro_batch_size * args.world_size // sharing
+    def _manifest_fields(self, group: dist.ProcessGroup) -> dict[str, Any]:
+        """A collective."""
+        args, start, architecture = self._args, self._recipe.start, self._recipe.architecture
+        shared: list[dict[str, Any]] = [{"run_id": run_id_for(start.resumed)}]
+        with errors_shared(group):
+            if args.save and group.rank() == 0:
+                shared[0] |= describe_origin(start, architecture, args)
+        dist.broadcast_object_list(shared, src=0, group=group)
+        model, teacher = changes.describe_model(architecture), changes.describe_teacher(args, architecture)
+        return {**shared[0], "model": model, "teacher": teacher}
 
 
 def _patch_megatron(device: torch.device) -> None:

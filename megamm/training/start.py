@@ -12,11 +12,13 @@ import torch.distributed as dist
 from megamm.checkpoint.adapter_weights import AdapterWeights, StoredAdapter
 from megamm.checkpoint.base_model import Origin, address_of, base_of, check_base, describe_base, open_store
 from megamm.checkpoint.draft_weights import DraftOrigin, DraftWeights
+from megamm.checkpoint.hub import fetch_weights
 from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
 from megamm.checkpoint.run_weights import RunWeights
+from megamm.checkpoint.safetensors_folder import SafetensorsFolder
 from megamm.checkpoint.series import Series
 from megamm.checkpoint.source import HFSource, open_source
-from megamm.checkpoint.store import Entry
+from megamm.checkpoint.store import Entry, TensorStore
 from megamm.checkpoint.weights import Weights
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
@@ -79,43 +81,58 @@ def open_weights(
     args: Namespace,
     group: dist.ProcessGroup,
     given: StoredAdapter | DraftOrigin | None = None,
-) -> tuple[RunWeights, dict[str, Any]]:
-    """A collective. Also returns the manifest's fields that say which weights the first run began with."""
+) -> RunWeights:
+    """A collective."""
     _check_all_see_the_same(start, group)
-    store, fingerprint = None, None
+    store = _open_store(start, args.broadcast_weights, group)
     with errors_shared(group):
-        for checkpoint in (one for one in (start.weights, start.adapter) if isinstance(one, Checkpoint)):
-            checkpoint.verify(group.rank(), group.size())
-        if group.rank() == 0 or not (args.broadcast_weights and isinstance(start.weights, str)):
-            store, fingerprint = open_store(start.weights)
-            if start.adapter:
-                check_base(start.adapter, store, fingerprint)
-    shared: list[Any] = [store and store.entries, fingerprint]
-    dist.broadcast_object_list(shared, src=0, group=group)
-    entries, fingerprint = shared
-    if store is None and entries is not None:
-        store = _OnRankZero(Path(str(start.weights)), entries)
-
-    earlier = start.adapter or start.resumed
-    seed = start.adapter.manifest["base"]["seed"] if start.adapter else args.seed
-    origin = {"fingerprint": fingerprint, "is_hf_model": start.weights == args.hf_model}
-    fields: dict[str, Any] = {"origin": earlier.manifest["origin"] if earlier else origin}
-    on_top = architecture.lora or architecture.draft
-    with errors_shared(group):
+        on_top = architecture.lora or architecture.draft
         stock = dataclasses.replace(architecture, lora=None, draft=None) if on_top else architecture
-        weights = Weights(store, stock, seed)
+        weights = Weights(store, stock, _seed_of_base(start, args))
         if group.rank() == 0:
             # What an earlier run was allowed needs no second permission.
+            earlier = start.adapter or start.resumed
             weights.check(
                 args.allow_missing_tensors or bool(start.adapter), args.allow_unexpected_tensors or bool(earlier)
             )
             weights.carried  # noqa: B018 (reads them now)
-        if on_top:
-            fields["base"] = describe_base(start.weights, fingerprint, seed)
         if isinstance(given, DraftOrigin):
-            return DraftWeights(weights, architecture, given, args.seed), fields
+            return DraftWeights(weights, architecture, given, args.seed)
         adapted = AdapterWeights(weights, architecture, given, args.seed) if architecture.lora else weights
-    return adapted, fields
+    return adapted
+
+
+def describe_origin(start: Start, architecture: Architecture, args: Namespace) -> dict[str, Any]:
+    """The manifest's fields that say which weights the first run began with. It samples every weight file."""
+    _, fingerprint = open_store(start.weights)
+    earlier = start.adapter or start.resumed
+    origin = {"fingerprint": fingerprint, "is_hf_model": start.weights == args.hf_model}
+    fields = {"origin": earlier.manifest["origin"] if earlier else origin}
+    if architecture.lora or architecture.draft:
+        fields["base"] = describe_base(start.weights, fingerprint, _seed_of_base(start, args))
+    return fields
+
+
+def _seed_of_base(start: Start, args: Namespace) -> int:
+    return start.adapter.manifest["base"]["seed"] if start.adapter else args.seed
+
+
+def _open_store(start: Start, broadcast: bool, group: dist.ProcessGroup) -> TensorStore | None:
+    origin, store = start.weights, None
+    with errors_shared(group):
+        for checkpoint in (one for one in (origin, start.adapter) if isinstance(one, Checkpoint)):
+            checkpoint.verify(group.rank(), group.size())
+        if start.adapter and group.rank() == 0:
+            check_base(start.adapter, *open_store(origin))
+        if isinstance(origin, str) and not (broadcast and group.rank() > 0):
+            store = SafetensorsFolder(fetch_weights(origin))
+    if not isinstance(origin, str):
+        return origin
+    if not broadcast:
+        return store
+    shared: list[Any] = [store and store.entries]
+    dist.broadcast_object_list(shared, src=0, group=group)
+    return store or _OnRankZero(Path(origin), shared[0])
 
 
 @dataclass

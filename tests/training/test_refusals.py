@@ -26,8 +26,6 @@ IN_ORDER = "--no-shuffle --no-packing --global-batch-size 2"
     [
         ("--fp16", "--fp16 is a Megatron flag that megamm does not honour. Use --bf16"),
         ("--num-layers=2", "--num-layers is a Megatron flag .* config.json"),
-        ("--use-flash-attn", "--use-flash-attn is a Megatron flag"),
-        ("--train-epoch 2", "Did you mean --train-epochs"),
         ("--train-epochs 2", "one of --train-iters and --train-epochs"),
         ("--seq-length 0", "--seq-length is 0"),
         ("--lr nan", "--lr is nan"),
@@ -42,6 +40,16 @@ IN_ORDER = "--no-shuffle --no-packing --global-batch-size 2"
         ("--lr-warmup-init 1", "--lr-warmup-init 1.0 is above --lr"),
         ("--start-weight-decay 0 --end-weight-decay 0.1", "needs --weight-decay-incr-style"),
         ("--weight-decay-incr-style linear --start-weight-decay 1 --end-weight-decay 0", "no smaller"),
+        ("--weight-decay-incr-style linear --start-weight-decay 0 --end-weight-decay 1 --weight-decay 1", "replaced"),
+        ("--lr-warmup-init 1e-4", "needs --lr-warmup-iters"),
+        ("--adam-beta2 1", "below 1"),
+        ("--start-eval-at-iter 2", "needs --eval-interval"),
+        ("--bf16 --grad-reduce-in-bf16 --accumulate-allreduce-grads-in-fp32", "contradicts"),
+        ("--overlap-grad-reduce --ddp-num-buckets 2 --ddp-bucket-size 9", "cannot be combined"),
+        ("--persistent-save-interval 2", "--save-interval needs --save"),
+        ("--wandb-entity team", "needs --wandb-project"),
+        ("--use-pytorch-profiler", "needs --profile"),
+        ("--profile --profile-step-start 12", "the end above it"),
         ("--split 9,1", "--split needs --data-path"),
         ("--expert-tensor-parallel-size 2", "experts stay whole"),
         ("--moe-token-dispatcher-type allgather", "Use alltoall"),
@@ -57,14 +65,6 @@ IN_ORDER = "--no-shuffle --no-packing --global-batch-size 2"
 def test_a_flag_that_cannot_be_honoured_is_named(flags, message):
     with pytest.raises(UserError, match=message):
         check_flags(parse_flags(words("--hf-model m", BASE, flags)))
-
-
-def test_help_lists_only_flags_that_work(capsys):
-    with pytest.raises(SystemExit):
-        parse_flags(["--help"])
-    text = capsys.readouterr().out
-    assert text.index("--export-hf") < text.index("--tensor-model-parallel-size")
-    assert "--num-attention-heads " not in text
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,42 @@
+"""A metrics line as the console shows it."""
+
+from datetime import timedelta
+from typing import Any
+
+_SHOWN = ("accuracy", "accepted_length", "distill_loss", "aux_loss", "expert_load_max", "mtp_loss_1")
+_ROW_COUNTS = ("skipped_rows", "truncated_rows")
+_NOTABLE_WAIT = 0.1  # of a step
+
+
+def step_text(line: dict[str, Any], steps: int, seconds_a_step: float) -> str:
+    iteration, waited = line["iteration"], line["data_wait_seconds"] / line["seconds"]
+    cells = [
+        f"step {iteration:>{len(str(steps))}}/{steps}",
+        f"loss {line['loss']:.4f}",
+        *(f"{key} {line[key]:.4f}" for key in _SHOWN if line.get(key) is not None),
+        f"grad norm {line['grad_norm']:.3f}",
+        f"lr {line['lr']:.2e}",
+        f"{line['samples']} samples",
+        *(f"{line[key]:,} {key.replace('_', ' ')}" for key in _ROW_COUNTS if line.get(key)),
+        f"{line['tokens_per_s']:,.0f} tokens/s",
+        f"MFU {line['mfu']:.0%}",
+        *[f"{waited:.0%} waiting for data"] * (waited >= _NOTABLE_WAIT),
+        f"{line['peak_memory_bytes'] / 2**30:.1f} GiB",
+        f"ETA {timedelta(seconds=round((steps - iteration) * seconds_a_step))}",
+    ]
+    return " | ".join(cells)
+
+
+def idle_step_text(line: dict[str, Any], steps: int) -> str:
+    if not line["samples"]:
+        reason = "every sample of this step was skipped"
+    elif not line["supervised_tokens"]:
+        reason = "no sample of this step has a token to learn"
+    else:  # Only a draft gives supervised tokens no weight.
+        reason = "no reply is long enough for a block"
+    return f"step {line['iteration']}/{steps} | no loss: {reason}"
+
+
+def evaluation_text(iteration: int, losses: dict[str, float]) -> str:
+    shown = (f"{key} {value:.4f}" for key, value in losses.items() if "_slot_" not in key)
+    return " | ".join([f"step {iteration}", *shown])

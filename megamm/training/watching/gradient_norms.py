@@ -1,0 +1,27 @@
+"""The gradient norm of each component that trains."""
+
+from collections.abc import Collection
+
+from megamm.compat.part_norms import PartNorms
+from megamm.training.model_provider import ModelProvider
+
+from megatron.training.callbacks import Callback, CallbackContext
+
+
+class GradientNorms(Callback):
+    def __init__(self, models: ModelProvider, frozen: Collection[str]) -> None:
+        self._models, architecture = models, models.architecture
+        names = [name for name, _ in architecture.skeleton.named_parameters() if architecture.trains(name, frozen)]
+        self._parts = sorted(set(map(architecture.part_of, names)))
+
+    def on_data_init_start(self, context: CallbackContext) -> None:
+        part_of = {
+            parameter: self._parts.index(stage.architecture.part_of(name))
+            for stage in self._models.stages
+            for name, parameter in stage.hf.named_parameters()
+            if parameter.requires_grad
+        }
+        self._norms = PartNorms(context.optimizer, part_of, len(self._parts))
+
+    def latest(self) -> dict[str, float]:
+        return {f"grad_norm/{part}": norm for part, norm in zip(self._parts, self._norms.latest(), strict=True)}

@@ -1,0 +1,29 @@
+"""The message that ends a run whose loss or gradients are not finite."""
+
+import math
+from typing import Any, TextIO
+
+from megamm.data.loader import Loader
+from megamm.training.watching.row_losses import RowLosses
+
+_MOST_NAMED = 8
+
+
+def explain_not_finite(line: dict[str, Any], loader: Loader, losses: RowLosses, log: TextIO) -> str:
+    """A collective. The console has room for a few rows, so all go to `log`."""
+    rows = [loader.dataset.where(row) for pack in loader.packs for row in pack]
+    print(f"the rows of step {line['iteration']}:", *rows, sep="\n  ", file=log, flush=True)
+    blamed = [loader.dataset.where(row) for row in losses.not_finite()]
+    parts = [key.partition("/")[2] for key in line if key.startswith("grad_norm/") and not math.isfinite(line[key])]
+    return (
+        f"step {line['iteration']} has loss {line['loss']} and gradient norm {line['grad_norm']}"
+        + f" (not finite in: {', '.join(parts)})" * bool(parts)
+        + ". Lower --lr, or check the model's weights and these rows."
+        + (_listed("Rows whose loss is not finite", blamed) if 0 < len(blamed) < len(rows) else "")
+        + _listed("The step's rows, which Megatron's log lists in full", rows)
+    )
+
+
+def _listed(title: str, rows: list[str]) -> str:
+    rest = [f"and {len(rows) - _MOST_NAMED} more"] * (len(rows) > _MOST_NAMED)
+    return "\n  ".join([f"\n{title}:", *rows[:_MOST_NAMED], *rest])

@@ -1,0 +1,111 @@
+"""`--profile` and `--record-memory-history`, where Megatron's own handling falls short.
+
+Its torch profiler counts steps from the start of the process, so it writes nothing after a resume. It never starts
+recording memory for a model that it did not build, and can record none on a CPU. Nsight Systems is left to it.
+"""
+
+import pickle
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.cuda._memory_viz import _profile_to_snapshot
+
+from megamm.checkpoint.durable import check_writable
+from megamm.errors import UserError
+
+from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.global_vars import get_run_config
+from megatron.training.utils import start_memory_history_recording
+
+
+def left_to_megatron(args: Namespace, on_gpu: bool) -> dict[str, bool]:
+    """The values that it is to see for these flags."""
+    return {
+        "profile": args.profile and on_gpu and not args.use_pytorch_profiler,
+        "use_pytorch_profiler": False,
+        "record_memory_history": args.record_memory_history and on_gpu,
+    }
+
+
+def profilers(args: Namespace, on_gpu: bool, steps: range) -> list[Callback]:
+    """This rank's. `steps` are those that the run has yet to take, numbered from 1."""
+    window = range(args.profile_step_start + 1, args.profile_step_end + 1)
+    if args.profile and window.start >= steps.stop:
+        raise UserError(
+            f"--profile-step-start is {args.profile_step_start}, and the run ends with step {steps.stop - 1}. Lower it."
+        )
+    callbacks: list[Callback] = []
+    if args.profile_ranks and args.rank not in args.profile_ranks:
+        return callbacks
+    if args.profile and not left_to_megatron(args, on_gpu)["profile"]:
+        callbacks.append(_Trace(args, window))
+    if args.record_memory_history:
+        path = Path(args.memory_snapshot_path)
+        check_writable("--memory-snapshot-path", path.parent)
+        # The second step is the first that begins with the optimizer's state.
+        callbacks.append(
+            _GpuMemory() if on_gpu else _CpuMemory(path.with_stem(f"{path.stem}_{args.rank}"), steps[:2][-1:])
+        )
+    return callbacks
+
+
+class _Profiled(Callback):
+    """Runs torch's profiler over some steps, or over those of them that the run takes."""
+
+    def __init__(self, path: Path, steps: range, **options: bool) -> None:
+        self._path, self._steps, self._options = path, steps, options
+        self._profile: Any = None
+
+    def write(self, profile: Any) -> None:
+        raise NotImplementedError
+
+    def on_train_step_start(self, context: CallbackContext) -> None:
+        if self._profile is None and context.train_state.iteration + 1 in self._steps:
+            self._profile = torch.profiler.profile(acc_events=True, **self._options)
+            self._profile.start()
+
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        if context.train_state.iteration + 2 not in self._steps:
+            self.on_train_end(context)
+
+    def on_train_end(self, context: CallbackContext) -> None:
+        if (profile := self._profile) is not None:
+            self._profile = None
+            profile.stop()
+            try:
+                self.write(profile)
+                print(f"wrote {self._path}", flush=True)
+            except Exception as error:  # A profile is not worth the run.
+                print(f"notice: {self._path} could not be written: {error!r}", flush=True)
+
+
+class _Trace(_Profiled):
+    def __init__(self, args: Namespace, steps: range) -> None:
+        beside = Path(args.tensorboard_dir).parent if args.tensorboard_dir else Path(args.save or "")
+        check_writable("--profile: its folder", folder := beside / "torch_profile")
+        super().__init__(
+            folder / f"rank-{args.rank}.json.gz",
+            steps,
+            record_shapes=args.pytorch_profiler_collect_shapes,
+            with_stack=args.pytorch_profiler_collect_callstack,
+        )
+
+    def write(self, profile: Any) -> None:
+        profile.export_chrome_trace(str(self._path))
+
+
+class _CpuMemory(_Profiled):
+    def __init__(self, path: Path, steps: range) -> None:
+        super().__init__(path, steps, profile_memory=True, record_shapes=True, with_stack=True)
+
+    def write(self, profile: Any) -> None:
+        self._path.write_bytes(pickle.dumps(_profile_to_snapshot(profile)))  # what torch's viewer reads
+
+
+class _GpuMemory(Callback):
+    """Megatron writes the snapshots."""
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        start_memory_history_recording(get_run_config().profiling)

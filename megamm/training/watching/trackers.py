@@ -1,0 +1,149 @@
+"""Sends the metrics to TensorBoard, Weights & Biases and SwanLab. As in Megatron, the last rank does."""
+
+import contextlib
+import importlib.util
+import json
+import re
+import secrets
+import sys
+import threading
+from argparse import Namespace
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from megamm.checkpoint.megatron_checkpoint import Checkpoint
+from megamm.compat.tensorboard_writer import wrap_tensorboard_writer
+from megamm.errors import UserError
+
+from megatron.training.callbacks import Callback, CallbackContext
+
+_CLOSING_SECONDS = 10  # of a run that has failed, and must end
+_IN_MEGATRONS_WORDS = ("grad_norm", "lr")  # It writes these to TensorBoard as grad-norm and learning-rate.
+
+
+def check_clients(args: Namespace) -> None:
+    for client in ("wandb", "swanlab"):
+        if getattr(args, f"{client}_project") and importlib.util.find_spec(client) is None:
+            raise UserError(f"--{client}-project needs the {client} package. Install it: pip install {client}")
+
+
+def run_id_for(resumed: Checkpoint | None) -> str:
+    """Checkpoints keep it, so that a resumed run continues its curves."""
+    return (resumed and resumed.manifest.get("run_id")) or secrets.token_hex(11)[:21]
+
+
+class Trackers(Callback):
+    def __init__(self, args: Namespace, run_id: str) -> None:
+        self._board: Any = None
+        self._wandb: Any = None
+        self._swanlab: Any = None
+        if args.rank == args.world_size - 1:
+            self._wandb = args.wandb_project and _started("wandb", _start_wandb, args, run_id)
+            self._swanlab = args.swanlab_project and _started("swanlab", _start_swanlab, args, run_id)
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        self._board = wrap_tensorboard_writer(lambda writer: _Expendable("TensorBoard", writer))
+
+    def log(self, line: dict[str, Any], reported: Collection[str]) -> None:
+        """Megatron writes to TensorBoard what the loss_func has `reported`."""
+        step = line["iteration"]
+        values = {key: value for key, value in line.items() if value is not None and key != "iteration"}
+        if self._board:
+            for key in values.keys() - {*reported, *_IN_MEGATRONS_WORDS}:
+                self._board.add_scalar(key, values[key], step)
+            if "loss" not in line:
+                self._board.flush()
+        if self._wandb:  # Its own step may not go back, as ours does after a kill.
+            self._wandb.log({"iteration": step, **values})
+        if self._swanlab:
+            self._swanlab.log(values, step=step)
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+        if self._wandb:
+            self._wandb.finish()
+        if self._swanlab:
+            self._swanlab.finish()
+
+    def close_as_failed(self) -> None:
+        def close() -> None:
+            for tracker, last_call in (
+                (self._board, lambda client: client.flush()),
+                (self._wandb, lambda client: client.finish(exit_code=1)),
+                (self._swanlab, lambda client: client.finish("crashed", error="see the run's output")),
+            ):
+                with contextlib.suppress(Exception):  # It would only hide the error that matters.
+                    last_call(tracker.client)
+
+        (thread := threading.Thread(target=close, daemon=True)).start()
+        thread.join(_CLOSING_SECONDS)
+
+
+class _Expendable:
+    """Passes calls on to a client until one fails. From then on it is false, and training goes on without it."""
+
+    def __init__(self, name: str, client: Any) -> None:
+        self._name, self.client = name, client
+
+    def __bool__(self) -> bool:
+        return self.client is not None
+
+    def __getattr__(self, name: str) -> Any:
+        if self and not callable(value := getattr(self.client, name)):
+            return value
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return getattr(self.client, name)(*args, **kwargs) if self else None
+            except Exception as error:
+                self.client = None
+                print(f"notice: {self._name} has failed and gets no more metrics: {error!r}", file=sys.stderr)
+
+        return call
+
+
+def _started(client: str, start: Callable[..., Any], args: Namespace, run_id: str) -> _Expendable:
+    folder = getattr(args, f"{client}_save_dir") or (args.save and str(Path(args.save, client)))
+    config = json.loads(json.dumps({name: getattr(args, name) for name in args.settings}, default=str))
+    try:
+        if folder:  # wandb would fall back to a temporary one
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        return _Expendable(client, start(args, run_id, folder, config))
+    except Exception as error:
+        raise UserError(
+            f"--{client}-project: {client} could not start: {' '.join(str(error).split())}\n"
+            f"Check the --{client}-* flags, run `{client} login`, or set {client.upper()}_MODE=offline."
+        ) from None
+
+
+def _start_wandb(args: Namespace, run_id: str, folder: str | None, config: dict[str, Any]) -> Any:
+    import wandb
+
+    named = re.sub(r"[/\\#?%:;,']", "-", args.wandb_exp_name or "").strip()  # Megatron's rule: a name is one run
+    run = wandb.init(
+        project=args.wandb_project,
+        entity=args.wandb_entity,
+        name=args.wandb_exp_name,
+        id=args.wandb_run_id or named or run_id,
+        resume="allow",
+        dir=folder,
+        config=config,
+    )
+    run.define_metric("*", step_metric="iteration")
+    return run
+
+
+def _start_swanlab(args: Namespace, run_id: str, folder: str | None, config: dict[str, Any]) -> Any:
+    import swanlab
+
+    return swanlab.init(
+        project=args.swanlab_project,
+        workspace=args.swanlab_workspace,
+        name=args.swanlab_exp_name,
+        id=run_id,
+        resume="allow",
+        log_dir=folder,
+        config=config,
+    )
