@@ -14,6 +14,7 @@ import torch
 from megamm.models.stage import Stage
 from megamm.parallel.pieces import Piece, flat_pieces, piece_of
 
+from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
@@ -26,10 +27,14 @@ class _Slot:
 
     name: str
     master: torch.Tensor
-    state: dict[str, torch.Tensor]
+    updater: torch.optim.Optimizer
     pieces: Callable[[torch.Tensor], list[Piece]]  # of any tensor that is laid out like `master`
     is_copy: bool  # the model computes with a rounded copy of `master`
     answers: bool  # no other rank saves the same values
+
+    @property
+    def state(self) -> dict[str, torch.Tensor]:
+        return self.updater.state[self.master]
 
 
 class OptimizerState:
@@ -62,22 +67,27 @@ class OptimizerState:
         return _merged((slot.name, slot.pieces(slot.state[moment])) for slot in self._slots)
 
     def set_adam_steps(self, steps: int) -> None:
-        if all(isinstance(part.optimizer, torch.optim.Adam | torch.optim.AdamW) for part in self._parts):
-            for slot in self._slots:
+        for slot in self._slots:
+            if isinstance(slot.updater, torch.optim.Adam | torch.optim.AdamW):
                 slot.state["step"] = torch.tensor(float(steps), device=slot.master.device)
-        else:  # Transformer Engine and Apex count per group
-            for group in (group for part in self._parts for group in part.optimizer.param_groups):
-                group["step"] = steps
+        for part in self._parts:
+            if not isinstance(part.optimizer, torch.optim.Adam | torch.optim.AdamW):
+                for group in part.optimizer.param_groups:  # Transformer Engine and Apex count per group
+                    group["step"] = steps
 
 
 def _slots(optimizer: Any, stage: Stage) -> Iterator[_Slot]:
     """Experts have an optimizer of their own, and the distributed one holds only some parameters on each rank."""
     sharded = isinstance(optimizer, DistributedOptimizer)
-    held = {id(master) for group in optimizer.optimizer.param_groups for master in group["params"]}
+    held = set(map(id, _masters(optimizer.optimizer)))
     for name, parameter in stage.hf.named_parameters():
         master = getattr(parameter, "main_param", parameter)
         if parameter in optimizer.model_param_group_index_map if sharded else id(master) in held:
             yield _slot(optimizer, stage, name, parameter)
+
+
+def _masters(optimizer: Any) -> Iterator[torch.Tensor]:
+    return (master for group in optimizer.param_groups for master in group["params"])
 
 
 def _slot(optimizer: Any, stage: Stage, name: str, parameter: torch.nn.Parameter) -> _Slot:
@@ -85,15 +95,18 @@ def _slot(optimizer: Any, stage: Stage, name: str, parameter: torch.nn.Parameter
     is_copy = parameter.dtype != torch.float32
     if not isinstance(optimizer, DistributedOptimizer):
         master = getattr(parameter, "main_param", parameter)
-        return _Slot(name, master, inner.state[master], lambda x: piece_of(x, cut), is_copy, stage.answers_for(name))
+        return _Slot(name, master, inner, lambda x: piece_of(x, cut), is_copy, stage.answers_for(name))
     group, place = optimizer.model_param_group_index_map[parameter]
     master = inner.param_groups[group]["params"][place]
+    if isinstance(inner, HybridDeviceOptimizer):  # Its parts update copies, on the host or on the device.
+        master = inner.param_to_inner_param[master]
+        inner = next(one for one in inner.sub_optimizers if any(master is x for x in _masters(one)))
     start, shape = optimizer._get_model_param_range_map(parameter)["param"].start, tuple(parameter.shape)
 
     def pieces(flat: torch.Tensor) -> list[Piece]:
         return flat_pieces(flat, start, shape, cut)
 
-    return _Slot(name, master, inner.state[master], pieces, is_copy, stage.is_original(name))
+    return _Slot(name, master, inner, pieces, is_copy, stage.is_original(name))
 
 
 def _merged(items: Iterator[tuple[str, list[Piece]]]) -> Pieces:

@@ -16,6 +16,7 @@ from torch.utils._device import _device_constructors
 import megatron.core.tensor_parallel.random as megatron_random
 import megatron.core.transformer.moe.token_dispatcher as token_dispatcher
 import megatron.training.training as megatron_training
+from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 
 _FACTORIES = ("tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange")
 
@@ -24,7 +25,7 @@ class _Stream:
     """Work on a CPU is done when the call returns, so there is never anything to wait for."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.wait_stream = self.synchronize = _do_nothing
+        self.wait_stream = self.synchronize = self.wait = _do_nothing
         self.record_event = lambda: self
 
 
@@ -32,6 +33,7 @@ def run_megatron_on_cpu() -> None:
     _redirect_tensors()
     _answer_cuda_calls()
     _skip_gpu_startup()
+    _offload_to_copies()
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:
@@ -102,6 +104,22 @@ def _skip_gpu_startup() -> None:
             return initialize(allow_no_cuda=True, **kwargs)
 
     _replace(megatron_training, initialize_megatron=initialize_on_cpu, report_memory=_do_nothing)
+
+
+def _offload_to_copies() -> None:
+    """The offloading optimizer sorts tensors by `is_cuda`. Here those that it pins stand for the host's."""
+    sort = HybridDeviceOptimizer._get_sub_optimizer_param_groups
+
+    def pin(tensor: torch.Tensor) -> torch.Tensor:
+        vars(tensor)["pinned"] = True
+        return tensor
+
+    def sort_as_on_gpu(optimizer: Any, fraction: float) -> Any:
+        is_cuda = property(lambda tensor: "pinned" not in vars(tensor))
+        with mock.patch.multiple(torch.Tensor, is_cuda=is_cuda, pin_memory=pin):
+            return sort(optimizer, fraction)
+
+    _replace(HybridDeviceOptimizer, _get_sub_optimizer_param_groups=sort_as_on_gpu)
 
 
 def _replace(owner: object, **attributes: Any) -> None:

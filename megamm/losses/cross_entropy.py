@@ -1,12 +1,13 @@
 """The output head and cross-entropy in one step, a slice of the vocabulary at a time."""
 
-import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from megamm.losses.head_slices import RunningCrossEntropy, head_gradients, logits_of, slices
+from megamm.kernels.matmul import product
+from megamm.losses.head_slices import RunningCrossEntropy, head_gradients, slices
+from megamm.losses.memory import bytes_to_keep
 
 
 def linear_cross_entropy(
@@ -24,24 +25,32 @@ def linear_cross_entropy(
     that tensor and not returned.
     """
     rows = range(len(weight)) if rows is None else rows
-    return _LinearCrossEntropy.apply(hidden, weight, targets - rows.start, len(rows), group, weight_grad)
+    room = bytes_to_keep(hidden.device) if torch.is_grad_enabled() else 0
+    return _LinearCrossEntropy.apply(hidden, weight, targets - rows.start, len(rows), group, weight_grad, room)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """Saves one number a token and recomputes the logits in the backward pass."""
+    """Keeps the logits that there is room for, and recomputes the others in the backward pass."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, rows: int, group: Any, sink: Any
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: Any, rows: int, group: Any, sink: Any, room: int
     ) -> torch.Tensor:
         ctx.save_for_backward(hidden, weight)
-        ctx.rows, ctx.shared, ctx.sink, ctx.cross_entropy = rows, rows, sink, RunningCrossEntropy(targets)
-        for part in slices(hidden, rows, rows):
-            ctx.cross_entropy.add(logits_of(hidden, weight, part), part)
+        ctx.rows, ctx.sink, ctx.cross_entropy, ctx.kept = rows, sink, RunningCrossEntropy(targets), {}
+        ctx.parts = list(slices(hidden, rows, rows))
+        for part in ctx.parts:
+            ctx.cross_entropy.add(logits := product(hidden, weight[part]), part)
+            if (room := room - logits.nbytes) >= 0:
+                ctx.kept[part.start] = logits
         return ctx.cross_entropy.finish(group)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
-        of_logits = functools.partial(ctx.cross_entropy.gradient, grad=grad)
-        return *head_gradients(ctx, hidden, weight, of_logits), None, None, None, None
+
+        def of_logits(part: slice) -> torch.Tensor:
+            logits = ctx.kept.pop(part.start) if part.start in ctx.kept else product(hidden, weight[part])
+            return ctx.cross_entropy.gradient(logits, part, grad)
+
+        return *head_gradients(ctx, hidden, weight, ctx.parts, of_logits), None, None, None, None, None

@@ -110,7 +110,8 @@ class _OnlineDistillation(torch.autograd.Function):
         hidden, weight, teacher_hidden, teacher_weight = ctx.saved_tensors
         scale = grad_divergence[:, None] / ctx.temperature
 
-        def of_logits(logits: torch.Tensor, part: slice) -> torch.Tensor:
+        def of_logits(part: slice) -> torch.Tensor:
+            logits = logits_of(hidden, weight, part)
             grad = ctx.cross_entropy.gradient(logits, part, grad_ce)
             if part.start >= ctx.shared:
                 return grad
@@ -123,4 +124,5 @@ class _OnlineDistillation(torch.autograd.Function):
                 slope = student.exp() * (log_over_mixture(student, teacher) - ctx.student_term) / 2
             return grad.addcmul_(slope, scale)
 
-        return *head_gradients(ctx, hidden, weight, of_logits), None, None, None, None
+        parts = slices(hidden, ctx.rows, ctx.shared)
+        return *head_gradients(ctx, hidden, weight, parts, of_logits), None, None, None, None

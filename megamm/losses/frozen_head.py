@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megamm.kernels.matmul import product
 from megamm.losses.head_slices import NOTHING, logits_of, of_all_ranks, slices
 
 
@@ -40,7 +41,7 @@ class _FrozenCrossEntropy(torch.autograd.Function):
             shares = logits.sub_(top[:, None]).exp_()
             mass = mass * shrink + shares.sum(1)
             if mean is not None:
-                mean.mul_(shrink[:, None]).add_(shares.to(weight.dtype) @ weight[part])
+                mean.mul_(shrink[:, None]).add_(product(shares.to(weight.dtype), weight[part].T))
         local = torch.stack([x.double() for x in (top, mass, target_logit, best)])
         tops, masses, target_logits, bests = of_all_ranks(local, group).unbind(1)
         log_sum = (tops + masses.log()).logsumexp(0)

@@ -86,7 +86,8 @@ class _Buckets(torch.autograd.Function):
         hidden, weight, ids, tail = ctx.saved_tensors
         grad_listed, grad_tail = (grad_buckets / ctx.temperature).float().split([ids.shape[1], 1], 1)
 
-        def of_logits(logits: torch.Tensor, part: slice) -> torch.Tensor:
+        def of_logits(part: slice) -> torch.Tensor:
+            logits = logits_of(hidden, weight, part)
             grad = ctx.cross_entropy.gradient(logits, part, grad_ce)
             if part.start >= ctx.shared:
                 return grad
@@ -94,4 +95,5 @@ class _Buckets(torch.autograd.Function):
             # A listed id may overflow here, and is then overwritten.
             return grad.add_(logits.sub_(tail).exp_().mul_(grad_tail).scatter_(1, columns, grad_listed)[:, :-1])
 
-        return *head_gradients(ctx, hidden, weight, of_logits), None, None, None
+        parts = slices(hidden, ctx.rows, ctx.shared)
+        return *head_gradients(ctx, hidden, weight, parts, of_logits), None, None, None

@@ -2,14 +2,15 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from megamm.kernels.attention import Sequences, attend_many, sdpa, takes_many
 from megamm.models.packing import Packing
 from megamm.parallel import context
 from megamm.parallel.token_split import Span
@@ -38,7 +39,9 @@ def _packed_attention(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    attend = functools.partial(_attend, packing, sliding_window, scale=scaling, dropout_p=dropout)
+    # A flash kernel has one rule for all its queries, and media that attend both ways need two.
+    rule = _attend_at_once if takes_many(query.shape[-1], dropout) and not packing.two_way else _attend_in_turn
+    attend = functools.partial(rule, packing, sliding_window, scale=scaling, dropout=dropout)
     if packing.cp_group is not None and packing.across_ranks:
         run = functools.partial(
             _ACROSS_RANKS[packing.cp_comm_type], attend, split=packing.split, group=packing.cp_group
@@ -50,7 +53,48 @@ def _packed_attention(
     return output[None], None  # [1, S, heads, head_dim]
 
 
-def _attend(
+def _attend_at_once(
+    packing: Packing,
+    window: int | None,
+    spans: Sequence[Span],
+    lengths: Sequence[int],
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    **options: Any,
+) -> torch.Tensor:
+    """Each span is a sequence of its own, whose keys are its sample's up to its end."""
+    seen = [span.stop for span in spans]
+    if "sequences" not in packing.masks:
+        packing.masks["sequences"] = Sequences.of([span.stop - span.start for span in spans], seen, query.device)
+    if [(span.sample, span.stop) for span in spans] != list(enumerate(lengths)):
+        samples = torch.stack([key, value], 1).split(list(lengths))
+        key, value = torch.cat([samples[span.sample][: span.stop] for span in spans]).unbind(1)
+    return attend_many(query, key, value, packing.masks["sequences"], causal=True, window=window, **options)
+
+
+def _attend_in_turn(
+    packing: Packing,
+    window: int | None,
+    spans: Sequence[Span],
+    lengths: Sequence[int],
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scale: float | None,
+    dropout: float,
+) -> torch.Tensor:
+    keys, values = key.split(list(lengths)), value.split(list(lengths))
+    outputs = [
+        _attend_span(
+            packing, window, span, part, keys[span.sample], values[span.sample], scale=scale, dropout_p=dropout
+        )
+        for span, part in zip(spans, query.split([span.stop - span.start for span in spans]), strict=True)
+    ]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _attend_span(
     packing: Packing,
     window: int | None,
     span: Span,
@@ -106,13 +150,3 @@ def _band_mask(
     distance = places[first : first + queries, None] - places
     hidden = ((distance < 0) & causal) | (distance >= (window or keys))
     return like.new_zeros(queries, keys).masked_fill_(hidden, -torch.inf)
-
-
-def sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
-    per_kv = query.shape[1] // key.shape[1]
-    # On CUDA only the flash kernel groups heads itself; the fallback would build the whole score matrix.
-    if query.is_cuda and (query.dtype == torch.float32 or "attn_mask" in options):
-        key, value, per_kv = key.repeat_interleave(per_kv, 1), value.repeat_interleave(per_kv, 1), 1
-    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-    output = F.scaled_dot_product_attention(query, key, value, enable_gqa=per_kv > 1, **options)
-    return output.squeeze(0).transpose(0, 1)

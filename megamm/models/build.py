@@ -1,6 +1,6 @@
 """Builds this rank's `Stage`. The order below is the order in which the parallelisms nest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,18 +8,21 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from megamm.families.family import Family
+from megamm.kernels.host_memory import return_freed_memory
 from megamm.models import mtp
 from megamm.models.architecture import Architecture
 from megamm.models.attention import use_packed_attention
 from megamm.models.draft.sharding import adapt_draft
 from megamm.models.draft.spec import PATH as DRAFT
-from megamm.models.lean import make_lean, return_freed_memory
+from megamm.models.layer_kernels import adapt_decoder_layer
 from megamm.models.linear_attention import keep_samples_apart
 from megamm.models.lora import apply_adapters
 from megamm.models.packing import follow_packing
 from megamm.models.recompute import Recompute, recompute_together
 from megamm.models.routing import Routing, watch_router
 from megamm.models.stage import Share, Stage
+from megamm.models.tower_kernels import adapt_tower
 from megamm.parallel.experts import dispatch_tokens, shard_experts
 from megamm.parallel.fsdp import shard_fully
 from megamm.parallel.layout import Layout
@@ -73,9 +76,8 @@ def build_stage(
     expert_cuts: dict[nn.Parameter, Cut] = {}
     for index, layer in enumerate(own_layers, layers.start):
         expert_cuts |= _adapt_layer(layer, index, architecture, config, groups, layout)
-    # In place needs a buffer of the weights' dtype, and hides gradients from the hooks that start a reduction.
-    in_place = options.dtype == torch.float32 and not layout.fsdp and not options.overlaps_reduction
-    recomputed = _apply_recompute(hf, decoder_layers, further_layers, options)
+    runs = options.recompute.groups(decoder_layers) + [[x] for x in further_layers if options.recompute.method]
+    recomputed = {layer for run in runs for layer in run}
 
     sharder = TensorSharder(groups.tp, layout.sequence_parallel, cuts=dict(expert_cuts))
     vocabulary = range(sizes.vocabulary)
@@ -86,12 +88,17 @@ def build_stage(
             vocabulary = sharder.shard_vocabulary(hf.get_submodule(path), options.vocabulary)
         for module in (decoder.norm, *predictors) if layout.sequence_parallel else ():
             sharder.sum_gradients_of(module)
-    if "mlp" not in options.recompute.modules:
-        for layer in (layer for layer in own_layers if layer not in recomputed):
-            make_lean(layer, plan, in_place)
+    for layer in own_layers:
+        lean = layer not in recomputed and "mlp" not in options.recompute.modules
+        adapt_decoder_layer(layer, plan, in_place=not layout.fsdp, lean=lean)
+    for path in _towers(family) if pre_process and not family.inferred else ():
+        adapt_tower(hf.get_submodule(path))
+    _apply_recompute(hf, own_layers, runs, options)
     if architecture.draft and post_process:
         adapt_draft(hf.draft, sharder, options.recompute)
     apply_adapters(hf)
+    # For the head and the embedding, which may be one tensor, so that no hook can be told to pass over it.
+    in_place = options.dtype == torch.float32 and not layout.fsdp and not options.overlaps_reduction
     if options.device.type == "cpu":
         return_freed_memory(own_layers)
         vars(hf.get_submodule(embedding))["sparse"] = in_place  # or each micro-batch fills a table of zeros
@@ -124,6 +131,10 @@ def _ends(hf: Any, architecture: Architecture) -> tuple[str, str]:
     embedding = hf.get_submodule(architecture.family.decoder).get_input_embeddings()
     path = next(path for path, module in hf.named_modules() if module is embedding)
     return path, path if hf.get_submodule(architecture.head).weight is embedding.weight else architecture.head
+
+
+def _towers(family: Family) -> list[str]:
+    return [path for part in ("vision", "audio") for path in family.components.get(part, ())]
 
 
 def _of_other_stages(architecture: Architecture, layers: range, pre_process: bool, post_process: bool) -> list[str]:
@@ -167,12 +178,11 @@ def _adapt_layer(
 
 
 def _apply_recompute(
-    hf: nn.Module, layers: list[nn.Module], further_layers: list[nn.Module], options: ModelOptions
-) -> set[nn.Module]:
-    """Returns the decoder layers that are recomputed whole."""
-    groups, architecture = options.recompute.groups(layers), options.architecture
+    hf: nn.Module, layers: list[nn.Module], groups: list[Sequence[nn.Module]], options: ModelOptions
+) -> None:
+    """`groups` are the runs of `layers` that are recomputed whole."""
+    architecture = options.architecture
     if options.recompute.method is not None:
-        groups += [[layer] for layer in further_layers]
         for name, module in hf.named_modules():
             is_block = architecture.family.component_of(name) != "language" and isinstance(
                 module, GradientCheckpointingLayer
@@ -182,9 +192,8 @@ def _apply_recompute(
     for group in groups:
         recompute_together(group)
     if "mlp" in options.recompute.modules:
-        for layer in (*layers, *further_layers):
+        for layer in layers:
             recompute_together([layer.get_submodule(architecture.plan.mlp)])
-    return {layer for group in groups for layer in group}
 
 
 def _materialize(stage: Stage, device: torch.device) -> None:

@@ -23,7 +23,7 @@ class Packing:
     two_way: Sequence[Span] = ()  # tokens that also see each other ahead
     additions: Mapping[int, torch.Tensor] = field(default_factory=dict)  # to the output of these layers (deepstack)
     balance: Callable[..., Any] | None = None  # sees each router's output
-    masks: dict[Any, torch.Tensor] = field(default_factory=dict)  # shared by layers
+    masks: dict[Any, Any] = field(default_factory=dict)  # and what kernels take in their place; shared by layers
 
     @property
     def across_ranks(self) -> bool:

@@ -1,7 +1,7 @@
 """Context parallelism: the two ways for ranks that each hold part of the tokens to attend over all of them.
 
-Tensors are [tokens, heads, head_dim]. `attend(span, query, key, value)` is attention within one sample: the queries
-are that span of it, and the keys and values are all of it.
+Tensors are [tokens, heads, head_dim]. `attend(spans, lengths, query, key, value)` is attention within each sample: the
+queries are those spans, and the keys and values are whole samples of those lengths.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,15 +14,13 @@ from megamm.parallel.token_split import Span, TokenSplit
 
 from megatron.core.tensor_parallel.mappings import all_to_all, gather_from_sequence_parallel_region
 
-Attend = Callable[[Span, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+Attend = Callable[[Sequence[Span], Sequence[int], torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def attend_per_sample(
     attend: Attend, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, lengths: Sequence[int]
 ) -> torch.Tensor:
-    spans = (Span(sample, 0, length) for sample, length in enumerate(lengths))
-    outputs = list(map(attend, spans, *(x.split(list(lengths)) for x in (query, key, value))))
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    return attend([Span(sample, 0, length) for sample, length in enumerate(lengths)], lengths, query, key, value)
 
 
 def attend_with_all_gather(
@@ -35,14 +33,11 @@ def attend_with_all_gather(
 ) -> torch.Tensor:
     """Every rank gets all keys and values, and keeps its own queries."""
     gathered = gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=group)
-    samples = gathered.index_select(0, split.order).split(split.lengths)  # each [length, 2, heads, dim]
-    *queries, padding = query.split([span.stop - span.start for span in split.spans] + [split.padding])
-    outputs = [
-        attend(span, part, *samples[span.sample].unbind(1)) for part, span in zip(queries, split.spans, strict=True)
-    ]
+    pairs = gathered.index_select(0, split.order)  # [T, 2, heads, dim]
+    own, padding = query.split([split.width - split.padding, split.padding])
+    outputs = [attend(split.spans, split.lengths, own, *pairs.unbind(1))] if split.spans else []
     # Tying the padding to the gather keeps a rank that holds nothing else in the backward collective.
-    outputs.append(padding * samples[0][0, 0, 0] * 0)
-    return torch.cat(outputs)
+    return torch.cat([*outputs, padding * pairs[0, 0, 0] * 0])
 
 
 def attend_with_all_to_all(

@@ -1,5 +1,6 @@
 """Which tokens of a packed micro-batch each context-parallel rank holds."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,9 +32,9 @@ class TokenSplit:
 
     def local(self, per_sample: Sequence[torch.Tensor]) -> torch.Tensor:
         """[..., T] -> [..., width], with zeros for padding."""
-        whole, held = torch.cat(list(per_sample), -1), self.order // self.width == self.rank
-        padded = whole.new_zeros(*whole.shape[:-1], self.width)
-        return padded.index_copy(-1, self.order[held] % self.width, whole[..., held])
+        whole, starts = torch.cat(list(per_sample), -1), [*itertools.accumulate(self.lengths, initial=0)]
+        held = [whole.narrow(-1, starts[span.sample] + span.start, span.stop - span.start) for span in self.spans]
+        return torch.cat([*held, whole.new_zeros(*whole.shape[:-1], self.padding)], -1)
 
 
 def split_tokens(lengths: Sequence[int], rank: int, ranks: int, multiple: int = 1) -> TokenSplit:

@@ -9,6 +9,7 @@ from megamm.errors import UserError
 from megamm.families.skeleton import DecoderSizes
 from megamm.training.layout_rules import layout_string, without_stage_flags
 
+from megatron.core.transformer.enums import AttnBackend
 from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
 from megatron.training.arguments import validate_args
 from megatron.training.global_vars import set_args, set_run_config
@@ -16,6 +17,8 @@ from megatron.training.global_vars import set_args, set_run_config
 _FIXED = {
     # Megatron builds no layer here, so none of its fused kernels applies.
     "transformer_impl": "local",
+    "attention_backend": AttnBackend.auto,
+    "fp8": None,
     "gradient_accumulation_fusion": False,
     "masked_softmax_fusion": False,
     "no_persist_layer_norm": True,
@@ -71,6 +74,7 @@ def configure_megatron(flags: Namespace, sizes: DecoderSizes, stages: list[int],
         seq_length=-(-args.seq_length // multiple) * multiple,  # only checked; packs are padded as needed
         clip_grad=args.clip_grad or math.inf,  # at 0 Megatron would not compute the norm that we report
         save_interval=args.save and (args.save_interval or counted["train_iters"]),
+        use_precision_aware_optimizer=args.optimizer_cpu_offload,  # whose code path Megatron's offload takes
         **counted,
     )
     if args.expert_model_parallel_size > 1:

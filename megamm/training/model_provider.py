@@ -22,6 +22,7 @@ from megamm.models.scoring import Objective
 from megamm.models.stage import Stage
 from megamm.parallel.layout import Axis, Layout
 from megamm.parallel.transfer import fill, fill_from_rank_0
+from megamm.training.kernel_setup import padding_multiple, set_up_kernels
 from megamm.training.model_setup import compute_dtype
 
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -43,6 +44,7 @@ def current_layout(args: Namespace) -> Layout:
         cp_comm_type=args.cp_comm_type[0],
         fsdp=args.use_torch_fsdp2,
         fsdp_replicas=args.num_distributed_optimizer_instances,
+        pad_to=padding_multiple(args),
     )
 
 
@@ -65,6 +67,7 @@ class ModelProvider(Callback):
         device: torch.device,
         group: dist.ProcessGroup,
     ) -> None:
+        set_up_kernels(args, device, model.architecture.sizes.hidden)
         self.stages: list[Stage] = []
         self.architecture, self.objective = model.architecture, objective
         self._args, self._model, self._teacher, self._layers, self._group = args, model, teacher, layers, group

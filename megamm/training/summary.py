@@ -5,11 +5,13 @@ from collections import Counter
 
 from megamm import __version__
 from megamm.data.chat import ChatTemplate
+from megamm.kernels.choice import active
 from megamm.models.architecture import Architecture
 from megamm.training import hardware
 from megamm.training.data_setup import skipped_file
 from megamm.training.feed import Feed
 from megamm.training.job import Job
+from megamm.training.kernel_setup import describe_kernels
 from megamm.training.start import Start
 
 
@@ -39,7 +41,7 @@ def summary(
         "start": str(start),
         "parts": ", ".join(parts),
         "ranks": f"{job.size} x {hardware.device_name(job.device)}; {describe_layout(args, stages)}",
-        "compute": f"{'bf16' if args.bf16 else 'fp32'}, torch SDPA per sample, {args.optimizer}",
+        "compute": describe_kernels(active(), args),
         "data": ", ".join(f"{loader.rows:,} {name} rows" for name, loader in feed.loaders.items()),
         "steps": f"{feed.steps['train']:,}, of {args.global_batch_size} pack(s) of up to {args.seq_length:,} tokens",
         "log": log,

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from megamm.data.batch import Blocks
-from megamm.models.attention import sdpa
+from megamm.kernels.attention import sdpa
 
 _QUERIES_AT_ONCE = 512  # A mask has this many rows, and the columns of one sample.
 

@@ -1,0 +1,1 @@
+"""Interchangeable ways to do the same arithmetic, and which of them this process uses."""

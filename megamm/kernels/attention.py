@@ -1,0 +1,105 @@
+"""Attention over one sequence by SDPA, and over many at once by a flash kernel. Tensors are [tokens, heads, dim]."""
+
+import functools
+import importlib
+import inspect
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import varlen
+
+from megamm.kernels.choice import active
+from megamm.kernels.engine import attention_module
+
+_WIDEST_HEAD = 256
+
+
+class Sequences(NamedTuple):
+    """Where each of several sequences starts among the queries and among the keys, and the longest of each."""
+
+    query_starts: torch.Tensor  # [n + 1] int32
+    key_starts: torch.Tensor
+    most_queries: int
+    most_keys: int
+
+    @classmethod
+    def of(cls, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> "Sequences":
+        def starts(lengths: Sequence[int]) -> torch.Tensor:
+            on_host = torch.tensor([*itertools.accumulate(lengths, initial=0)], dtype=torch.int32)
+            return on_host.to(device, non_blocking=True)
+
+        query_starts = starts(queries)
+        return cls(query_starts, query_starts if queries == keys else starts(keys), max(queries), max(keys))
+
+
+def sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
+    per_kv = query.shape[1] // key.shape[1]
+    # On CUDA only the flash kernel groups heads itself; the fallback would build the whole score matrix.
+    if query.is_cuda and (query.dtype == torch.float32 or "attn_mask" in options):
+        key, value, per_kv = key.repeat_interleave(per_kv, 1), value.repeat_interleave(per_kv, 1), 1
+    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    output = F.scaled_dot_product_attention(query, key, value, enable_gqa=per_kv > 1, **options)
+    return output.squeeze(0).transpose(0, 1)
+
+
+def takes_many(head_dim: int, dropout: float) -> bool:
+    """Whether `attend_many` can run. torch's kernel has no dropout."""
+    kind = active().attention
+    return kind != "sdpa" and head_dim % 8 == 0 and head_dim <= _WIDEST_HEAD and not (dropout and kind == "torch")
+
+
+def attend_many(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    sequences: Sequences,
+    *,
+    causal: bool,
+    window: int | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> torch.Tensor:
+    """A sequence's last query stands at its last key. A causal `window` counts the query's own place."""
+    sides = (-1 if window is None else window - 1, 0) if causal else (-1, -1)
+    run = {"torch": _by_torch, "flash_attn": _by_flash_attn, "transformer_engine": _by_engine}[active().attention]
+    return run(query, key, value, sequences, sides, scale, dropout)
+
+
+def _by_torch(query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any, dropout: float) -> Any:
+    per_kv, grouping = query.shape[1] // key.shape[1], {}
+    if per_kv > 1 and _torch_groups_heads():
+        grouping = {"enable_gqa": True}
+    elif per_kv > 1:
+        key, value = key.repeat_interleave(per_kv, 1), value.repeat_interleave(per_kv, 1)
+    options: dict[str, Any] = {"scale": scale, "window_size": sides, **grouping}
+    return varlen.varlen_attn(query, key, value, *sequences, **options)
+
+
+@functools.cache
+def _torch_groups_heads() -> bool:
+    return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+
+
+def _by_flash_attn(
+    query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any, dropout: float
+) -> Any:
+    return importlib.import_module("flash_attn").flash_attn_varlen_func(
+        query, key, value, *sequences, dropout_p=dropout, softmax_scale=scale, causal=sides[1] == 0, window_size=sides
+    )
+
+
+def _by_engine(query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any, dropout: float) -> Any:
+    causal = "padding_causal" if sequences.query_starts is sequences.key_starts else "padding_causal_bottom_right"
+    output = attention_module(query.shape[1], key.shape[1], query.shape[2], scale, dropout)(
+        *(x.contiguous() for x in (query, key, value)),
+        cu_seqlens_q=sequences.query_starts,
+        cu_seqlens_kv=sequences.key_starts,
+        max_seqlen_q=sequences.most_queries,
+        max_seqlen_kv=sequences.most_keys,
+        attn_mask_type=causal if sides[1] == 0 else "padding",
+        window_size=sides,
+    )
+    return output.view(query.shape)

@@ -1,0 +1,38 @@
+"""The kernels that this process runs. Like torch's own backends they are set once, before the model is built."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Attention = Literal["sdpa", "torch", "flash_attn", "transformer_engine"]
+
+
+@dataclass(frozen=True)
+class Fp8:
+    format: str  # e4m3; or hybrid, which has e5m2 for gradients
+    recipe: str = "tensorwise"
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The defaults run anywhere."""
+
+    attention: Attention = "sdpa"  # one call a sample; the others take a whole pack
+    engine_linear: bool = False  # Transformer Engine's, in the decoder
+    onednn: bool = False  # for fp32 matmuls on a CPU
+    fp8: Fp8 | None = None
+    compiled: bool = False
+    fixed_shapes: bool = False
+    adam: str = "torch"
+    loss_memory: int | None = None  # bytes; None follows what is free
+
+
+_active = Kernels()
+
+
+def use_kernels(kernels: Kernels) -> None:
+    global _active
+    _active = kernels
+
+
+def active() -> Kernels:
+    return _active

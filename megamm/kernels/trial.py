@@ -1,0 +1,67 @@
+"""Tries the chosen kernels on a few numbers before a run relies on them: builds and drivers differ."""
+
+from collections.abc import Callable
+
+import torch
+
+from megamm.errors import UserError
+from megamm.kernels.attention import Sequences, attend_many, sdpa
+from megamm.kernels.choice import active
+from megamm.kernels.engine import EngineLinear
+from megamm.kernels.fusion import fused
+from megamm.kernels.linear import linear
+
+_BF16_ERROR, _FP8_ERROR = 0.03, 0.15  # relative; a wrong mask or layout is off by about 1
+
+
+def try_kernels(device: torch.device, dtype: torch.dtype) -> None:
+    kernels, generator = active(), torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    if kernels.compiled:
+        remedy = "torch.compile needs a C++ compiler, or Triton on a GPU. Install it, or use --fused-kernels off."
+        _compare("the compiled kernel", remedy, fused(_doubled), _doubled, [draw(8, 8)], _BF16_ERROR)
+    if kernels.attention != "sdpa":
+        inputs = [draw(48, 4, 64), draw(48, 2, 64), draw(48, 2, 64)]
+        remedy = "Choose another --attention-backend; unfused always works."
+        _compare(f"the attention of {kernels.attention}", remedy, _attend_at_once, _attend_in_turn, inputs, _BF16_ERROR)
+    if kernels.engine_linear or kernels.fp8:
+        engine = EngineLinear(False, kernels.fp8)
+
+        def multiply(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+            return engine(x, weight, None) if kernels.engine_linear else linear(x, weight, None, fp8=kernels.fp8)
+
+        remedy = "Use --transformer-impl local." if kernels.engine_linear else "Remove --fp8-format."
+        inputs, limit = [draw(128, 128), draw(256, 128)], _FP8_ERROR if kernels.fp8 else _BF16_ERROR
+        _compare("the linear layer", remedy, multiply, torch.nn.functional.linear, inputs, limit)
+
+
+def _doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+def _attend_at_once(*inputs: torch.Tensor) -> torch.Tensor:
+    return attend_many(*inputs, Sequences.of([17, 31], [17, 31], inputs[0].device), causal=True)
+
+
+def _attend_in_turn(*inputs: torch.Tensor) -> torch.Tensor:
+    return torch.cat([sdpa(*one, is_causal=True) for one in zip(*(x.split([17, 31]) for x in inputs), strict=True)])
+
+
+def _compare(
+    what: str, remedy: str, chosen: Callable, plain: Callable, inputs: list[torch.Tensor], limit: float
+) -> None:
+    def results(function: Callable) -> list[torch.Tensor]:
+        leaves = [torch.nn.Parameter(x) for x in inputs]
+        output = function(*leaves)
+        return [x.detach().float() for x in (output, *torch.autograd.grad(output.square().sum(), leaves))]
+
+    try:
+        found = results(chosen)
+    except Exception as error:
+        raise UserError(f"{what} fails here ({type(error).__name__}: {str(error)[:300]}). {remedy}") from None
+    for ours, wanted in zip(found, results(plain), strict=True):
+        if not (ours - wanted).norm() <= limit * wanted.norm():
+            raise UserError(f"{what} gives wrong numbers here. {remedy}")

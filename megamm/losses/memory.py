@@ -1,0 +1,49 @@
+"""How many logits the losses hold at once, by the memory at hand."""
+
+import contextlib
+from pathlib import Path
+
+import torch
+
+from megamm.kernels.choice import active
+
+# In one slice. A CPU does best when they stay near its cache; a GPU needs larger matmuls.
+_LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**27}
+_BYTES_A_LOGIT = 12  # with its fp32 temporaries
+_MOST_KEPT_ON_CPU = 2**27  # Ranks share the host's memory, and each sees all of it as free.
+
+
+def logits_at_once(device: torch.device) -> int:
+    """A power of two, so that a small change in free memory does not change the rounding."""
+    affordable = max(1, _budget(device) // _BYTES_A_LOGIT)
+    return min(_LOGITS_AT_ONCE.get(device.type, _LOGITS_AT_ONCE["cuda"]), 1 << affordable.bit_length() - 1)
+
+
+def bytes_to_keep(device: torch.device) -> int:
+    """Of logits, from the forward pass to the backward pass. Each that is kept spares a quarter of its matmuls."""
+    room = max(0, _budget(device) - _BYTES_A_LOGIT * logits_at_once(device))
+    return min(room, _MOST_KEPT_ON_CPU) if device.type == "cpu" and active().loss_memory is None else room
+
+
+def loss_bytes(tokens: int, vocabulary_rows: int, hidden: int, device_type: str) -> int:
+    """What cross-entropy adds to a rank's peak. What a GPU keeps comes out of spare memory, and is not counted."""
+    logits = tokens * vocabulary_rows
+    kept = min(4 * logits, _MOST_KEPT_ON_CPU) if device_type == "cpu" else 0
+    return _BYTES_A_LOGIT * min(logits, _LOGITS_AT_ONCE[device_type]) + kept + 8 * tokens * hidden
+
+
+def _budget(device: torch.device) -> int:
+    return active().loss_memory or _free_bytes(device) // 4
+
+
+def _free_bytes(device: torch.device) -> int:
+    """Without waiting for the device."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + _cached_bytes(device)
+    with contextlib.suppress(OSError, IndexError):
+        return 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+    return 2**40
+
+
+def _cached_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -1,0 +1,58 @@
+"""Gives the towers the run's kernels. Their stock code stays."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AttentionInterface
+
+from megamm.kernels.attention import Sequences, attend_many, sdpa, takes_many
+from megamm.kernels.choice import active
+from megamm.kernels.linear import linear
+from megamm.models.layer_kernels import fuse_elementwise, use_linear_kernels
+
+_NAME = "megamm_flash"  # With "flash" in it, a tower passes all its items in one call, and does not read their lengths.
+
+
+def adapt_tower(tower: nn.Module) -> None:
+    AttentionInterface.register(_NAME, _attend_within_items)
+    for module in tower.modules():
+        if type(module).__name__.endswith("Attention") and "cu_seqlens" in inspect.signature(module.forward).parameters:
+            vars(module)["config"]._attn_implementation = _NAME
+        elif type(module) is nn.Conv3d and module.groups == 1 and not any(module.padding):
+            vars(module)["forward"] = functools.partial(_embed_patches, module, module.forward)
+    fuse_elementwise(tower, static=False)
+    if active().onednn:
+        use_linear_kernels(tower, in_place=False)
+
+
+def _attend_within_items(
+    module: nn.Module,
+    query: torch.Tensor,  # [1, heads, patches, head_dim]
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: None,
+    *,
+    cu_seq_lens_q: torch.Tensor,
+    max_length_q: int,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    inputs = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]
+    if takes_many(query.shape[-1], dropout):
+        starts = cu_seq_lens_q.to(query.device, torch.int32, non_blocking=True)
+        sequences = Sequences(starts, starts, int(max_length_q), int(max_length_q))
+        return attend_many(*inputs, sequences, causal=False, scale=scaling, dropout=dropout)[None], None
+    lengths = cu_seq_lens_q.diff().tolist()
+    items = zip(*(x.split(lengths) for x in inputs), strict=True)
+    return torch.cat([sdpa(*item, scale=scaling, dropout_p=dropout) for item in items])[None], None
+
+
+def _embed_patches(convolution: Any, stock: Any, patches: torch.Tensor) -> torch.Tensor:
+    """A kernel as large as its input is a matmul, which runs far faster as one."""
+    if patches.shape[2:] != convolution.kernel_size:
+        return stock(patches)
+    return linear(patches.flatten(1), convolution.weight.flatten(1), convolution.bias)[..., None, None, None]
