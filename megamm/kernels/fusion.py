@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.experimental import _config as shape_config
 
 from megamm.kernels.choice import active
 
@@ -24,4 +25,5 @@ def fused[F: Callable[..., Any]](function: F, static: bool = False) -> F:
 @functools.cache
 def _compiled(function: Callable[..., Any], static: bool) -> Callable[..., Any]:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _VARIANTS)
+    shape_config.use_duck_shape = False  # or sizes that happen to be equal in the first call must stay so
     return torch.compile(function, dynamic=not static)

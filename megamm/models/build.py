@@ -9,7 +9,8 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from megamm.families.family import Family
-from megamm.kernels.host_memory import return_freed_memory
+from megamm.kernels.choice import active
+from megamm.kernels.host_memory import manage_heap
 from megamm.models import mtp
 from megamm.models.architecture import Architecture
 from megamm.models.attention import use_packed_attention
@@ -18,7 +19,7 @@ from megamm.models.draft.spec import PATH as DRAFT
 from megamm.models.layer_kernels import adapt_decoder_layer
 from megamm.models.linear_attention import keep_samples_apart
 from megamm.models.lora import apply_adapters
-from megamm.models.packing import follow_packing
+from megamm.models.packing import follow_packing, skip_unscored_rows
 from megamm.models.recompute import Recompute, recompute_together
 from megamm.models.routing import Routing, watch_router
 from megamm.models.stage import Share, Stage
@@ -73,9 +74,10 @@ def build_stage(
         use_packed_attention(stack)
     decoder_layers, further_layers = [decoder.layers[i] for i in layers], [x for p in predictors for x in p.layers]
     own_layers = [*decoder_layers, *further_layers]
+    closing = decoder_layers[-1:] if post_process and _may_skip_rows(architecture, decoder_layers) else []
     expert_cuts: dict[nn.Parameter, Cut] = {}
     for index, layer in enumerate(own_layers, layers.start):
-        expert_cuts |= _adapt_layer(layer, index, architecture, config, groups, layout)
+        expert_cuts |= _adapt_layer(layer, index, architecture, config, groups, layout, layer in closing)
     runs = options.recompute.groups(decoder_layers) + [[x] for x in further_layers if options.recompute.method]
     recomputed = {layer for run in runs for layer in run}
 
@@ -91,6 +93,8 @@ def build_stage(
     for layer in own_layers:
         lean = layer not in recomputed and "mlp" not in options.recompute.modules
         adapt_decoder_layer(layer, plan, in_place=not layout.fsdp, lean=lean)
+    for layer in closing:
+        skip_unscored_rows(layer.get_submodule(plan.mlp))
     for path in _towers(family) if pre_process and not family.inferred else ():
         adapt_tower(hf.get_submodule(path))
     _apply_recompute(hf, own_layers, runs, options)
@@ -100,7 +104,7 @@ def build_stage(
     # For the head and the embedding, which may be one tensor, so that no hook can be told to pass over it.
     in_place = options.dtype == torch.float32 and not layout.fsdp and not options.overlaps_reduction
     if options.device.type == "cpu":
-        return_freed_memory(own_layers)
+        manage_heap(own_layers)
         vars(hf.get_submodule(embedding))["sparse"] = in_place  # or each micro-batch fills a table of zeros
 
     names = {parameter: name for name, parameter in hf.named_parameters()}
@@ -133,6 +137,12 @@ def _ends(hf: Any, architecture: Architecture) -> tuple[str, str]:
     return path, path if hf.get_submodule(architecture.head).weight is embedding.weight else architecture.head
 
 
+def _may_skip_rows(architecture: Architecture, layers: list[nn.Module]) -> bool:
+    """Whether only the head reads the last layer's output, and its MLP takes any number of rows."""
+    plain = bool(layers) and architecture.plan.experts_of(layers[-1]) is None and not architecture.plan.inferred
+    return plain and not (architecture.mtp_depths or active().fixed_shapes or active().fp8 or active().engine_linear)
+
+
 def _towers(family: Family) -> list[str]:
     return [path for part in ("vision", "audio") for path in family.components.get(part, ())]
 
@@ -160,7 +170,7 @@ def _set_training_and_dtype(hf: nn.Module, options: ModelOptions, layout: Layout
 
 
 def _adapt_layer(
-    layer: nn.Module, index: int, architecture: Architecture, config: Any, groups: Any, layout: Layout
+    layer: nn.Module, index: int, architecture: Architecture, config: Any, groups: Any, layout: Layout, is_last: bool
 ) -> dict[nn.Parameter, Cut]:
     """Prepares the blocks that a pack or expert parallelism changes. Returns the cuts of the experts."""
     plan, sizes, blocks, cuts = architecture.plan, architecture.sizes, [], {}
@@ -173,6 +183,8 @@ def _adapt_layer(
         dispatch_tokens(experts, config, groups, sizes.experts, sizes.experts_per_token)
         if layout.ep.size * layout.tp.size > 1 and not layout.fsdp:
             cuts = shard_experts(experts, groups.ep)
+    elif is_last:
+        blocks.append(layer.get_submodule(plan.mlp))
     follow_packing(layer, index, blocks)
     return cuts
 

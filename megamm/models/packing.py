@@ -23,6 +23,7 @@ class Packing:
     two_way: Sequence[Span] = ()  # tokens that also see each other ahead
     additions: Mapping[int, torch.Tensor] = field(default_factory=dict)  # to the output of these layers (deepstack)
     balance: Callable[..., Any] | None = None  # sees each router's output
+    predicting: torch.Tensor | None = None  # the only rows that are read after the last layer
     masks: dict[Any, Any] = field(default_factory=dict)  # and what kernels take in their place; shared by layers
 
     @property
@@ -56,3 +57,14 @@ def follow_packing(layer: nn.Module, index: int, blocks: Sequence[nn.Module]) ->
     layer.forward = functools.partial(forward, layer.forward)
     for block in blocks:
         block.register_forward_pre_hook(hand_on, with_kwargs=True)
+
+
+def skip_unscored_rows(mlp: nn.Module) -> None:
+    """For the last layer's. No later token sees its output, so prompts and media need none."""
+
+    def forward(stock: Callable[..., torch.Tensor], hidden: torch.Tensor, *, packing: Packing) -> torch.Tensor:
+        if (rows := packing.predicting) is None:
+            return stock(hidden)
+        return torch.zeros_like(hidden).index_copy(1, rows, stock(hidden.index_select(1, rows)))
+
+    mlp.forward = functools.partial(forward, mlp.forward)
