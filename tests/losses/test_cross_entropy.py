@@ -2,16 +2,19 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from megamm.losses import memory
 from megamm.losses.cross_entropy import linear_cross_entropy
 
 
 class LargestTensor(TorchDispatchMode):
-    elements = 0
+    elements = products = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor):
             self.elements = max(self.elements, result.numel())
+        if function.__name__.startswith(("mm.", "addmm")):
+            self.products += args[-2].numel() * args[-1].shape[1]
         return result
 
 
@@ -28,3 +31,13 @@ def test_losses_and_gradients_equal_those_of_full_logits(tokens):
     for ours, exact in zip(gradients, torch.autograd.grad(wanted, (hidden, weight), upstream.double()), strict=True):
         assert (ours - exact).norm() <= 1e-6 * exact.norm()
     assert largest.elements <= 2**21 < 1500 * 7001
+
+
+@pytest.mark.parametrize(("mebibytes", "matmuls"), [(1, 4), (256, 3)])
+def test_logits_are_kept_or_cut_finer_by_the_memory_at_hand(monkeypatch, mebibytes, matmuls):
+    monkeypatch.setattr(memory, "_free_bytes", lambda device: 4 * mebibytes * 2**20)
+    hidden, weight = torch.randn(256, 8, requires_grad=True), torch.randn(7001, 8, requires_grad=True)
+    with LargestTensor() as largest:
+        linear_cross_entropy(hidden, weight, torch.randint(7001, (256,))).sum().backward()
+    assert round(largest.products / (256 * 7001 * 8)) == matmuls
+    assert 12 * largest.elements <= mebibytes * 2**20

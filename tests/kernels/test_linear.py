@@ -1,0 +1,49 @@
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from megamm.kernels import choice
+from megamm.kernels.choice import Fp8, Kernels
+from megamm.kernels.linear import linear
+
+
+def operands(dtype=torch.float32, rows=37):
+    torch.manual_seed(0)
+    return [torch.nn.Parameter(torch.randn(shape).to(dtype)) for shape in ((1, rows, 50), (70, 50), (70,))]
+
+
+def errors(inputs, **options):
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    outputs = linear(*inputs, **options), torch.nn.functional.linear(*exact)
+    upstream = torch.randn_like(outputs[0])
+    ours = [outputs[0], *torch.autograd.grad(outputs[0], inputs, upstream)]
+    if options.get("in_place"):
+        ours[2] = inputs[1].main_grad - 1
+    wanted = [outputs[1], *torch.autograd.grad(outputs[1], exact, upstream.double())]
+    return [float((a - b).detach().norm() / b.detach().norm().clamp(min=1)) for a, b in zip(ours, wanted, strict=True)]
+
+
+@pytest.mark.parametrize("rows", [0, 37])
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("onednn", [False, True])
+def test_outputs_and_gradients_are_torchs(monkeypatch, onednn, in_place, rows):
+    monkeypatch.setattr(choice, "_active", Kernels(onednn=onednn))
+    inputs = operands(rows=rows)
+    inputs[1].main_grad = torch.ones(70, 50)
+    assert max(errors(inputs, in_place=in_place)) < 1e-6
+
+
+@pytest.mark.parametrize(("form", "of_gradients"), [("e4m3", 0.05), ("hybrid", 0.08)])
+def test_fp8_is_as_exact_as_its_mantissas(form, of_gradients):
+    """A value with m bits is off by about 0.21 / 2^m, and a product by the root of both sides' squares."""
+    output, *gradients, _ = errors(operands(torch.bfloat16), fp8=Fp8(form))
+    assert 0.02 < output < 0.05
+    assert all(of_gradients / 2 < error < of_gradients for error in gradients)
+
+
+def test_recomputation_stops_before_the_matmul():
+    x, weight, bias = operands()
+    with FlopCounterMode(display=False) as counter:
+        checkpoint(lambda x: linear(x.sin(), weight, bias), x, use_reentrant=False).sum().backward()
+    assert counter.get_total_flops() == 3 * 2 * 37 * 50 * 70
