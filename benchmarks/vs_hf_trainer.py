@@ -1,111 +1,131 @@
-"""Tokens a second and peak memory of megamm and of HF Trainer at its best: `python -m benchmarks.vs_hf_trainer`.
+"""Tokens a second and peak memory of megamm, beside the best of HF Trainer and TRL's SFTTrainer.
 
-Both sides train the same samples in the same steps, in fp32, with the tower frozen. Each setting gets its own
-process. A short sweep picks each side's fastest; those two then take steps in turn.
+All train the same samples in the same steps. Each setting gets its own process. A short sweep picks megamm's fastest
+and the two fastest others, which then run again for longer: step by step in turn on a CPU, and one by one on a GPU.
 """
 
 import argparse
-import json
-import multiprocessing
+import contextlib
+import importlib.util
+import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.trainer_race.protocol import REPORT, Setting, Step
-from benchmarks.trainer_race.workload import SAMPLES_A_STEP, write_workload
+from benchmarks.trainer_race import workload
+from benchmarks.trainer_race.protocol import Setting, Step, Task
+from benchmarks.trainer_race.runner import Runner, SideEnded
 
-SWEEP = [
-    Setting("hf", 1),
-    Setting("hf", 2, "length-grouped"),
-    Setting("hf", 4, "padding-free"),
-    Setting("hf", 8, "padding-free"),
-    Setting("megamm", 4),
-    Setting("megamm", 8),
-]
+WORKLOADS = ("frozen-tower", "full", "lora", "long-packs")
+Results = dict[Setting, list[Step]]
 
 
-class Runner:
-    """One side's process. It takes a step only when told to, so the other has the machine meanwhile."""
-
-    def __init__(self, setting: Setting, model: str, data: Path, steps: int) -> None:
-        module = f"benchmarks.trainer_race.{setting.side}_side"
-        command = [sys.executable, "-m", module, model, str(data), str(steps), json.dumps(setting)]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-    def step(self) -> Step:
-        assert self.process.stdin and self.process.stdout
-        print(file=self.process.stdin, flush=True)
-        for line in self.process.stdout:
-            if REPORT in line:
-                return Step(*json.loads(line.partition(REPORT)[2]))
-        sys.exit("a side ended before its step")
-
-    def close(self) -> None:
-        self.process.communicate("\n")
+def settings_to_sweep(samples: int, on_gpu: bool, quick: bool) -> list[Setting]:
+    if not on_gpu:
+        tried = [(1, ""), (2, "length-grouped"), (4, "padding-free"), (8, "padding-free")][2 * quick :]
+        ours = [Setting("megamm", size, "compiled") for size in (4, samples)] + [Setting("megamm", 4)] * (not quick)
+        return [Setting(trainer, *one) for trainer in ("hf", "trl") for one in tried] + ours
+    if not (liger := importlib.util.find_spec("liger_kernel")):
+        print("liger-kernel is not installed, so the opponents are not at their best")
+    sizes = (8, 16) if quick else (2, 4, 8, 16)
+    batchings = [f"{batching} liger" if liger else batching for batching in ("length-grouped", "padding-free")]
+    theirs = [Setting(trainer, size, one) for trainer in ("hf", "trl") for one in batchings for size in sizes]
+    return theirs + [Setting("megamm", size, "compiled") for size in (8, 16, 32)]
 
 
-def write_adapter(model: str, folder: Path) -> None:
-    """Of rank 16 on the decoder's linear layers. Both sides start from it, so that their losses can agree."""
-    import peft
-    from transformers import AutoModelForImageTextToText
+def run(task: Task, settings: list[Setting], warm_up: int, steps: int) -> Results:
+    """The steps after the warm-up, which the settings take in turn."""
+    with contextlib.ExitStack() as stack:
+        runners = {setting: stack.enter_context(Runner(task, setting, warm_up + steps)) for setting in settings}
+        rounds = [[runner.step() for runner in runners.values()] for _ in range(warm_up + steps)]
+    return {setting: [one[index] for one in rounds[warm_up:]] for index, setting in enumerate(settings)}
 
-    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules=r".*text_model.*_proj")
-    peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(model), config).save_pretrained(str(folder))
+
+def speed(steps: list[Step]) -> float:
+    return sum(step.tokens for step in steps) / sum(step.seconds for step in steps)
 
 
-def sweep(model: str, data: Path, adapter: str) -> dict[Setting, Step]:
-    print(f"{'sweep: the second step':<44}{'tokens/s':>9}{'peak GiB':>10}{'loss':>10}")
-    results = {}
-    for setting in (setting._replace(adapter=adapter) for setting in SWEEP):
-        runner = Runner(setting, model, data, steps=2)
-        runner.step()
-        step = results[setting] = runner.step()
-        runner.close()
-        print(f"{setting!s:<44}{step.speed:>9.1f}{step.peak_bytes / 2**30:>10.2f}{step.loss:>10.5f}", flush=True)
+def sweep(task: Task, settings: list[Setting], warm_up: int, steps: int) -> Results:
+    print(f"{'sweep':<56}{'tokens/s':>10}{'peak GiB':>10}{'loss':>10}")
+    results: Results = {}
+    for setting in settings:
+        try:
+            results |= run(task, [setting], warm_up, steps)
+        except SideEnded:
+            print(f"{setting!s:<56}{'failed':>10}", flush=True)
+            continue
+        last = results[setting][-1]
+        print(f"{setting!s:<56}{speed(results[setting]):>10.1f}{last.peak_bytes / 2**30:>10.2f}{last.loss:>10.5f}")
     return results
 
 
-def race(settings: list[Setting], model: str, data: Path, steps: int) -> list[float]:
-    """The speed ratio of each step after the warm-up."""
-    runners = [Runner(setting, model, data, steps + 1) for setting in settings]
-    print(f"\n{settings[0]} against {settings[1]}")
-    print(f"{'step':<6}{'tokens':>7}{'megamm/s':>10}{'HF/s':>8}{'ratio':>7}{'megamm loss':>13}{'HF loss':>10}")
-    ratios = []
-    for number in range(1, steps + 2):
-        ours, theirs = (runner.step() for runner in runners)
-        if ours.tokens != theirs.tokens or abs(ours.loss / theirs.loss - 1) > 1e-4:
-            sys.exit(f"the two sides did not train alike: {ours} against {theirs}")
-        if number > 1:
-            ratios.append(ours.speed / theirs.speed)
-            speeds = f"{ours.speed:>10.1f}{theirs.speed:>8.1f}{ratios[-1]:>7.2f}"
-            print(f"{number:<6}{ours.tokens:>7}{speeds}{ours.loss:>13.5f}{theirs.loss:>10.5f}", flush=True)
-    for runner in runners:
-        runner.close()
-    return ratios
+def report_race(results: Results, tolerance: float) -> None:
+    (ours, own), *others = results.items()
+    for setting, steps in others:
+        print(f"\n{ours} against {setting}")
+        print(f"{'tokens':>7}{'megamm/s':>10}{'other/s':>10}{'ratio':>7}{'megamm loss':>13}{'other loss':>12}")
+        for one, other in zip(own, steps, strict=True):
+            speeds = f"{one.speed:>10.1f}{other.speed:>10.1f}{one.speed / other.speed:>7.2f}"
+            print(f"{one.tokens:>7}{speeds}{one.loss:>13.5f}{other.loss:>12.5f}")
+            if one.tokens != other.tokens or abs(one.loss / other.loss - 1) > tolerance:
+                sys.exit("the two did not train alike")
+    best, steps = max(others, key=lambda pair: speed(pair[1]))
+    ratios = [one.speed / other.speed for one, other in zip(own, steps, strict=True)]
+    ratio, mfu = statistics.median(ratios), statistics.median(step.mfu for step in own)
+    print(f"\nspeed: {ratio:.2f} times that of {best} (from {min(ratios):.2f} to {max(ratios):.2f})")
+    print(f"share of the matmul peak (MFU): megamm {mfu:.0%}, the other {mfu / ratio:.0%}")
+
+
+def report_memory(swept: Results) -> None:
+    for ours in (setting for setting in swept if setting.trainer == "megamm"):
+        alike = (s for s in swept if s.trainer != "megamm" and s.micro_batch == ours.micro_batch)
+        if least := min((swept[setting][-1].peak_bytes for setting in alike), default=0):
+            print(f"peak memory of {ours}: {swept[ours][-1].peak_bytes / least:.2f} of the others' least at that size")
+
+
+def prepare(args: argparse.Namespace, folder: Path, samples_a_step: int, warm_up: int, on_gpu: bool) -> Task:
+    samples = samples_a_step * (warm_up + args.steps)
+    if args.offline:
+        workload.in_own_process(workload.write_generated, folder, samples, args.shrink or (1 if on_gpu else 8))
+        model, processor = str(folder / "model"), {}
+    else:
+        workload.write_short_chats(folder, samples, samples_a_step * warm_up)
+        model, processor = args.hf_model, workload.SMOLVLM_PROCESSOR
+    adapter = str(folder / "adapter") if args.workload == "lora" else ""
+    if adapter:
+        workload.in_own_process(workload.write_adapter, model, adapter)
+    data, frozen = str(folder / "train.jsonl"), args.workload != "full"
+    return Task(model, data, samples_a_step, processor, frozen, adapter, args.bf16, workers=8 if on_gpu else 0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hf-model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="A SmolVLM model.")
-    parser.add_argument("--steps", type=int, default=6, help="Timed steps for each of the two winners.")
-    parser.add_argument("--lora", action="store_true", help="Train only adapters, with peft on HF Trainer's side.")
+    add = parser.add_argument
+    add("--workload", choices=WORKLOADS, default=WORKLOADS[0], help="The last two freeze the tower too.")
+    add("--lora", dest="workload", action="store_const", const="lora", help="The same as --workload lora.")
+    add("--hf-model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="A SmolVLM model.")
+    add("--offline", action="store_true", help="Qwen3-VL-2B's shape with random weights, in place of --hf-model.")
+    add("--shrink", type=int, help="Divides that shape's sizes. Default: 1 on a GPU, and 8 on a CPU.")
+    add("--bf16", action="store_true", help="With fp32 master weights on every side.")
+    add("--steps", type=int, default=6, help="Timed steps for each winner of the sweep.")
+    add("--quick", action="store_true", help="Sweep only the likeliest settings.")
     args = parser.parse_args()
+    on_gpu = shutil.which("nvidia-smi") is not None and args.offline  # This process must not load torch.
+    samples = (64 if on_gpu else 8) * (3 if args.workload == "long-packs" else 1)
+    warm_up, swept_steps = (4, min(3, args.steps)) if on_gpu else (1, 1)
     with tempfile.TemporaryDirectory() as folder:
-        data = write_workload(Path(folder), SAMPLES_A_STEP * (args.steps + 1))
-        if args.lora:  # in a process of its own, since a child's peak memory starts at its parent's
-            (writer := multiprocessing.Process(target=write_adapter, args=(args.hf_model, Path(folder)))).start()
-            writer.join()
-        swept = sweep(args.hf_model, data, folder if args.lora else "")
-        sides = [{s: step for s, step in swept.items() if s.side == side} for side in ("megamm", "hf")]
-        ratios = race([max(side, key=lambda s: side[s].speed) for side in sides], args.hf_model, data, args.steps)
-    print(f"\nspeed: {statistics.median(ratios):.2f}x HF Trainer's best (from {min(ratios):.2f} to {max(ratios):.2f})")
-    for setting, step in sides[0].items():
-        theirs = min(other.peak_bytes for s, other in sides[1].items() if s.micro_batch == setting.micro_batch)
-        print(
-            f"peak memory at {setting.micro_batch} samples a micro-batch: {step.peak_bytes / theirs:.2f}x HF Trainer's"
-        )
+        task = prepare(args, Path(folder), samples, warm_up, on_gpu)
+        swept = sweep(task, settings_to_sweep(samples, on_gpu, args.quick), warm_up, swept_steps)
+        ranked = sorted(swept, key=lambda setting: -speed(swept[setting]))
+        ours, theirs = ([s for s in ranked if (s.trainer == "megamm") == mine] for mine in (True, False))
+        if not (ours and theirs):
+            sys.exit("no setting of one side ran")
+        winners = [ours[0], *theirs[:2]]
+        groups = [[winner] for winner in winners] if on_gpu else [winners]  # A card does not hold several.
+        raced = {key: steps for group in groups for key, steps in run(task, group, warm_up, args.steps).items()}
+    report_race(raced, 1e-2 if args.bf16 else 1e-4)
+    report_memory(swept)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""HF Trainer with fused AdamW and SDPA, as a careful user would set it up."""
+"""HF Trainer or TRL's SFTTrainer, with fused AdamW, as a careful user would set them up."""
 
+import importlib.util
 import itertools
 import json
 import tempfile
@@ -9,84 +10,132 @@ from typing import Any
 import peft
 import torch
 import transformers as tf
+from PIL import Image
 
 from benchmarks.trainer_race import workload
 from benchmarks.trainer_race.protocol import Side
 
+_PER_TOKEN = {"input_ids": 0, "labels": -100, "attention_mask": 0, "mm_token_type_ids": 0}  # with their padding
 
-def encode(processor: Any, messages: list[dict]) -> dict[str, torch.Tensor]:
-    inputs = processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
+
+def encode(processor: Any, row: dict, folder: Path) -> dict[str, torch.Tensor]:
+    shown = [{"type": "image", "image": Image.open(folder / name).convert("RGB")} for name in row["images"]]
+    messages = [
+        {"role": message["role"], "content": [*before, {"type": "text", "text": message["content"]}]}
+        for message, before in zip(row["messages"], (shown, []), strict=True)
+    ]
+    inputs = dict(processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt"))
     prompt = processor.apply_chat_template(messages[:1], add_generation_prompt=True)
     reply = processor.tokenizer(processor.apply_chat_template(messages)[len(prompt) :], add_special_tokens=False)
-    ids = inputs["input_ids"][0]
-    labels = torch.full_like(ids, -100)
-    labels[-len(reply["input_ids"]) : -1] = ids[-len(reply["input_ids"]) : -1]  # not the newline after the end token
-    return {"input_ids": ids, "labels": labels, "pixel_values": inputs.get("pixel_values")}
+    labels, supervised = torch.full_like(inputs["input_ids"], -100), slice(-len(reply["input_ids"]), -1)
+    labels[0, supervised] = inputs["input_ids"][0, supervised]  # not the newline after the end token
+    return {**inputs, "labels": labels}
 
 
-def collate(samples: list[dict[str, torch.Tensor]], padding_free: bool) -> dict[str, Any]:
-    ids, labels = [s["input_ids"] for s in samples], [s["labels"] for s in samples]
+def collate(samples: list[dict[str, torch.Tensor]], padding_free: bool, backbone: Any) -> dict[str, Any]:
+    batch: dict[str, Any] = {}
+    for name in {name for sample in samples for name in sample}:
+        parts = [sample[name] for sample in samples if name in sample]
+        if name not in _PER_TOKEN:
+            batch[name] = torch.cat(parts)  # no padding tiles
+        elif not padding_free:
+            batch[name] = torch.nn.utils.rnn.pad_sequence([part[0] for part in parts], True, _PER_TOKEN[name])
+        elif name != "attention_mask":
+            batch[name] = torch.cat(parts, 1)
     if padding_free:
-        positions = [torch.arange(len(one)) for one in ids]
-        batch = {"input_ids": ids, "labels": labels, "position_ids": positions}
-        tensors = {name: torch.cat(parts)[None] for name, parts in batch.items()}
-    else:
-        pad = torch.nn.utils.rnn.pad_sequence
-        tensors = {"input_ids": pad(ids, True), "labels": pad(labels, True, -100)}
-        tensors["attention_mask"] = pad([torch.ones_like(one) for one in ids], True)
-    if images := [s["pixel_values"] for s in samples if s["pixel_values"] is not None]:
-        tensors["pixel_values"] = torch.cat(images)  # no padding tiles
-    return {**tensors, "use_cache": False}
+        batch["position_ids"] = torch.cat([positions(sample, backbone) for sample in samples], -1)
+    return {**batch, "use_cache": False}
+
+
+def positions(sample: dict[str, torch.Tensor], backbone: Any) -> torch.Tensor:
+    """Where they start again, transformers sees a new sample. M-RoPE's three axes come after that one."""
+    plain = torch.arange(sample["input_ids"].shape[1])[None]
+    if not hasattr(backbone, "get_rope_index"):
+        return plain
+    axes, _ = backbone.get_rope_index(sample["input_ids"], sample["mm_token_type_ids"], sample.get("image_grid_thw"))
+    return torch.cat([plain[None], axes])
+
+
+def load_model(side: Side) -> Any:
+    """Its weights stay fp32 under autocast, as megamm's masters do. What is frozen needs none."""
+    task, flash = side.task, torch.cuda.is_available() and importlib.util.find_spec("flash_attn")
+    attention = "flash_attention_2" if flash and task.bf16 else "sdpa"
+    model = tf.AutoModelForImageTextToText.from_pretrained(
+        task.model, dtype=torch.float32, attn_implementation=attention
+    )
+    for name, parameter in model.named_parameters():
+        if task.freezes_tower and ("vision_model." in name or ("visual." in name and "merger" not in name)):
+            parameter.requires_grad = False
+    if task.adapter:
+        model = peft.PeftModel.from_pretrained(model, task.adapter, is_trainable=True)
+    for parameter in model.parameters():
+        if task.bf16 and not parameter.requires_grad:
+            parameter.data = parameter.data.bfloat16()
+    return model
 
 
 def main() -> None:
     side = Side()
+    task, setting = side.task, side.setting
     tf.logging.set_verbosity_error()
     tf.logging.disable_progress_bar()
-    processor = tf.AutoProcessor.from_pretrained(side.model, **workload.PROCESSOR)
-    model = tf.AutoModelForImageTextToText.from_pretrained(side.model, dtype=torch.float32)
-    model.model.vision_model.requires_grad_(False)
-    if side.setting.adapter:
-        model = peft.PeftModel.from_pretrained(model, side.setting.adapter, is_trainable=True)
+    processor, model = tf.AutoProcessor.from_pretrained(task.model, **task.processor), load_model(side)
+    backbone = (model.get_base_model() if task.adapter else model).model
 
-    rows = [json.loads(line)["messages"] for line in Path(side.data).read_text().splitlines()]
-    steps = [
-        [(len(encode(processor, row)["input_ids"]), row) for row in step]
-        for step in itertools.batched(rows, workload.SAMPLES_A_STEP)
-    ]
-    if side.setting.batching == "length-grouped":  # within each step, so that both sides' steps stay the same
-        steps = [sorted(step, key=lambda pair: pair[0]) for step in steps]
+    folder, lines = Path(task.data).parent, Path(task.data).read_text().splitlines()
+    rows = [json.loads(line) for line in lines[: side.steps * task.samples_a_step]]
+    lengths = [encode(processor, row, folder)["input_ids"].shape[1] for row in rows]
+    steps = [list(step) for step in itertools.batched(range(len(rows)), task.samples_a_step)]
+    if "length-grouped" in setting.options:  # within each step, so that all sides' steps stay the same
+        steps = [sorted(step, key=lengths.__getitem__) for step in steps]
 
     class Reporter(tf.TrainerCallback):
         def on_log(self, args: Any, state: Any, control: Any, logs: dict, **_: Any) -> None:
             if "loss" in logs:
-                side.report(sum(length for length, _ in steps[state.global_step - 1]), logs["loss"])
+                side.report(sum(lengths[row] for row in steps[state.global_step - 1]), logs["loss"])
 
+    def collator(items: list[dict[str, int]]) -> dict[str, Any]:
+        samples = [encode(processor, rows[item["row"]], folder) for item in items]
+        return collate(samples, "padding-free" in setting.options, backbone)
+
+    items = [{"row": row} for step in steps for row in step]
     with tempfile.TemporaryDirectory() as output:
-        arguments = tf.TrainingArguments(
-            output,
-            per_device_train_batch_size=side.setting.micro_batch,
-            gradient_accumulation_steps=workload.SAMPLES_A_STEP // side.setting.micro_batch,
-            max_steps=side.steps,
-            learning_rate=workload.LR,
-            lr_scheduler_type="constant",
-            adam_epsilon=workload.EPSILON,
-            optim="adamw_torch_fused",
-            train_sampling_strategy="sequential",
-            logging_steps=1,
-            save_strategy="no",
-            remove_unused_columns=False,
-            dataloader_pin_memory=torch.cuda.is_available(),
-            disable_tqdm=True,
-        )
-        padding_free = side.setting.batching == "padding-free"
-        tf.Trainer(
-            model,
-            arguments,
-            data_collator=lambda rows: collate([encode(processor, row) for row in rows], padding_free),
-            train_dataset=[row for step in steps for _, row in step],
-            callbacks=[Reporter()],
-        ).train()
+        settings = {"output_dir": output, **recipe(side)}
+        shared = {"data_collator": collator, "callbacks": [Reporter()]}
+        if setting.trainer == "hf":
+            tf.Trainer(model, tf.TrainingArguments(**settings), train_dataset=items, **shared).train()
+            return
+        import datasets
+        import trl
+
+        config = trl.SFTConfig(**settings, max_length=None, dataset_kwargs={"skip_prepare_dataset": True})
+        dataset = datasets.Dataset.from_list(items)
+        trl.SFTTrainer(model, config, train_dataset=dataset, processing_class=processor, **shared).train()
+
+
+def recipe(side: Side) -> dict[str, Any]:
+    task, setting, on_gpu = side.task, side.setting, torch.cuda.is_available()
+    return {
+        "per_device_train_batch_size": setting.micro_batch,
+        "gradient_accumulation_steps": task.samples_a_step // setting.micro_batch,
+        "max_steps": side.steps,
+        "learning_rate": workload.LR,
+        "lr_scheduler_type": "constant",
+        "adam_epsilon": workload.EPSILON,
+        "optim": "adamw_torch_fused",
+        "bf16": task.bf16,
+        "use_cpu": not on_gpu,
+        "use_liger_kernel": "liger" in setting.options,
+        "gradient_checkpointing": False,
+        "train_sampling_strategy": "sequential",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "remove_unused_columns": False,
+        "dataloader_pin_memory": on_gpu,
+        "dataloader_num_workers": task.workers,
+        "disable_tqdm": True,
+    }
 
 
 if __name__ == "__main__":

@@ -13,22 +13,25 @@ from megatron.training.callbacks import Callback, CallbackContext
 
 def main() -> None:
     side = Side()
+    task, setting = side.task, side.setting
 
     class Reporter(Callback):
         def on_train_step_end(self, context: CallbackContext) -> None:
             line = json.loads(metrics.read_text().splitlines()[-1])
-            side.report(line["tokens"], line["loss"])
+            side.report(line["tokens"], line["loss"], line["mfu"], line["peak_memory_bytes"])
 
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder) / "metrics.jsonl"
         flags = [
-            *("--hf-model", side.model, "--train-data-path", side.data, "--metrics-file", metrics),
-            *("--processor-kwargs", json.dumps(workload.PROCESSOR), "--freeze", "vision"),
-            *("--no-shuffle", "--no-packing", "--seq-length", 2048, "--num-workers", 0, "--train-iters", side.steps),
-            *("--micro-batch-size", side.setting.micro_batch, "--global-batch-size", workload.SAMPLES_A_STEP),
+            *("--hf-model", task.model, "--train-data-path", task.data, "--metrics-file", metrics),
+            *("--processor-kwargs", json.dumps(task.processor), "--num-workers", task.workers),
+            *("--no-shuffle", "--no-packing", "--seq-length", 16384, "--train-iters", side.steps),
+            *("--micro-batch-size", setting.micro_batch, "--global-batch-size", task.samples_a_step),
             *("--lr", workload.LR, "--lr-decay-style", "constant", "--adam-eps", workload.EPSILON, "--weight-decay", 0),
+            *("--fused-kernels", "on" if "compiled" in setting.options else "off"),
         ]
-        flags += ["--lora-load", side.setting.adapter] if side.setting.adapter else []
+        flags += ["--freeze", "vision"] * task.freezes_tower + ["--bf16"] * task.bf16
+        flags += ["--lora-load", task.adapter] if task.adapter else []
         pretrain_vlm.main(list(map(str, flags)), callbacks=[Reporter()])
 
 

@@ -4,20 +4,34 @@ import json
 import resource
 import sys
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 REPORT = "step report: "
+TRAINERS = {"hf": "HF Trainer", "trl": "TRL SFTTrainer", "megamm": "megamm"}
 
 
 class Setting(NamedTuple):
-    side: str
+    """What a sweep varies."""
+
+    trainer: str
     micro_batch: int  # samples
-    batching: str = ""
-    adapter: str = ""  # the folder of the PEFT adapter that trains, if one does
+    options: str = ""  # of: length-grouped, padding-free, liger, compiled
 
     def __str__(self) -> str:
-        name = "HF Trainer" if self.side == "hf" else self.side
-        return f"{name}, micro-batch {self.micro_batch} {self.batching}".strip()
+        return f"{TRAINERS[self.trainer]}, micro-batch {self.micro_batch} {self.options}".strip()
+
+
+class Task(NamedTuple):
+    """What every side trains."""
+
+    model: str
+    data: str
+    samples_a_step: int
+    processor: dict[str, Any]
+    freezes_tower: bool
+    adapter: str  # the folder of the PEFT adapter that trains, if one does
+    bf16: bool
+    workers: int
 
 
 class Step(NamedTuple):
@@ -25,6 +39,7 @@ class Step(NamedTuple):
     seconds: float
     loss: float
     peak_bytes: int
+    mfu: float = 0  # megamm's own figure
 
     @property
     def speed(self) -> float:
@@ -33,20 +48,20 @@ class Step(NamedTuple):
 
 class Side:
     def __init__(self) -> None:
-        self.model, self.data, self.steps = sys.argv[1], sys.argv[2], int(sys.argv[3])
-        self.setting = Setting(*json.loads(sys.argv[4]))
+        task, setting, self.steps = json.loads(sys.argv[1])
+        self.task, self.setting = Task(*task), Setting(*setting)
         self._wait()
 
-    def report(self, tokens: int, loss: float) -> None:
+    def report(self, tokens: int, loss: float, mfu: float = 0, gpu_bytes: int = 0) -> None:
         """The time runs from one report to the next, so it holds all that a step costs, data loading included."""
         import torch
 
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-            peak = torch.cuda.max_memory_allocated()
+            peak = max(gpu_bytes, torch.cuda.max_memory_allocated())
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        print(REPORT + json.dumps(Step(tokens, time.perf_counter() - self._start, loss, peak)), flush=True)
+        print(REPORT + json.dumps(Step(tokens, time.perf_counter() - self._start, loss, peak, mfu)), flush=True)
         self._wait()
 
     def _wait(self) -> None:

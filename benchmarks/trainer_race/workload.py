@@ -1,34 +1,70 @@
-"""Generated conversations of mixed lengths, and the recipe that both sides follow."""
+"""The model and the generated conversations that every side trains, and the recipe that they follow."""
 
 import json
+import multiprocessing
 import random
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
-SAMPLES_A_STEP = 8
 LR, EPSILON = 1e-5, 1e-5
-# One tile of 256 pixels an image, so that the whole benchmark takes minutes on two cores.
+# One tile of 256 pixels an image, so that a table takes minutes on two cores.
 _TILE = {"longest_edge": 256}
-PROCESSOR = {"do_image_splitting": False, "size": _TILE, "max_image_size": _TILE, "image_seq_len": 16}
+SMOLVLM_PROCESSOR = {"do_image_splitting": False, "size": _TILE, "max_image_size": _TILE, "image_seq_len": 16}
 _WORDS = ["the", "a", "red", "bird", "sits", "on", "old", "wall", "near", "two", "green", "doors", "and", "sings"]
 
 
-def write_workload(folder: Path, samples: int) -> Path:
-    """Three of every eight samples have an image. Questions and replies have log-normal lengths."""
+def write_short_chats(folder: Path, samples: int, warm_up: int) -> Path:
+    """Three of every eight samples have an image. Questions and replies have log-normal lengths.
+
+    The first `warm_up` are cut short, since their step is not timed.
+    """
     chance = random.Random(0)
 
-    def text(median_words: int) -> dict[str, str]:
-        words = min(400, 1 + int(median_words * chance.lognormvariate(0, 0.8)))
-        return {"type": "text", "text": " ".join(chance.choices(_WORDS, k=words))}
+    def text(most: int) -> str:
+        return " ".join(chance.choices(_WORDS, k=min(400, 1 + int(24 * chance.lognormvariate(0, 0.8))))[:most])
 
     with (folder / "train.jsonl").open("w") as file:
         for index in range(samples):
-            question = [text(24)]
-            if index % SAMPLES_A_STEP % 3 == 0:
-                path = folder / f"{index}.jpg"
-                Image.frombytes("RGB", (16, 12), chance.randbytes(576)).resize((640, 480)).save(path)
-                question.insert(0, {"type": "image", "image": str(path)})
-            messages = [{"role": "user", "content": question}, {"role": "assistant", "content": [text(24)]}]
-            file.write(json.dumps({"messages": messages}) + "\n")
+            most = 4 if index < warm_up else 400
+            question, images = text(most), [f"{index}.jpg"] * (index % 8 % 3 == 0)
+            for name in images:
+                Image.frombytes("RGB", (16, 12), chance.randbytes(576)).resize((640, 480)).save(folder / name)
+            messages = [{"role": "user", "content": question}, {"role": "assistant", "content": text(most)}]
+            file.write(json.dumps({"messages": messages, "images": images}) + "\n")
     return folder / "train.jsonl"
+
+
+def in_own_process(function: Callable[..., None], *args: Any) -> None:
+    """A child's peak memory starts at its parent's, so the parent must stay small."""
+    (process := multiprocessing.get_context("spawn").Process(target=function, args=args)).start()
+    process.join()
+    if process.exitcode:
+        raise SystemExit(f"{function.__name__} failed")
+
+
+def write_generated(folder: Path, samples: int, shrink: int) -> None:
+    """Qwen3-VL-2B's shape with random weights, and conversations about photographs."""
+    import torch
+    import transformers as tf
+
+    from benchmarks import photo_set
+
+    tf.logging.disable_progress_bar()
+    photo_set.write_set(folder, samples, smaller=shrink, photos=min(samples, 256))
+    config = tf.AutoConfig.from_pretrained(photo_set.write_model(folder / "model", shrink, shrink))
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = tf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder / "model")
+
+
+def write_adapter(model: str, folder: Path) -> None:
+    """Of rank 16 on the decoder's linear layers. All sides start from it, so that their losses can agree."""
+    import peft
+    from transformers import AutoModelForImageTextToText
+
+    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules=r".*(text|language)_model.*_proj")
+    peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(model), config).save_pretrained(str(folder))
