@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test lint gpu
 
 install: .venv/installed
 
@@ -19,3 +19,11 @@ lint: install
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+# Needs no network once installed. With BIN=<a folder with python> it uses that environment.
+gpu: $(if $(filter .venv/bin,$(BIN)),install)
+	$(BIN)/python -c "import torch, sys; sys.exit(0 if torch.cuda.is_available() else 'make gpu needs a GPU.')"
+	$(BIN)/python -m pytest --gpu tests/gpu
+	$(BIN)/python -m benchmarks.long_packs
+	for workload in frozen-tower full lora long-packs; do \
+		$(BIN)/python -m benchmarks.vs_hf_trainer --offline --bf16 --quick --workload $$workload || exit; done

@@ -66,15 +66,11 @@ def main() -> None:
         folder, probe = Path(name), PackProbe()
         Image.effect_noise((256, 256), 60).convert("RGB").save(folder / "image.jpg")
         messages = [{"role": "user", "content": "what is this"}, {"role": "assistant", "content": "a b c d " * 16}]
-        row, gap = {"messages": messages, "images": ["image.jpg"]}, {"messages": messages, "images": ["absent.jpg"]}
-        # A short pack is a long one whose other rows are skipped, so one run has both.
-        (folder / "absent.jpg").write_bytes((folder / "image.jpg").read_bytes()[:2000])
-        rows = [row] * LONG + [row] * SHORT + [gap] * (LONG - SHORT)
-        (folder / "train.jsonl").write_text("".join(json.dumps(one) + "\n" for one in rows))
+        row = json.dumps({"messages": messages, "images": ["image.jpg"]}) + "\n"
+        (folder / "train.jsonl").write_text(row * (LONG + SHORT))  # An epoch is one full step and a short one.
         flags = ["--hf-model", photo_set.write_model(folder / "model", args.shrink, args.shrink), "--random-init"]
         flags += ["--train-data-path", folder / "train.jsonl", "--no-shuffle", "--no-packing", "--seq-length", 1024]
-        flags += ["--micro-batch-size", LONG, "--train-iters", 2 * (args.rounds + 1), "--lr", 1e-5, "--num-workers", 0]
-        flags += ["--on-bad-sample", "skip", "--max-skipped-fraction", 1, "--skipped-file", folder / "skipped"]
+        flags += ["--micro-batch-size", LONG, "--train-epochs", args.rounds + 1, "--lr", 1e-5, "--num-workers", 0]
         pretrain_vlm.main([*map(str, flags), *["--bf16"] * on_gpu], callbacks=[probe])
     long, short = probe.steps[2::2], probe.steps[3::2]
     print(f"\n{'tokens':>8}{'seconds':>10}{'activations, MiB':>18}")

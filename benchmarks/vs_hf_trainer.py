@@ -7,6 +7,7 @@ and the two fastest others, which then run again for longer: step by step in tur
 import argparse
 import contextlib
 import importlib.util
+import os
 import shutil
 import statistics
 import sys
@@ -111,7 +112,7 @@ def main() -> None:
     add("--steps", type=int, default=6, help="Timed steps for each winner of the sweep.")
     add("--quick", action="store_true", help="Sweep only the likeliest settings.")
     args = parser.parse_args()
-    on_gpu = shutil.which("nvidia-smi") is not None and args.offline  # This process must not load torch.
+    on_gpu = shutil.which("nvidia-smi") is not None and os.environ.get("CUDA_VISIBLE_DEVICES") != ""  # without torch
     samples = (64 if on_gpu else 8) * (3 if args.workload == "long-packs" else 1)
     warm_up, swept_steps = (4, min(3, args.steps)) if on_gpu else (1, 1)
     with tempfile.TemporaryDirectory() as folder:

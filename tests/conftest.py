@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 import tempfile
 
 import huggingface_hub.constants
@@ -9,13 +10,18 @@ import transformers
 from tests.support import conversations, tiny_models, tiny_omni
 
 # The ranks of a test share one machine and talk over gloo.
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if "--gpu" not in sys.argv:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Indexes stay out of the user's cache. Models stay where they are.
 _CACHE = tempfile.TemporaryDirectory(prefix="megamm-cache-")
 os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
 os.environ["XDG_CACHE_HOME"] = _CACHE.name
 transformers.logging.disable_progress_bar()
 pytest.register_assert_rewrite("tests.support.parity", "tests.support.launch")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Leave the GPUs visible, for tests/gpu.")
 
 
 @pytest.fixture(scope="session")
