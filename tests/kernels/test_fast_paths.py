@@ -1,13 +1,11 @@
 """Every fast path gives the numbers of plain Hugging Face. Where it needs a GPU, a stand-in does the arithmetic."""
 
-import dataclasses
 import functools
 
 import pytest
 import torch
 
 import pretrain_vlm
-from megamm.training import kernel_setup
 from tests.support import gpu_packages, parity
 from tests.support.conversations import TEXT_ONLY, write_conversations
 from tests.support.launch import train
@@ -15,15 +13,8 @@ from tests.support.layouts import FULL, SHARDED, SP, UNPACKED, cp, tp
 from tests.support.parity import BASE, assert_parity, expect, norm_of_all
 
 
-def main_with(packages, chosen, *args, **hooks):
-    choose = kernel_setup.choose_kernels
-    kernel_setup.choose_kernels = lambda *given: dataclasses.replace(choose(*given), **chosen)
-    with gpu_packages.installed(*packages):
-        pretrain_vlm.main(*args, **hooks)
-
-
 def training_with(*packages, **chosen):
-    return functools.partial(train, main=functools.partial(main_with, packages, chosen))
+    return functools.partial(train, main=functools.partial(gpu_packages.main_with, packages, chosen))
 
 
 ENGINE = "transformer_engine"

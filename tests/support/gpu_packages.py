@@ -4,6 +4,7 @@ The signatures are those of Transformer Engine 2.21, flash-attn 2.8 and Apex, as
 """
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import sys
@@ -13,6 +14,7 @@ from unittest import mock
 import torch
 from torch.nn.attention import varlen
 
+import pretrain_vlm
 from megamm.training import kernel_setup
 
 
@@ -149,3 +151,11 @@ def installed(*packages):
         finally:
             for name in modules:
                 del sys.modules[name]
+
+
+def main_with(packages, chosen, *args, **hooks):
+    """`pretrain_vlm.main` with these packages, and `chosen` in place of the kernels that a CPU would get."""
+    choose = kernel_setup.choose_kernels
+    kernel_setup.choose_kernels = lambda *given: dataclasses.replace(choose(*given), **chosen)
+    with installed(*packages):
+        pretrain_vlm.main(*args, **hooks)
