@@ -80,6 +80,7 @@ def test_every_megatron_flag_is_honoured_or_refused_with_a_remedy_that_exists(pa
         ("--lr-warmup-samples", "--lr-warmup-iters"),
         ("--logits-load-dir", "--teacher-logits"),
         ("--inprocess-restart", "--max-restarts"),
+        ("--use-flash-attn", "--attention-backend"),
         ("--tp-comm-overlap", "Megatron's own layers"),
     ],
 )

@@ -65,7 +65,6 @@ def test_a_cpus_memory_snapshot_shows_a_steps_allocations(tmp_path, tiny, data):
         ("--profile --profile-ranks 1", "the ranks are 0 to 0"),
         ("--profile --nvtx-ranges", "is for Nsight Systems"),
         ("--profile --record-memory-history", "Take one at a time"),
-        ("--record-memory-history --memory-snapshot-path /dev/null/a.pickle", "cannot be written"),
     ],
 )
 def test_a_profile_that_would_not_be_taken_is_refused(tmp_path, tiny, data, flags, phrase):

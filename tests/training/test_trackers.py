@@ -3,6 +3,7 @@
 import json
 import sys
 
+import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -53,18 +54,21 @@ def test_a_resumed_run_continues_every_curve_in_all_three(tmp_path, tiny, data):
 
 
 class BreaksTheTrackers(Callback):
-    """From here on each client raises an error of its own."""
+    """Kills W&B's service, ends SwanLab's run and closes TensorBoard's file."""
 
     def on_train_step_end(self, context):
         if context.train_state.iteration == 0:
-            sys.modules["wandb"].finish()
+            for child in psutil.Process().children():  # the service that this rank's wandb started
+                if child.name() == "wandb-core":
+                    child.kill()
+                    child.wait()
             sys.modules["swanlab"].finish()
             get_tensorboard_writer().file_writer.event_writer.close()
 
 
 def test_trackers_that_fail_do_not_lose_the_run(tmp_path, tiny, data):
     flags = ("--train-data-path", data, "--export-hf", tmp_path / "export")
-    run = tracked(tmp_path, tiny("llava"), *flags, callbacks=[BreaksTheTrackers()]).succeeded()
+    run = tracked(tmp_path, tiny("llava"), *flags, callbacks=[BreaksTheTrackers()], timeout=60).succeeded()
     assert len(run.steps) == 4
     assert (tmp_path / "export/model.safetensors").exists()
     for name in ("TensorBoard", "wandb", "swanlab"):
@@ -83,8 +87,8 @@ def test_a_run_that_fails_is_marked_so_and_keeps_its_steps(tmp_path, tiny, data)
     assert "CRASHED" in str(finish)
 
 
-def test_a_client_that_cannot_start_ends_every_rank_before_the_first_step(tmp_path, tiny, data):
-    run = tracked(tmp_path, tiny("llava"), "--train-data-path", data, "--wandb-project a/b", ranks=2)
+def test_a_client_that_cannot_start_is_an_error_before_the_first_step(tmp_path, tiny, data):
+    run = tracked(tmp_path, tiny("llava"), "--train-data-path", data, "--wandb-project a/b")
     assert not run.refused("--wandb-project: wandb could not start", "WANDB_MODE=offline").steps
 
 

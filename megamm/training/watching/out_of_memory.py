@@ -44,6 +44,8 @@ def _for_activations(args: Namespace, architecture: Architecture) -> list[tuple[
         (full and args.recompute_method == "block", "use --recompute-method uniform, which recomputes every layer"),
         (tp > 1 and not args.sequence_parallel, "add --sequence-parallel"),
         (architecture.draft, "lower --draft-anchors"),
+        (args.loss_memory, f"lower --loss-memory from {args.loss_memory}"),
+        (args.tower_batch not in (None, 1), "lower --tower-batch"),
         (sees, f"lower --max-pixels from {args.max_pixels}" if args.max_pixels else "set --max-pixels"),
         (True, f"lower --seq-length from {args.seq_length}, or spread a pack with a larger --context-parallel-size"),
     ]  # fmt: skip
@@ -63,6 +65,8 @@ def _for_state(args: Namespace, architecture: Architecture) -> list[tuple[object
         (architecture.sizes.experts > ep and not fsdp, "raise --expert-model-parallel-size"),
         (True, f"raise --tensor-model-parallel-size{'' if fsdp else ' or --pipeline-model-parallel-size'}, "
                "on more ranks if need be"),
+        (torch.cuda.is_available() and args.use_distributed_optimizer and not args.optimizer_cpu_offload,
+         "add --optimizer-cpu-offload"),
         (args.teacher_model, "store the teacher's logits with `megamm label`, and train with --teacher-logits"),
         (whole, "train less of the model, with --freeze or --lora-rank"),
     ]  # fmt: skip

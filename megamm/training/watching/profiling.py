@@ -54,7 +54,7 @@ def profilers(args: Namespace, on_gpu: bool, steps: range) -> list[Callback]:
 class _Profiled(Callback):
     """Runs torch's profiler over some steps, or over those of them that the run takes."""
 
-    def __init__(self, path: Path, steps: range, **options: bool) -> None:
+    def __init__(self, path: Path, steps: range, **options: Any) -> None:
         self._path, self._steps, self._options = path, steps, options
         self._profile: Any = None
 
