@@ -126,7 +126,7 @@ def recipe(side: Side) -> dict[str, Any]:
         "bf16": task.bf16,
         "use_cpu": not on_gpu,
         "use_liger_kernel": "liger" in setting.options,
-        "gradient_checkpointing": False,
+        "gradient_checkpointing": False,  # which TRL would turn on
         "train_sampling_strategy": "sequential",
         "logging_steps": 1,
         "save_strategy": "no",

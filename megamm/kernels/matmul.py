@@ -14,12 +14,14 @@ _CLEARLY_FASTER = 1.25  # so that noise does not change the choice, and with it 
 
 def product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """[m, n], from [m, k] and [n, k]."""
-    return _by_onednn(a, b, bias) if active().onednn and a.numel() and b.numel() else F.linear(a, b, bias)
+    library = active().cpu_matmul
+    onednn = library == "onednn" or (library == "mixed" and a.is_contiguous() and b.is_contiguous())
+    return _by_onednn(a, b, bias) if onednn and a.numel() and b.numel() else F.linear(a, b, bias)
 
 
 def add_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
     """Where it can, the matmul itself adds to `total`, also from bf16 into fp32."""
-    if total.dtype == a.dtype and not active().onednn:
+    if total.dtype == a.dtype and active().cpu_matmul != "onednn":
         total.addmm_(a, b.T)
     elif a.is_cuda and _adds_in_fp32(a.device):
         torch.addmm(total, a, b.T, out_dtype=total.dtype, out=total)
@@ -45,15 +47,23 @@ def has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def onednn_is_faster() -> bool:
-    """torch's BLAS leaves AVX-512 unused on some CPUs. This times the three products of a linear layer."""
+def fastest_on_cpu() -> str:
+    """Times a linear layer's three products. torch's BLAS leaves AVX-512 unused on some CPUs.
+
+    Where the two are close, oneDNN is a tenth ahead in the forward pass and behind in the backward pass.
+    """
     x, weight, grad = torch.ones(512, 768), torch.ones(1024, 768), torch.ones(512, 1024)
 
-    def seconds(multiply: Callable[..., torch.Tensor]) -> float:
+    def seconds(multiply: Callable[..., torch.Tensor], *operands: torch.Tensor) -> float:
         start = time.perf_counter()
-        for operands in ((x, weight), (grad, weight.T), (grad.T, x.T)):
-            multiply(*operands)
+        multiply(*operands)
         return time.perf_counter() - start
 
-    blas, onednn = map(min, zip(*((seconds(F.linear), seconds(_by_onednn)) for _ in range(4)), strict=True))
-    return blas > _CLEARLY_FASTER * onednn
+    def best_of_both(*operands: torch.Tensor) -> torch.Tensor:
+        return torch.tensor([[seconds(one, *operands) for one in (F.linear, _by_onednn)] for _ in range(4)]).amin(0)
+
+    blas, onednn = best_of_both(x, weight)
+    if onednn > _CLEARLY_FASTER * blas:
+        return "blas"
+    blas, onednn = best_of_both(grad, weight.T) + best_of_both(grad.T, x.T)
+    return "onednn" if blas > _CLEARLY_FASTER * onednn else "mixed"

@@ -24,7 +24,7 @@ def adapt_tower(tower: nn.Module) -> None:
         elif type(module) is nn.Conv3d and module.groups == 1 and not any(module.padding):
             vars(module)["forward"] = functools.partial(_embed_patches, module, module.forward)
     fuse_elementwise(tower, static=False)
-    if active().onednn:
+    if active().cpu_matmul != "blas":
         use_linear_kernels(tower, in_place=False)
 
 

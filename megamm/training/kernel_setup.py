@@ -11,7 +11,7 @@ from megamm.compat.adam import use_adam_of
 from megamm.errors import UserError
 from megamm.kernels.choice import Attention, Fp8, Kernels, use_kernels
 from megamm.kernels.engine import FP8_MULTIPLE
-from megamm.kernels.matmul import has_onednn, onednn_is_faster
+from megamm.kernels.matmul import fastest_on_cpu, has_onednn
 from megamm.kernels.trial import try_kernels
 from megamm.training.model_setup import compute_dtype
 
@@ -21,6 +21,7 @@ _PACKAGES = {  # what to import, its name, and how to get it
     "apex": ("amp_C", "Apex", "it from NVIDIA's repository with its CUDA extensions (PyPI's apex is another package)"),
 }
 _BACKENDS: dict[str, Attention] = {"fused": "transformer_engine", "flash": "flash_attn"}
+_MATMULS = {"blas": "torch", "onednn": "oneDNN", "mixed": "oneDNN forward, BLAS backward"}
 _NARROW = 256  # Below this width the matmuls are too small for their library to matter.
 
 
@@ -62,14 +63,14 @@ def choose_kernels(args: Namespace, device: torch.device, hidden: int) -> Kernel
     if args.adam_impl not in (None, "torch"):
         require(f"--adam-impl {args.adam_impl}", args.adam_impl)
     adams = ("transformer_engine", "apex") if args.optimizer == "adam" and not args.use_torch_fsdp2 else ()
-    if args.cpu_matmul and (on_gpu or (args.cpu_matmul == "onednn" and not has_onednn())):
+    if args.cpu_matmul and (on_gpu or (args.cpu_matmul != "blas" and not has_onednn())):
         raise UserError(f"--cpu-matmul {args.cpu_matmul} needs a run on a CPU whose torch has it. Remove the flag.")
     timed = not (args.cpu_matmul or on_gpu or args.bf16) and hidden >= _NARROW and has_onednn()
 
     return Kernels(
         attention=attention,
         engine_linear=args.transformer_impl != "local" and args.bf16 and usable("transformer_engine"),
-        onednn=onednn_is_faster() if timed else args.cpu_matmul == "onednn",
+        cpu_matmul=fastest_on_cpu() if timed else args.cpu_matmul or "blas",
         fp8=Fp8(args.fp8, args.fp8_recipe) if args.fp8 else None,
         compiled=args.fused_kernels == "on" or (args.fused_kernels == "auto" and on_gpu and _has_triton()),
         fixed_shapes=args.fixed_shapes,
@@ -92,7 +93,7 @@ def describe_kernels(kernels: Kernels, args: Namespace) -> str:
         return _PACKAGES[package][1] if package in _PACKAGES else package
 
     attention = "SDPA per sample" if kernels.attention == "sdpa" else f"{name(kernels.attention)} variable-length flash"
-    linear = "Transformer Engine" if kernels.engine_linear else "oneDNN" if kernels.onednn else "torch"
+    linear = "Transformer Engine" if kernels.engine_linear else _MATMULS[kernels.cpu_matmul]
     parts = [
         "bf16" if args.bf16 else "fp32",
         f"attention: {attention}",

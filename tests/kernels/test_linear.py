@@ -26,9 +26,9 @@ def errors(inputs, **options):
 
 @pytest.mark.parametrize("rows", [0, 37])
 @pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("onednn", [False, True])
-def test_outputs_and_gradients_are_torchs(monkeypatch, onednn, in_place, rows):
-    monkeypatch.setattr(choice, "_active", Kernels(onednn=onednn))
+@pytest.mark.parametrize("library", ["blas", "onednn", "mixed"])
+def test_outputs_and_gradients_are_torchs(monkeypatch, library, in_place, rows):
+    monkeypatch.setattr(choice, "_active", Kernels(cpu_matmul=library))
     inputs = operands(rows=rows)
     inputs[1].main_grad = torch.ones(70, 50)
     assert max(errors(inputs, in_place=in_place)) < 1e-6

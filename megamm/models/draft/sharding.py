@@ -13,7 +13,7 @@ from megamm.parallel.tensor import TensorSharder
 def adapt_draft(draft: Any, sharder: TensorSharder, recompute: Recompute) -> None:
     """Sequence parallelism splits the tokens that the context is made from. Every rank has all slots."""
     fuse_elementwise(draft, static=False)
-    if active().onednn:
+    if active().cpu_matmul != "blas":
         use_linear_kernels(draft, in_place=False)
     if sharder.group.size() > 1:
         for layer in draft.layers:
