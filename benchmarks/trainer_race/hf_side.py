@@ -101,7 +101,7 @@ def main() -> None:
     items = [{"row": row} for step in steps for row in step]
     with tempfile.TemporaryDirectory() as output:
         settings = {"output_dir": output, **recipe(side)}
-        shared = {"data_collator": collator, "callbacks": [Reporter()]}
+        shared: dict[str, Any] = {"data_collator": collator, "callbacks": [Reporter()]}
         if setting.trainer == "hf":
             tf.Trainer(model, tf.TrainingArguments(**settings), train_dataset=items, **shared).train()
             return

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from megamm.errors import UserError
 from megamm.families.decoder_plan import DecoderPlan
 from megamm.kernels.choice import Fp8, active
 from megamm.kernels.engine import FP8_MULTIPLE, EngineLinear
@@ -40,15 +39,13 @@ def adapt_decoder_layer(layer: nn.Module, plan: DecoderPlan, in_place: bool, lea
 
 def use_linear_kernels(root: nn.Module, in_place: bool, fp8: Fp8 | None = None, engine: bool = False) -> None:
     """For the linear layers that have no forward of ours yet."""
-    for name, module in root.named_modules():
+    for module in root.modules():
         if not (type(module) is nn.Linear or hasattr(module, "adds_bias")) or "forward" in vars(module):
             continue
-        if engine and fp8 and any(size % FP8_MULTIPLE for size in module.weight.shape):
-            raise UserError(
-                f"Transformer Engine's FP8 needs widths that {FP8_MULTIPLE} divides, and a rank's {name} is "
-                f"{tuple(module.weight.shape)}. Use --transformer-impl local, which pads."
-            )
-        run = EngineLinear(in_place, fp8) if engine else functools.partial(linear, in_place=in_place, fp8=fp8)
+        odd = fp8 and any(size % FP8_MULTIPLE for size in module.weight.shape)  # torch's FP8 pads such a layer
+        run = (
+            EngineLinear(in_place, fp8) if engine and not odd else functools.partial(linear, in_place=in_place, fp8=fp8)
+        )
         vars(module)["forward"] = functools.partial(_linear, module, run)
 
 

@@ -46,13 +46,13 @@ def choose_kernels(args: Namespace, device: torch.device, hidden: int) -> Kernel
         if not on_gpu:
             raise UserError(f"{flag} needs a GPU. Remove the flag.")
 
-    backend, attention = args.attention_backend.name, _BACKENDS.get(args.attention_backend.name)
-    if attention:
-        require(f"--attention-backend {backend}", attention)
+    attention: Attention
+    if (backend := args.attention_backend.name) in _BACKENDS:
+        require(f"--attention-backend {backend}", attention := _BACKENDS[backend])
     elif backend == "unfused" or not (on_gpu and args.bf16 and _capability(device) >= (8, 0)):
         attention = "sdpa"
     else:
-        attention = next(filter(usable, _BACKENDS.values() if backend == "auto" else ()), "torch")
+        attention = next((one for one in _BACKENDS.values() if backend == "auto" and usable(one)), "torch")
 
     if args.transformer_impl == "transformer_engine":
         require("--transformer-impl transformer_engine", "transformer_engine")
