@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -38,8 +39,9 @@ class TowerCall:
 
     kind: str
     inputs: dict[str, torch.Tensor]
+    on_host: MappingProxyType[str, torch.Tensor]  # more inputs, which stay there
     rows: list[int]  # of each item's features
-    cached: bool = False  # `inputs` is what was kept of one item.
+    cached: bool = False  # The inputs are what was kept of one item.
     keep: Sequence[Callable[[dict[str, torch.Tensor]], None]] = ()  # for each item, if results are kept
     before_projector: bool = False  # What is kept of the one item is the projector's inputs.
 

@@ -1,6 +1,8 @@
 """Turns a `Sample` into tokens and labels from its text and its media's headers, and media into tensors."""
 
 import contextlib
+import functools
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +17,7 @@ from megamm.data.media.kinds import READERS
 from megamm.data.sample import Media, Sample
 from megamm.errors import BadSample
 from megamm.families.family import Family, MediaPlan, Modality
+from megamm.families.host_geometry import Tensors, made_ahead, names_on_host
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,11 @@ class Encoder:
         self._placeholders = {kind: m.placeholder(processor) for kind, m in family.modalities.items()}
         self._filled = {kind: m.feature_token(processor) for kind, m in family.modalities.items()}
         self._filled_ids = {kind: self._tokenizer.convert_tokens_to_ids(token) for kind, token in self._filled.items()}
+        self._runs = re.compile(f"({'|'.join(map(re.escape, self._filled.values()))})\\1{{3,}}")
         self._openers = {kind: getattr(processor, m.opens) for kind, m in family.modalities.items() if m.opens}
+        self._planned_ids = functools.lru_cache(1024)(  # Many items expand to the same text.
+            lambda text: self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        )
 
     def encode(self, sample: Sample) -> EncodedSample:
         encoded = self.encode_whole(sample)
@@ -81,11 +88,17 @@ class Encoder:
                 raise BadSample(f"has {item}, and this model takes only {takes}. Remove the row, or change the model.")
         text, replies, notice = self.template.render(sample)
         planned = [self._planned(self._among(item, media)) for item in media]
-        expanded, replies, expansions = self._expand(text, replies, media, [written for written, _ in planned])
+        shortened = [self._shortened(written) for written, _ in planned]
+        expanded, replies, expansions = self._expand(text, replies, media, [short for short, _ in shortened])
         self._check_openers(text, media)
         # A bare tokenizer adds no token to what its template writes.
         complete = not self._placeholders and sample.turns[0].role != "document"
         input_ids, offsets = self._tokenize(expanded, complete)
+        repeats = np.ones(len(input_ids), dtype=np.int64)
+        for (_, runs), (start, _) in zip(shortened, expansions, strict=True):
+            for place, count in runs.items():
+                repeats[(offsets[:, 0] == start + place).argmax()] = count
+        input_ids, offsets = input_ids.repeat(repeats), offsets.repeat(repeats, axis=0)
 
         supervised = np.zeros(len(input_ids), dtype=bool)
         for start, stop in replies:  # Any overlap counts: a reply's first space may merge with the header.
@@ -123,13 +136,19 @@ class Encoder:
             text = self._placeholders[media.kind]
             arguments = {"text": text, **content, "add_special_tokens": False, "return_tensors": "pt"}
             output = modality.process(self.processor, arguments)
-        planned = self._tokenizer(plan.text, add_special_tokens=False, verbose=False)["input_ids"]
-        if output["input_ids"][0].tolist() != planned or not all(
+        if output["input_ids"][0].tolist() != self._planned_ids(plan.text) or not all(
             torch.equal(torch.as_tensor(output[name]), value) for name, value in plan.geometry.items() if name in output
         ):
             raise BadSample(f"{media} is processed to another size than its header gives. Save it again, or cut it.")
         known = {**plan.geometry, **output}  # A tower may take an input that only some processors make.
         return {name: known[name] for name in modality.inputs if name in known}
+
+    def placed_inputs(self, inputs: Tensors, complete: bool) -> tuple[Tensors, Tensors]:
+        """A tower's inputs for the device, and for the host. Unless `complete`, it adds what can be made ahead."""
+        names = names_on_host(self._backbone, self.family.inferred)
+        if names and not complete:
+            inputs = inputs | made_ahead(self._backbone, inputs)
+        return {k: x for k, x in inputs.items() if k not in names}, {k: x for k, x in inputs.items() if k in names}
 
     def blank(self, kind: str) -> Media:
         return READERS[kind].blank
@@ -157,6 +176,18 @@ class Encoder:
         tracks = [(track, self._plan(track)[1]) for track in self._with_sound(media)]
         (_, plan), interleave = tracks[0], self.family.modalities[media.kind].interleave
         return interleave(self.processor, plan, tracks[1][1]) if interleave and tracks[1:] else plan.text, tracks
+
+    def _shortened(self, text: str) -> tuple[str, dict[int, int]]:
+        """With each run of a feature token cut to three, which spares the tokenizer most of a sample's tokens.
+
+        Also says where each run's middle token is, and how many it stands for.
+        """
+        short, runs, done = "", {}, 0
+        for run in self._runs.finditer(text):
+            token = run.group(1)
+            short += text[done : run.start()] + 3 * token
+            runs[len(short) - 2 * len(token)], done = len(run.group()) // len(token) - 2, run.end()
+        return short + text[done:], runs
 
     def _check_openers(self, text: str, media: Sequence[Media]) -> None:
         for kind, opener in self._openers.items():
@@ -207,7 +238,8 @@ class Encoder:
             return_offsets_mapping=True,
             verbose=False,
         )
-        return np.array(tokens["input_ids"], dtype=np.int64), np.array(tokens["offset_mapping"]).reshape(-1, 2)
+        offsets = np.fromiter(itertools.chain.from_iterable(tokens["offset_mapping"]), np.int64)
+        return np.array(tokens["input_ids"], dtype=np.int64), offsets.reshape(-1, 2)
 
 
 @contextlib.contextmanager

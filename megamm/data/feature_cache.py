@@ -30,7 +30,8 @@ class FeatureCache:
             ) from None
         self._capacity, self._later = capacity, later
         self._entries: dict[str, tuple[int, int]] = {}  # offset and size
-        self.size = 0
+        self._size = 0
+        self.full = False
 
     def __contains__(self, key: object) -> bool:
         return key in self._entries
@@ -41,7 +42,7 @@ class FeatureCache:
 
     def keep(self, key: str, tensors: dict[str, torch.Tensor]) -> None:
         """Does not wait for the device."""
-        if key in self or self.size + sum(x.nbytes for x in tensors.values()) > self._capacity:
+        if self.full or key in self:
             return
         on_host = {name: x.detach().to("cpu", non_blocking=True, copy=True) for name, x in tensors.items()}
         copied = torch.cuda.current_stream().record_event() if any(x.is_cuda for x in tensors.values()) else None
@@ -51,8 +52,11 @@ class FeatureCache:
         if copied is not None:
             copied.synchronize()
         content = save({name: x.contiguous() for name, x in tensors.items()})
-        if key not in self and self.size + len(content) <= self._capacity:
-            with contextlib.suppress(OSError):  # On a full disk the item is encoded again.
-                if os.pwrite(self._file.fileno(), content, self.size) == len(content):
-                    self._entries[key] = self.size, len(content)
-                    self.size += len(content)
+        if self.full or key in self:
+            return
+        with contextlib.suppress(OSError):  # A full disk is a full cache.
+            fits = self._size + len(content) <= self._capacity
+            if fits and os.pwrite(self._file.fileno(), content, self._size) == len(content):
+                self._entries[key] = self._size, len(content)
+                self._size += len(content)
+        self.full = key not in self

@@ -1,9 +1,10 @@
 """The token count and cost of each row, measured once, by all workers of all ranks together."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
 from concurrent.futures import Future
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +26,12 @@ _ROWS_A_ROUND = 1024  # per rank, between two updates of the progress bar
 _SPOT_CHECKS = 256
 
 
+class _Request(NamedTuple):
+    rows: np.ndarray
+    parts: list[tuple[int, ...]]  # of this rank's share
+    tasks: list[Future]  # for the parts that have been started
+
+
 class Lengths:
     """Every rank of `group` must make the same calls in the same order."""
 
@@ -36,7 +43,7 @@ class Lengths:
         self.records = np.zeros(len(workers.collator.datasets[name]), dtype=_RECORD)
         self._stored = stored if len(self.records) > 2 * _SPOT_CHECKS else None
         self.findings: dict[int, Finding] = {}  # why a row is left out or cut
-        self._requests: list[tuple[np.ndarray, list[Future]]] = []
+        self._requests: list[_Request] = []
 
     def __call__(self, rows: np.ndarray) -> list[int]:
         """0 for a row that is left out. Raises if the policy is to stop at such a row."""
@@ -45,14 +52,27 @@ class Lengths:
         self._ledger.refuse([self.findings[row] for row in rows[lengths == 0].tolist()])
         return lengths.tolist()
 
-    def request(self, rows: np.ndarray) -> None:
-        """Starts measuring this rank's share of the rows that are not known yet."""
+    def work_ahead(self, rows: np.ndarray, pace: int) -> None:
+        """Notes rows that will be needed, and has all ranks start on about `pace` of those noted.
+
+        All of a window at once would hold up the next steps' batches, which queue for the same workers.
+        """
+        self._note(rows)
+        tasks = -(-pace // (_ROWS_A_TASK * self._group.size()))
+        for request in self._requests:
+            tasks -= self._start(request, tasks)
+
+    def _note(self, rows: np.ndarray) -> None:
         rows = rows[self.records["state"][rows] == _UNKNOWN]
         if len(rows):
             self.records["state"][rows] = _REQUESTED
-            share = np.array_split(rows, self._group.size())[self._group.rank()]
-            tasks = [self._workers.submit(Collator.measure, self._name, part.tolist()) for part in _parts(share)]
-            self._requests.append((rows, tasks))
+            share = np.array_split(rows, self._group.size())[self._group.rank()].tolist()
+            self._requests.append(_Request(rows, list(itertools.batched(share, _ROWS_A_TASK)), []))
+
+    def _start(self, request: _Request, most: int | None = None) -> int:
+        parts = request.parts[len(request.tasks) :][:most]
+        request.tasks.extend(self._workers.submit(Collator.measure, self._name, part) for part in parts)
+        return len(parts)
 
     def measure_all(self) -> None:
         total, quiet = len(self.records), self._group.rank() > 0
@@ -93,12 +113,14 @@ class Lengths:
         return True
 
     def _measure(self, rows: np.ndarray) -> None:
-        self.request(rows)
+        self._note(rows)
         while (self.records["state"][rows] == _REQUESTED).any():
-            self._collect(*self._requests[0])
+            self._collect(self._requests[0])
             del self._requests[0]
 
-    def _collect(self, rows: np.ndarray, tasks: list[Future]) -> None:
+    def _collect(self, request: _Request) -> None:
+        self._start(request)
+        rows, _, tasks = request
         measures = np.zeros((len(rows), 3))
         with errors_shared(self._group):
             results = [task.result() for task in tasks]
@@ -113,7 +135,3 @@ class Lengths:
                 self._ledger.notice(finding)
             else:
                 self.findings[finding.row] = finding
-
-
-def _parts(rows: np.ndarray) -> Iterator[np.ndarray]:
-    return (rows[start : start + _ROWS_A_TASK] for start in range(0, len(rows), _ROWS_A_TASK))

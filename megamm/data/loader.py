@@ -115,7 +115,9 @@ class Loader:
 
     def start_step(self, rescale_weights: bool) -> None:
         """With `rescale_weights` they add up to the supervised tokens, which Megatron divides gradients by."""
-        self._batches, started = [], time.perf_counter()
+        started = time.perf_counter()
+        self._stager.submit(self._batches.clear)  # Unmapping their pixels takes milliseconds.
+        self._batches = []
         if not self._planned:
             self._plan_step()
         planned = self._planned.popleft()
@@ -132,6 +134,7 @@ class Loader:
             for weights, total in zip((batch.weights, *(x.weights for x in batch.further)), totals, strict=True):
                 weights.mul_(work.supervised_tokens / total if total else 1)  # in place, where they are pinned
         self._batches = [dataclasses.replace(batch, step=work) for batch in batches]
+        planned.media.release()
         self._read_ahead(len(batches))
         self.packs, self.waited = planned.step.packs, time.perf_counter() - started
 
@@ -168,14 +171,15 @@ class Loader:
 
     def _read_ahead(self, micro_batches: int) -> None:
         """A step's media is dealt one step after its text was ordered, so that nobody waits for that."""
-        steps = -(-self._workers.count // micro_batches)  # enough to keep every worker busy
+        steps = -(-2 * self._workers.count // micro_batches)  # so that every worker has a task, and one waiting
         while steps and self._steps_to_plan and len(self._planned) <= steps:
             self._plan_step()
         for planned in itertools.islice(self._planned, steps):
             if isinstance(planned, _Planned) and planned.media.completed is None:
                 planned.deal_media()
         if self._steps_to_plan and self._workers.count:
-            self._lengths.request(self._mixture.upcoming_rows())
+            # A window is asked for once half of the one before is taken, so twice the pace of training would just do.
+            self._lengths.work_ahead(self._mixture.upcoming_rows(), pace=3 * int(self.work.samples))
 
     def _plan_step(self) -> None:
         self._steps_to_plan -= 1

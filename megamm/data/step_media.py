@@ -61,6 +61,10 @@ class StepMedia:
         results = (self._tasks[item].result()[item] for item in self._needed)
         return [result for result in results if isinstance(result, Finding)]
 
+    def release(self) -> None:
+        """Frees the workers' results, off the training thread."""
+        self._stager.submit(self._tasks.clear)
+
     def _complete(self, plans: list[TowerPlan], sides: list[list[Batch]], needed: list[Item]) -> list[Batch]:
         decoded = {item: self._tasks[item].result()[item] for item in needed}
         batches, *taught = (plan.complete(side, decoded, self._cache) for plan, side in zip(plans, sides, strict=True))

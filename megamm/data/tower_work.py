@@ -4,12 +4,15 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
 
 import torch
 
 from megamm.data.batch import Batch, MediaBatch, TowerCall, TowerWork
 from megamm.data.collate import Collator, join_padded
 from megamm.data.dealing import Share, own_place, rounds
+from megamm.data.encode import Encoder
 from megamm.data.feature_cache import FeatureCache
 from megamm.data.items import Item, blank_item
 from megamm.parallel.layout import Layout
@@ -50,9 +53,13 @@ class TowerPlan:
                 completed.append(dataclasses.replace(batches[turn], items=(), **parts))
         return completed
 
+    @property
+    def _encoder(self) -> Encoder:
+        return self.collator.encoder_of(self.teacher)
+
     @functools.cached_property
     def _kinds(self) -> list[str]:
-        return list(self.collator.encoder_of(self.teacher).family.modalities) if self.layout.pp.rank == 0 else []
+        return list(self._encoder.family.modalities) if self.layout.pp.rank == 0 else []
 
     @functools.cached_property
     def _rounds(self) -> dict[tuple[int, ...], list[Share]]:
@@ -76,18 +83,23 @@ class TowerPlan:
         decoded: Decoded,
         cache: FeatureCache | None,
     ) -> TowerWork:
-        shares, here, calls, computed = self._rounds[turns], own_place(self.layout), [], []
+        shares, here, options = self._rounds[turns], own_place(self.layout), self.collator.towers
+        calls, computed = [], []
         for kind in self._kinds:
             indexes, items = self._fresh(turns, kind)
             computed += indexes
-            apart = kind in self.collator.towers.cached and self.collator.towers.before_projector and not self.teacher
+            keeps = cache is not None and not cache.full and kind in options.cached
+            apart = keeps and options.before_projector and not self.teacher
             for joined in [[item] for item in items] if apart else [items] * bool(items):
-                calls.append(self._call(kind, joined, decoded, cache, apart))
+                dim, parts = self._encoder.family.modalities[kind].concat_dim, [decoded[item] for item in joined]
+                inputs = {name: join_padded([part[name] for part in parts], dim) for name in parts[0]}
+                keep = [functools.partial(cache.keep, x.key) for x in joined if cache and keeps and x.key]
+                calls.append(self._call(joined, inputs, cached=False, keep=keep, before_projector=apart))
         for index, share in enumerate(shares):
             if share.cached and share.owner == here and cache is not None:
                 computed.append(index)
-                calls.append(TowerCall(share.item.kind, cache[share.item.key], [share.item.features], cached=True))
-        balanced = self.collator.towers.balanced  # If not, this replica is the only one of its group.
+                calls.append(self._call([share.item], cache[share.item.key], cached=True))
+        balanced = options.balanced  # If not, this replica is the only one of its group.
         route = route_to_replicas(
             [(shares[index].replica * balanced, index, shares[index].item.features) for index in computed],
             [(share.owner[0] * balanced, share.item.features) for share in own if share.owner[1] == here[1]],
@@ -96,13 +108,10 @@ class TowerPlan:
         rows = [sum(len(one.route.send_order) for one in held) for held in media if held]
         return TowerWork(tuple(calls), route, rows)
 
-    def _call(
-        self, kind: str, items: list[Item], decoded: Decoded, cache: FeatureCache | None, apart: bool
-    ) -> TowerCall:
-        dim = self.collator.encoder_of(self.teacher).family.modalities[kind].concat_dim
-        inputs = {name: join_padded([decoded[item][name] for item in items], dim) for name in decoded[items[0]]}
-        keep = [functools.partial(cache.keep, item.key) for item in items if item.key] if cache is not None else []
-        return TowerCall(kind, inputs, [item.features for item in items], keep=keep, before_projector=apart)
+    def _call(self, items: list[Item], inputs: dict[str, torch.Tensor], cached: bool, **keeping: Any) -> TowerCall:
+        on_device, on_host = self._encoder.placed_inputs(inputs, complete=cached)
+        rows = [item.features for item in items]
+        return TowerCall(items[0].kind, on_device, MappingProxyType(on_host), rows, cached, **keeping)
 
     def _media(self, batch: Batch, shares: list[Share], at_least_one: bool) -> tuple[MediaBatch, ...]:
         pairs, width, media = list(zip(shares, batch.items, strict=True)), batch.split.width, []

@@ -63,12 +63,11 @@ class Towers:
             streams = (output.pooler_output, *(getattr(output, "deepstack_features", None) or ()))
             return _joined([_joined([x.reshape(-1, self._hidden) for x in _listed(one)], 0) for one in streams], 1)
 
+        inputs = {**call.inputs, **call.on_host}
         if call.cached:
-            return call.inputs[_FEATURES] if _FEATURES in call.inputs else self._replay.replay(encode, call.inputs)
+            return inputs[_FEATURES] if _FEATURES in inputs else self._replay.replay(encode, inputs)
         features, record = (
-            self._replay.record(call.kind, encode, call.inputs)
-            if call.before_projector
-            else (encode(call.inputs), None)
+            self._replay.record(call.kind, encode, inputs) if call.before_projector else (encode(inputs), {})
         )
         expected = sum(call.rows)
         if not expected:  # of the blank that keeps FSDP's ranks in step

@@ -1,6 +1,7 @@
 import functools
 
 import pytest
+import torch.distributed as dist
 
 from megamm.checkpoint.processor import load_processor
 from megamm.checkpoint.source import open_source
@@ -17,3 +18,10 @@ def encoder(tiny):
         return Encoder(load_processor(source, chat_template=template), source.family, source.skeleton)
 
     return build
+
+
+@pytest.fixture
+def group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()

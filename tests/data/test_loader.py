@@ -7,7 +7,6 @@ import random
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from megamm.data.collate import Collator
 from megamm.data.dataset import dataset_of_rows
@@ -40,13 +39,6 @@ def test_no_ranks_workers_or_resume_point_lose_or_repeat_a_sample(tmp_path, tiny
     first_epoch = next(n for n, total in enumerate(itertools.accumulate(map(len, steps)), 1) if total >= len(usable))
     assert sorted(itertools.chain(*steps[:first_epoch])) == usable
     assert state["rows"]["skipped"] >= 3
-
-
-@pytest.fixture
-def group():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield dist.group.WORLD
-    dist.destroy_process_group()
 
 
 class CountedRows(list):

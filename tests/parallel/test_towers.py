@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoProcessor
 
 from tests.families.test_omni import HEARING, QWEN3, SMALL, mixed, stock_inputs  # noqa: F401 (a fixture)
+from tests.models import test_distilling, test_draft
 from tests.support import oracle
 from tests.support.conversations import chat, noise_image, write_conversations, write_rows
 from tests.support.launch import train
@@ -101,3 +102,12 @@ def test_video_and_sound_are_balanced_and_only_the_frozen_towers_results_are_kep
     samples = [stock_inputs(AutoProcessor.from_pretrained(model), *row, size=SMALL) for row in rows]
     run = run_as_plain_hf(tmp_path, model, path, flags, ranks=2, steps=2, samples=samples, frozen=("audio",))
     assert all(any(steps) for steps in zip(*tower_rows(run), strict=True))
+
+
+def test_a_teachers_media_is_balanced_and_kept_apart_from_its_students(tmp_path, tiny, data):
+    case = {"names": ("qwen3_vl", "qwen3_vl"), "kind": "forward-kl", "lora": True, "ranks": 2, "flags": CACHED}
+    test_distilling.test_a_teacher_of_other_sizes_beside_the_student(tmp_path, tiny, data, **case)
+
+
+def test_a_drafts_target_is_balanced_and_cached(tmp_path, tiny, data):
+    test_draft.assert_draft_matches(tmp_path, tiny("gemma3"), data, CACHED, "--global-batch-size 12", UNPACKED, ranks=2)

@@ -1,0 +1,53 @@
+"""Carries a worker's result to the trainer with all its tensors in one block of memory.
+
+Left to torch, each tensor would get a shared file of its own, which costs a connection and stays open.
+"""
+
+import io
+import itertools
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+
+_ALIGNMENT = 64
+_PIPED_BYTES = 2**20  # A smaller block goes through the pipe.
+
+
+class Parcel:
+    """Arrives as what was put in."""
+
+    def __init__(self, content: Any) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        pickler = pickle.Pickler(file := io.BytesIO(), protocol=5, buffer_callback=buffers.append)
+        pickler.dispatch_table = {torch.Tensor: _tensor_as_buffer}
+        pickler.dump(content)
+        parts = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+        *starts, size = itertools.accumulate((-(-len(x) // _ALIGNMENT) * _ALIGNMENT for x in parts), initial=0)
+        block = np.zeros(size, np.uint8) if size < _PIPED_BYTES else _shared(size)
+        places = [slice(start, start + len(part)) for start, part in zip(starts, parts, strict=True)]
+        for place, part in zip(places, parts, strict=True):
+            np.asarray(block)[place] = part
+        self._arguments = file.getvalue(), block, places
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, self._arguments
+
+
+def _shared(size: int) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+
+
+def _tensor_as_buffer(tensor: torch.Tensor) -> tuple[Any, ...]:
+    flat = tensor.contiguous().as_strided([tensor.numel()], [1])
+    return _tensor_from_buffer, (pickle.PickleBuffer(flat.view(torch.uint8).numpy()), tensor.dtype, tensor.shape)
+
+
+def _tensor_from_buffer(buffer: Any, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    return torch.frombuffer(buffer, dtype=dtype).view(shape) if shape.numel() else torch.empty(shape, dtype=dtype)
+
+
+def _unpack(skeleton: bytes, block: Any, places: list[slice]) -> Any:
+    memory = np.asarray(block)
+    return pickle.loads(skeleton, buffers=[memory[place] for place in places])
