@@ -35,16 +35,18 @@ def measure(flags: str, folder: Path) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=64)
+    parser.add_argument("--freeze", nargs="+", default=["vision"])
+    args = parser.parse_args()
     torch.set_num_threads(1)  # The runs are forked, and OpenMP's threads do not survive that.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        photo_set.write_set(folder, parser.parse_args().rows, SCALE)
+        photo_set.write_set(folder, args.rows, SCALE)
         photo_set.write_model(folder / "model", SCALE, 4)
-        print(f"{'Speed with the cache over without':<36}{'first epoch':>13}{'later epochs':>14}{'losses differ':>15}")
-        for frozen in ("--freeze vision", "--freeze vision projector"):
-            plain, cached = (measure(frozen + cache, folder) for cache in ("", " --tower-cache-gib 1"))
-            first, later = (plain[0, epochs].sum() / cached[0, epochs].sum() for epochs in (0, slice(1, None)))
-            print(f"{frozen:<36}{first:>13.2f}{later:>14.2f}{abs(cached[1] / plain[1] - 1).max():>15.0e}", flush=True)
+        frozen = " ".join(["--freeze", *args.freeze])
+        plain, cached = (measure(frozen + cache, folder) for cache in ("", " --tower-cache-gib 1"))
+    first, later = (plain[0, epochs].sum() / cached[0, epochs].sum() for epochs in (0, slice(1, None)))
+    print(f"{'Speed with the cache over without':<36}{'first epoch':>13}{'later epochs':>14}{'losses differ':>15}")
+    print(f"{frozen:<36}{first:>13.2f}{later:>14.2f}{abs(cached[1] / plain[1] - 1).max():>15.0e}")
 
 
 if __name__ == "__main__":
