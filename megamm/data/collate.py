@@ -151,6 +151,8 @@ class Collator:
                 inputs = self._decode(name, item, media)
                 decoded[item] = {key: x.to(self.dtype) if x.is_floating_point() else x for key, x in inputs.items()}
             except BadSample as error:
+                if item.row < 0:  # No row can be skipped for it.
+                    raise
                 decoded[item] = self.finding(name, item.row, "bad", error)
         return decoded
 

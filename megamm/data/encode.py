@@ -143,10 +143,10 @@ class Encoder:
         known = {**plan.geometry, **output}  # A tower may take an input that only some processors make.
         return {name: known[name] for name in modality.inputs if name in known}
 
-    def placed_inputs(self, inputs: Tensors, complete: bool) -> tuple[Tensors, Tensors]:
-        """A tower's inputs for the device, and for the host. Unless `complete`, it adds what can be made ahead."""
+    def placed_inputs(self, inputs: Tensors, ahead: bool) -> tuple[Tensors, Tensors]:
+        """A tower's inputs for the device, and for the host. With `ahead`, it adds what it can make of their sizes."""
         names = names_on_host(self._backbone, self.family.inferred)
-        if names and not complete:
+        if names and ahead:
             inputs = inputs | made_ahead(self._backbone, inputs)
         return {k: x for k, x in inputs.items() if k not in names}, {k: x for k, x in inputs.items() if k in names}
 

@@ -38,17 +38,10 @@ class StepMedia:
         self._shares = deal(batches, collator.towers, layout, self._group, kept, self._shares)
         sides = [[batch for batch in batches if batch]]
         sides += [taught] if (taught := [batch.teacher for batch in sides[0] if batch.teacher]) else []
-        plans = [
-            TowerPlan(
-                collator,
-                layout,
-                teacher,
-                [x for x in self._shares if x.item.teacher == teacher],
-                order.kinds,
-                len(batches),
-            )
-            for teacher in (False, True)[: len(sides)]
-        ]
+        plans, for_gpu = [], self._stager.device.type == "cuda"
+        for teacher in (False, True)[: len(sides)]:
+            shares = [share for share in self._shares if share.item.teacher == teacher]
+            plans.append(TowerPlan(collator, layout, teacher, shares, order.kinds, len(batches), for_gpu))
         self._needed = list(dict.fromkeys(item for plan in plans for item in plan.needed))
         at_hand = {placed.item: placed.media for side in sides for batch in side for placed in batch.items}
         for items in itertools.batched((item for item in self._needed if item not in self._tasks), _ITEMS_A_TASK):

@@ -31,6 +31,7 @@ class TowerPlan:
     shares: Sequence[Share]  # of this model's items
     kinds_in_step: Sequence[str]  # on any rank
     micro_batches: int
+    for_gpu: bool
 
     @functools.cached_property
     def needed(self) -> list[Item]:
@@ -109,7 +110,7 @@ class TowerPlan:
         return TowerWork(tuple(calls), route, rows)
 
     def _call(self, items: list[Item], inputs: dict[str, torch.Tensor], cached: bool, **keeping: Any) -> TowerCall:
-        on_device, on_host = self._encoder.placed_inputs(inputs, complete=cached)
+        on_device, on_host = self._encoder.placed_inputs(inputs, ahead=self.for_gpu and not cached)
         rows = [item.features for item in items]
         return TowerCall(items[0].kind, on_device, MappingProxyType(on_host), rows, cached, **keeping)
 

@@ -106,6 +106,7 @@ class Stage(MegatronModule):
             self.layout.cp_comm_type,
             self.recompute_attention,
             two_way=batch.two_way,
+            predicting=batch.predicting,
             additions=dict(zip(layers, rest, strict=False)),
             balance=self.routing.balancer(batch) if self.routing else None,
         )

@@ -63,6 +63,7 @@ def test_batches_are_pinned_off_the_training_thread(load, monkeypatch):
     (call,) = batch.towers.calls
     for tensor in (batch.input_ids, batch.weights, batch.media[0].route.slots, call.inputs["pixel_values"]):
         assert threads[id(tensor)] != threading.get_ident()
+    assert threads[id(call.inputs["position_ids"])] != threading.get_ident()
     assert id(call.on_host["image_grid_thw"]) not in threads
 
 

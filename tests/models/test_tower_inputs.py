@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 
 import pytest
 import torch
@@ -42,7 +43,7 @@ def test_a_tower_reads_no_value_from_the_device(tower, name):
     """The meta device has none to give."""
     source, encoder, inputs = tower(name)
     encode = functools.partial(features, source.family, build_skeleton(source.config).to("meta"))
-    on_device, on_host = encoder.placed_inputs(inputs, complete=False)
+    on_device, on_host = encoder.placed_inputs(inputs, ahead=True)
     assert encode({key: x.to("meta") for key, x in on_device.items()} | on_host).is_meta
     with pytest.raises(RuntimeError, match=r"(?i)meta"):
         encode({key: x.to("meta") for key, x in inputs.items()})
@@ -59,10 +60,11 @@ def with_frozen_tower(folder):
     "name", [*GRIDS, "glm4v", "smolvlm", "llava", "llava_onevision", "internvl", "gemma3", "vipllava", "mistral3"]
 )
 def test_a_record_gives_the_features_and_gradients_of_a_projector_that_has_since_changed(tiny, tower, name):
-    (source, _, inputs), (model, projector) = tower(name), with_frozen_tower(tiny(name))
+    """It is made from the inputs that a GPU gets."""
+    (source, encoder, inputs), (model, projector) = tower(name), with_frozen_tower(tiny(name))
     replay, encode = TowerReplay(model, source.family), functools.partial(features, source.family, model)
     with torch.no_grad():  # as in validation
-        _, record = replay.record("image", encode, inputs)
+        _, record = replay.record("image", encode, operator.or_(*encoder.placed_inputs(inputs, ahead=True)))
         for parameter in projector:
             parameter += 0.1 * torch.randn_like(parameter)
     results = replay.replay(encode, record), encode(inputs)
