@@ -39,19 +39,17 @@ class TowerPlan:
         return [item for turns in self._rounds for kind in self._kinds for item in self._fresh(turns, kind)[1]]
 
     def complete(self, batches: Sequence[Batch], decoded: Decoded, cache: FeatureCache | None) -> list[Batch]:
-        completed = []
+        completed, fsdp = [dataclasses.replace(batch, items=()) for batch in batches], self.layout.fsdp
         for turns, shares in self._rounds.items():
-            own = [share for share in shares if share.replica == self.layout.dp.rank]
-            runs = bool(self._kinds) and (bool(shares) or self.layout.fsdp)
-            # The round's last micro-batch starts the towers' backward pass. FSDP's ranks must all do alike.
-            media = [
-                self._media(batches[turn], [x for x in own if x.turn == turn], self.layout.fsdp or turn == turns[-1])
-                for turn in (turns if runs else ())
-            ]
-            work = self._work(turns, own, media, decoded, cache) if runs else None
-            for index, turn in enumerate(turns):
-                parts = {"media": media[index], "towers": None if index else work} if runs else {}
-                completed.append(dataclasses.replace(batches[turn], items=(), **parts))
+            if not (self._kinds and (shares or fsdp)):
+                continue
+            own, media = [share for share in shares if share.replica == self.layout.dp.rank], []
+            for turn in turns:
+                # The round's last micro-batch starts the towers' backward pass. FSDP's ranks must all do alike.
+                media.append(self._media(batches[turn], [x for x in own if x.turn == turn], fsdp or turn == turns[-1]))
+                completed[turn] = dataclasses.replace(completed[turn], media=media[-1])
+            work = self._work(turns, own, media, decoded, cache)
+            completed[turns[0]] = dataclasses.replace(completed[turns[0]], towers=work)
         return completed
 
     @property

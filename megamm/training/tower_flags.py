@@ -71,7 +71,7 @@ def describe_towers(args: argparse.Namespace) -> str:
 def _schedule(args: argparse.Namespace) -> tuple[bool, int | None]:
     balanced = bool(args.balance_towers or args.tower_cache_gib)
     batch = args.tower_batch or (_STEP if balanced else 1)
-    return balanced, None if batch == _STEP else batch
+    return balanced, batch if isinstance(batch, int) else None
 
 
 def _what_to_cache(args: argparse.Namespace, architecture: Architecture) -> tuple[frozenset[str], bool]:

@@ -19,5 +19,5 @@ def content_name(media: Media) -> str:
         content = [source.size, hashlib.sha256(source.tobytes()).hexdigest()]
     else:
         with open_media(media) as file:
-            content = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            content = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
     return name_for(media.kind, media.fps, media.alone, content)
