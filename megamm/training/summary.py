@@ -13,6 +13,7 @@ from megamm.training.feed import Feed
 from megamm.training.job import Job
 from megamm.training.kernel_setup import describe_kernels
 from megamm.training.start import Start
+from megamm.training.tower_flags import describe_towers
 
 
 def summary(
@@ -51,6 +52,8 @@ def summary(
         rows["mixture"] = ", ".join(f"{weight:.1%} {source.name} ({len(source):,} rows)" for source, weight in shares)
     if teacher := args.teacher_model or args.teacher_logits:
         rows["teacher"] = f"{teacher}; {args.kd_loss} at ratio {args.kd_ratio:g}, temperature {args.kd_temperature:g}"
+    if towers := describe_towers(args):
+        rows["towers"] = towers
     if listing := skipped_file(args):
         rows["skipped"] = f"rows are listed in {listing}"
     if source.family.inferred or source.plan.inferred:
