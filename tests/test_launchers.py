@@ -1,51 +1,26 @@
-"""Every launcher gives flags that megamm and Megatron accept for the model's true sizes, on its stated hardware."""
+"""Every launcher, at its model's true size and on its stated hardware, is accepted, fits, and shards as it should."""
 
 import functools
+import json
 import os
 import re
 import subprocess
 import sys
-import unittest.mock
 from pathlib import Path
 
 import pytest
 
-from megamm.compat.cpu_device import run_megatron_on_cpu
-from megamm.families.skeleton import DecoderSizes
+from benchmarks.shapes import MODELS, true_config
+from megamm.commands.plan.dry_run import dry_run
+from megamm.commands.plan.flags import parse
+from megamm.commands.plan.ranking import GIB, Planner
+from megamm.commands.plan.workload import open_workload
 from megamm.training.arguments import parse_flags
-from megamm.training.draft_flags import check_draft_flags, draft_flags
 from megamm.training.flag_rules import check_flags
-from megamm.training.layout_rules import plan_stages
-from megamm.training.megatron_config import configure_megatron, set_connection_limit
 from tests.support.launch import launch
-
-from megatron.training.global_vars import unset_global_variables
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LAUNCHERS = sorted(path.with_suffix(".sh") for path in EXAMPLES.glob("*/*.yaml") if path.with_suffix(".sh").exists())
-# The published models' layers, hidden, intermediate, heads, KV heads, head size, vocabulary;
-# then experts, experts a token, layers with experts, and deepstack's layers.
-TRUE_SIZES = {
-    "HuggingFaceTB/SmolVLM-256M-Instruct": DecoderSizes(30, 576, 1536, 9, 3, 64, 49280),
-    "HuggingFaceTB/SmolVLM2-2.2B-Instruct": DecoderSizes(24, 2048, 8192, 32, 32, 64, 49280),
-    "Qwen/Qwen2.5-VL-3B-Instruct": DecoderSizes(36, 2048, 11008, 16, 2, 128, 151936),
-    "Qwen/Qwen2.5-VL-7B-Instruct": DecoderSizes(28, 3584, 18944, 28, 4, 128, 152064),
-    "Qwen/Qwen2.5-VL-32B-Instruct": DecoderSizes(64, 5120, 27648, 40, 8, 128, 152064),
-    "Qwen/Qwen2.5-VL-72B-Instruct": DecoderSizes(80, 8192, 29568, 64, 8, 128, 152064),
-    "Qwen/Qwen3-VL-2B-Instruct": DecoderSizes(28, 2048, 6144, 16, 8, 128, 151936, deepstack=3),
-    "Qwen/Qwen3-VL-8B-Instruct": DecoderSizes(36, 4096, 12288, 32, 8, 128, 151936, deepstack=3),
-    "Qwen/Qwen3-VL-32B-Instruct": DecoderSizes(64, 5120, 25600, 64, 8, 128, 151936, deepstack=3),
-    "Qwen/Qwen3-VL-30B-A3B-Instruct": DecoderSizes(48, 2048, 6144, 32, 4, 128, 151936, 128, 8, 48, 3),
-    "Qwen/Qwen3-VL-235B-A22B-Instruct": DecoderSizes(94, 4096, 12288, 64, 4, 128, 151936, 128, 8, 94, 3),
-    "Qwen/Qwen3.5-27B": DecoderSizes(64, 5120, 17408, 24, 4, 256, 248320),
-    "Qwen/Qwen3.5-35B-A3B": DecoderSizes(40, 2048, 512, 16, 2, 256, 248320, 256, 8, 40),
-    "Qwen/Qwen2.5-Omni-7B": DecoderSizes(28, 3584, 18944, 28, 4, 128, 152064),
-    "Qwen/Qwen3-Omni-30B-A3B-Instruct": DecoderSizes(48, 2048, 768, 32, 4, 128, 152064, 128, 8, 48, 3),
-    "tencent/HunyuanOCR": DecoderSizes(24, 1024, 3584, 16, 8, 128, 120818),
-    "google/gemma-3-4b-it": DecoderSizes(34, 2560, 10240, 8, 4, 256, 262208),
-    "google/gemma-3-27b-it": DecoderSizes(62, 5376, 21504, 32, 16, 128, 262208),
-}
-QWEN3_5_LINEAR_KEY_HEADS = 16
 
 
 def script(path, body):
@@ -63,48 +38,71 @@ def commands_of(tmp_path, launcher, *flags, **environment):
     return [(" ".join(torchrun.split("\n")), rest.split("\n")[1:]) for torchrun, _, rest in calls]
 
 
-def validate_all(runs, folder):
-    """In a process of its own, since Megatron's set-up changes it."""
-    run_megatron_on_cpu()
-    for flags, ranks in runs:
-        print("validating", *flags[:2], flush=True)
-        with unittest.mock.patch.dict(os.environ):
-            validate(flags, ranks)
-        unset_global_variables()
+def hardware_of(launcher):
+    """GPUs in all, and the GB of each."""
+    header = re.search(
+        r"For (\d+) node\(s\) of (\d+) GPU\(s\) with (\d+) GB", launcher.with_suffix(".yaml").read_text()
+    )
+    return int(header[1]) * int(header[2]), int(header[3])
 
 
-def validate(flags, ranks):
-    os.environ["WORLD_SIZE"] = str(ranks)
-    drafts = flags[1].endswith("-draft.yaml")
-    args = parse_flags(flags, draft_flags(None) if drafts else None)
-    if drafts:
-        check_draft_flags(args)
-    check_flags(args)
-    set_connection_limit(args)
-    sizes = TRUE_SIZES[args.hf_model]
-    stages = plan_stages(args, sizes)
-    assert sum(stages) == sizes.layers
-    assert sizes.heads % args.tensor_model_parallel_size == 0, "padding heads would waste a rank's time"
-    assert "Qwen3.5" not in args.hf_model or QWEN3_5_LINEAR_KEY_HEADS % args.tensor_model_parallel_size == 0
-    configure_megatron(args, sizes, stages, train_iters=1000, eval_iters=0)
+def rehearse(commands, folder):
+    """In a process of its own, since Megatron's set-up changes it. The dry run has Megatron validate the flags."""
+    for name, flags in commands.items():
+        print("rehearsing", name, flush=True)
+        args = parse(flags)
+        planner = Planner(args, workload := open_workload(args))
+        estimate = planner.estimate(layout := planner.as_given())
+        text = workload.model.config.get_text_config()
+        heads = [text.num_attention_heads, getattr(text, "linear_num_key_heads", 0)]
+        found = {
+            "fits": estimate.fits,
+            "GiB": estimate.fullest.total / GIB,
+            "pads heads": any(count % layout.tp for count in heads),
+            "ranks": max(layout.tp, layout.ep) * layout.pp,
+            "stages": len(layout.stages),
+            **dry_run(workload, layout)._asdict(),
+        }
+        (folder / f"{name}.json").write_text(json.dumps(found))
 
 
-def gpus_for(launcher):
-    nodes, gpus = re.search(r"For (\d+) node\(s\) of (\d+) GPU", launcher.with_suffix(".yaml").read_text()).groups()
-    return int(nodes) * int(gpus)
+@pytest.fixture(scope="module")
+def rehearsed(tmp_path_factory):
+    folder, commands = tmp_path_factory.mktemp("launchers"), {}
+    for model in MODELS:
+        true_config(model).save_pretrained(folder / model)
+    for launcher in LAUNCHERS:
+        flags, (gpus, memory) = commands_of(folder, launcher, DATA="train.jsonl")[0][1], hardware_of(launcher)
+        for flag, model in re.findall(r"(hf-model|teacher-model): (\S+)", launcher.with_suffix(".yaml").read_text()):
+            flags += [f"--{flag}", str(folder / model)]
+        commands[name_of(launcher)] = [*flags, "--gpus", str(gpus), "--gpu-memory", str(memory)]
+    outcome = launch(functools.partial(rehearse, commands), folder).succeeded()
+    return {name: json.loads((outcome.folder / f"{name}.json").read_text()) for name in commands}
+
+
+def name_of(launcher):
+    return f"{launcher.parent.name}-{launcher.stem}"
 
 
 def test_each_model_size_has_a_launcher_that_the_manual_lists_with_its_gpus():
     named = {re.search(r"hf-model: (\S+)", launcher.with_suffix(".yaml").read_text())[1] for launcher in LAUNCHERS}
-    assert named == TRUE_SIZES.keys()
+    assert named == set(MODELS)
     manual = (EXAMPLES.parent / "docs/training.md").read_text()
     for launcher in LAUNCHERS:
-        assert re.search(rf"`{launcher.relative_to(EXAMPLES)}`[^|]*\| {gpus_for(launcher)} \|", manual), launcher
+        assert re.search(rf"`{launcher.relative_to(EXAMPLES)}`[^|]*\| {hardware_of(launcher)[0]} \|", manual), launcher
 
 
-def test_every_launcher_is_valid_at_true_size(tmp_path):
-    runs = [(commands_of(tmp_path, launcher, DATA="train.jsonl")[0][1], gpus_for(launcher)) for launcher in LAUNCHERS]
-    launch(functools.partial(validate_all, runs), tmp_path).succeeded()
+def test_every_launcher_fits_its_stated_hardware(rehearsed):
+    assert {name: found["GiB"] for name, found in rehearsed.items() if not found["fits"]} == {}
+
+
+def test_every_launcher_passes_a_dry_run_at_true_size_without_padding_heads(rehearsed):
+    for name, found in rehearsed.items():
+        assert (found["ranks_built"], len(found["sent"])) == (found["ranks"], found["stages"] - 1), name
+        assert not found["pads heads"], name
+    largest = rehearsed["qwen3_vl-235b-a22b"]
+    assert (largest["ranks_built"], largest["values"]) == (128, 235_670_022_896)
+    assert largest["sent"] == [[1, 8192 // 2, 4096]] * 7
 
 
 def test_the_environment_and_then_the_command_line_override_the_file(tmp_path):

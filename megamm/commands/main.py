@@ -16,6 +16,7 @@ _COMMANDS = {
     "import": ("import_hf", "turn a Hugging Face model into a Megatron checkpoint for any layout"),
     "assemble": ("assemble", "join a vision tower and a language model with a fresh projector"),
     "check": ("check.command", "run a layout on CPU processes and compare it with plain Hugging Face"),
+    "plan": ("plan.command", "list the layouts that fit a cluster, with their memory and the flags to paste"),
     "inspect": ("inspect.command", "write an HTML page of what the model will see and be trained on"),
     "label": ("label.command", "write a teacher's top-k log-probabilities, or its replies"),
     "evaluate-draft": ("evaluate_draft.command", "decode with a draft, and measure what it gains"),

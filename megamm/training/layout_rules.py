@@ -13,7 +13,7 @@ from megatron.core.transformer.enums import LayerType
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 
 _SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
-_STAGE_FLAGS = {
+STAGE_FLAGS = {
     "num_layers_per_virtual_pipeline_stage": None,
     "num_virtual_stages_per_pipeline_rank": None,
     "decoder_first_pipeline_num_layers": None,
@@ -29,7 +29,7 @@ def plan_stages(args: Namespace, sizes: DecoderSizes) -> list[int]:
     # Megatron's dispatcher needs each tensor-parallel rank to route other tokens.
     args.sequence_parallel |= bool(sizes.experts) and args.tensor_model_parallel_size > 1
     try:
-        return _plan(args, sizes)
+        return place_layers(args, sizes)
     except UserError as error:
         nearest = "".join(f"\n  {flags}" for flags in _nearest_layouts(args, sizes))
         heading = f"\nThe nearest layouts that work on {args.world_size} rank(s):" if nearest else ""
@@ -43,11 +43,12 @@ def layout_string(stages: list[int]) -> str:
 
 def without_stage_flags(args: Namespace) -> Namespace:
     plain = copy.copy(args)
-    vars(plain).update(_STAGE_FLAGS)
+    vars(plain).update(STAGE_FLAGS)
     return plain
 
 
-def _plan(args: Namespace, sizes: DecoderSizes) -> list[int]:
+def place_layers(args: Namespace, sizes: DecoderSizes) -> list[int]:
+    """As `plan_stages`, without the search for a remedy."""
     tp, pp, cp = (getattr(args, name) for name in _SIZES)
     if args.world_size % (tp * pp * cp):
         raise UserError(
@@ -96,7 +97,7 @@ def _check_experts(args: Namespace, sizes: DecoderSizes) -> None:
 
 
 def _layers_per_chunk(args: Namespace, layers: int, pp: int) -> list[int]:
-    used = [flag_for(name) for name, unset in _STAGE_FLAGS.items() if getattr(args, name) != unset]
+    used = [flag_for(name) for name, unset in STAGE_FLAGS.items() if getattr(args, name) != unset]
     if used and pp == 1:
         raise UserError(f"{used[0]} needs --pipeline-model-parallel-size above 1.")
     if args.pipeline_model_parallel_layout is not None:
@@ -152,7 +153,7 @@ def _nearest_layouts(args: Namespace, sizes: DecoderSizes) -> list[str]:
         candidate = without_stage_flags(args)
         vars(candidate).update(zip(names, shape, strict=True))
         try:
-            _plan(candidate, sizes)
+            place_layers(candidate, sizes)
         except UserError:
             continue
         working.append((sum(abs(math.log(a / b)) for a, b in zip(shape, wanted, strict=True)), shape))

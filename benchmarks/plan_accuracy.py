@@ -1,0 +1,244 @@
+"""What `megamm plan` predicts against what real CPU ranks hold and send: `python -m benchmarks.plan_accuracy`.
+
+The models have published architectures and random weights, and are narrow enough for a CPU. Activations and
+the state that lasts are of about the same size. Each figure is of the second step, on the rank where it is largest.
+"""
+
+import argparse
+import contextlib
+import functools
+import gc
+import io
+import json
+import multiprocessing
+import os
+import re
+import tempfile
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import tokenizers
+import torch
+import torch.distributed as dist
+import transformers as tf
+from PIL import Image
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import pretrain_draft
+import pretrain_vlm
+from benchmarks.layout_memory import storages
+from benchmarks.shapes import true_config
+from megamm.commands.check.local_ranks import run_ranks
+from megamm.commands.plan import command
+
+from megatron.core.utils import unwrap_model
+from megatron.training.callbacks import Callback, CallbackContext
+
+TP, PP, CP, EP = (f"--{axis}-parallel-size 2" for axis in ("tensor-model", "pipeline-model", "context", "expert-model"))
+FULL, SHARDED = "--recompute-granularity full", "--use-distributed-optimizer"
+RUNS = {  # model, ranks, flags
+    "1 rank": ("dense", 1, ""),
+    "bf16": ("dense", 1, "--bf16"),
+    "recomputed": ("dense", 1, FULL),
+    "frozen tower": ("dense", 1, "--freeze vision"),
+    "LoRA": ("dense", 1, "--lora-rank 16"),
+    "teacher": ("dense", 1, "--teacher-model {experts}"),
+    "draft": ("dense", 1, "--draft-layers 2 --draft-anchors 16"),
+    "DP 2, distributed optimizer, bf16": ("dense", 2, f"{SHARDED} --overlap-grad-reduce --bf16"),
+    "DP 2, FSDP, recomputed": ("dense", 2, f"--use-torch-fsdp2 {FULL}"),
+    "TP 2": ("dense", 2, TP),
+    "TP 2, sequence parallel": ("dense", 2, f"{TP} --sequence-parallel"),
+    "CP 2": ("dense", 2, CP),
+    "PP 2": ("dense", 2, PP),
+    "PP 2, interleaved": ("dense", 2, f"{PP} --num-virtual-stages-per-pipeline-rank 2 --global-batch-size 4"),
+    "MoE, EP 2": ("experts", 2, f"{EP} {SHARDED}"),
+    "MoE, TP 2, EP 2, PP 2, recomputed": ("experts", 4, f"{TP} {EP} {PP} {SHARDED} {FULL}"),
+    "linear attention, MTP": ("hybrid", 1, "--mtp-num-layers 1"),
+}
+SAMPLES, LENGTH, IMAGE_EDGE = 4, 256, (256, 512)  # An image is 128 tokens, which is half of a sample.
+_MODELS = {
+    "dense": "Qwen/Qwen3-VL-2B-Instruct",
+    "experts": "Qwen/Qwen3-VL-30B-A3B-Instruct",
+    "hybrid": "Qwen/Qwen3.5-27B",
+}
+_TOKENS = ("<|im_end|>", "word", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
+_TEMPLATE = (
+    "{% for message in messages %}{% for part in message.content %}{% if part.type == 'image' %}<|vision_start|>"
+    "<|image_pad|><|vision_end|>{% else %}{{ part.text }}{% endif %}{% endfor %}<|im_end|>{% endfor %}"
+)
+_MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+# The share of a collective's largest tensor that a rank sends in a ring, but for the factor (ranks - 1) / ranks.
+_RING = {"allreduce": 2, "allgather": 1, "reduce_scatter": 1, "alltoall": 1}
+
+
+class Watcher(TorchDispatchMode):
+    """Sees every tensor that an operation makes, and every collective."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak, self.sent, self._live, self._sizes = 0, 0.0, 0, dict[int, int]()
+        self._note(x for x in gc.get_objects() if issubclass(type(x), torch.Tensor))
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation in _MATMULS:  # Most CPUs take 20 times as long in bf16. The copies here are not counted.
+            output = operation(*(x.float() for x in args), **(kwargs or {})).to(args[0].dtype)
+        else:
+            output = operation(*args, **(kwargs or {}))
+        self._note(x for x in tree_leaves(output) if isinstance(x, torch.Tensor))
+        if operation.namespace == "c10d":
+            self.sent += _sent(operation.__name__, args)
+        return output
+
+    def _note(self, tensors: Iterable[torch.Tensor]) -> None:
+        for x in (x._local_tensor if isinstance(x, DTensor) else x for x in tensors):
+            if x.device.type == "cpu" and not x.is_sparse:
+                self.count(x.untyped_storage())
+
+    def count(self, storage: torch.UntypedStorage) -> None:
+        if (key := id(storage)) not in self._sizes:
+            weakref.finalize(storage, self._forget, key)
+        self._live += storage.nbytes() - self._sizes.get(key, 0)
+        self._sizes[key], self.peak = storage.nbytes(), max(self.peak, self._live)
+
+    def _forget(self, key: int) -> None:
+        self._live -= self._sizes.pop(key)
+
+
+def _sent(name: str, args: Any) -> float:
+    sizes = [sum(x.nbytes for x in tree_leaves(arg) if isinstance(x, torch.Tensor)) for arg in args]
+    if name.startswith("send"):
+        return max(sizes)
+    ranks = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject))).size()
+    return sum(factor for kind, factor in _RING.items() if kind in name) * max(sizes) * (ranks - 1) / ranks
+
+
+class Meter(Callback):
+    """Writes measured<rank>.json after the last step. With `watch`, it also follows that step's tensors."""
+
+    def __init__(self, folder: Path, watch: bool = True) -> None:
+        self._folder, self._watch = folder, watch
+        self._watcher: Watcher | None = None
+        self._watching = contextlib.ExitStack()
+
+    def on_train_step_start(self, context: CallbackContext) -> None:
+        if not self._watch:
+            return
+        watcher = self._watcher = self._watching.enter_context(Watcher())
+        resize = torch.UntypedStorage.resize_  # which FSDP and sequence parallelism call, and is no operation
+        counted = mock.patch.object(torch.UntypedStorage, "resize_", lambda x, size: watcher.count(resize(x, size)))
+        self._watching.enter_context(counted)
+
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        stages, report = unwrap_model(context.model), {"stage": 0}
+        self._watching.close()
+        if self._watcher:
+            report |= {"total": self._watcher.peak, "sent": round(self._watcher.sent)}
+        parameters = [x for stage in stages for x in stage.parameters()]
+        optimizers = [one.optimizer for one in context.optimizer.chained_optimizers if one.optimizer]
+        masters = (x for one in optimizers for group in one.param_groups for x in group["params"])
+        moments = (x for one in optimizers for state in one.state.values() for x in state.values() if x.ndim)
+        weights = storages(parameters)
+        report |= {
+            "stage": stages[0].layout.pp.rank,
+            "weights": sum(weights.values()),
+            "gradients": sum(storages(x.main_grad for x in parameters if x.requires_grad).values()),
+            "optimizer": sum(size for place, size in storages([*masters, *moments]).items() if place not in weights),
+        }
+        (self._folder / f"measured{dist.get_rank()}.json").write_text(json.dumps(report))
+
+
+def measured(folder: Path) -> list[dict[str, int]]:
+    """By pipeline rank, the most of each figure."""
+    reports = [json.loads(path.read_text()) for path in folder.glob("measured*.json")]
+    stages = ([one for one in reports if one["stage"] == rank] for rank in sorted({one["stage"] for one in reports}))
+    return [{key: max(one[key] for one in stage) for key in stage[0]} for stage in stages]
+
+
+def write_model(kind: str, folder: Path, layers: int = 8) -> Path:
+    config = true_config(_MODELS[kind])
+    text, tower = config.text_config, config.vision_config
+    vars(text).update(num_hidden_layers=layers, hidden_size=256, intermediate_size=768, vocab_size=8192)
+    vars(text).update(num_attention_heads=4, num_key_value_heads=2, head_dim=64)
+    text.rope_parameters["mrope_section"] = [4, 2, 2] if kind == "hybrid" else [12, 10, 10]
+    vars(tower).update(depth=4, hidden_size=128, intermediate_size=512, num_heads=2, out_hidden_size=256)
+    if kind == "hybrid":
+        vars(text).update(layer_types=text.layer_types[:layers], linear_num_key_heads=2, linear_num_value_heads=4)
+        vars(text).update(linear_key_head_dim=64, linear_value_head_dim=64)
+    else:
+        tower.deepstack_visual_indexes = [0, 1]
+    if kind == "experts":
+        text.num_experts, text.num_experts_per_tok, text.moe_intermediate_size = 8, 2, 192
+    config.vision_start_token_id, config.vision_end_token_id, config.image_token_id, config.video_token_id = range(2, 6)
+    config.save_pretrained(folder)
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(_TOKENS)}, "word"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.add_special_tokens([token for token in _TOKENS if token != "word"])
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=_TOKENS[0])
+    media = tf.Qwen2VLImageProcessor(patch_size=16), tokenizer, tf.Qwen3VLVideoProcessor()
+    tf.Qwen3VLProcessor(*media, chat_template=_TEMPLATE).save_pretrained(folder)
+    tf.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def flags_of(run: tuple[str, int, str], models: dict[str, Path]) -> list[str]:
+    model, ranks, layout = run
+    common = f"--seq-length {SAMPLES * LENGTH} --global-batch-size {2 * ranks} --train-iters 2 --lr 1e-5"
+    return ["--hf-model", str(models[model]), *common.split(), *(x.format(**models) for x in layout.split())]
+
+
+def train(flags: list[str], folder: Path) -> None:
+    reply = {"role": "assistant", "content": "word " * (LENGTH // 2 - 4)}
+    row = {"messages": [{"role": "user", "content": "<image>"}, reply], "images": [Image.new("RGB", IMAGE_EDGE)]}
+    main = pretrain_draft.main if "--draft-layers" in flags else pretrain_vlm.main
+    outputs = ["--num-workers", "0", "--megatron-log", str(folder / "megatron.log")]
+    main([*flags, *outputs], dataset_provider=lambda _: [[row] * 64], callbacks=[Meter(folder)])
+
+
+def predict(flags: list[str], ranks: int, folder: Path) -> None:
+    """Writes planned.json: the layout as given."""
+    cluster = f"--gpus {ranks} --gpu-memory 80 --device-type cpu --json --top 1 --context-parallel-size 1"
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        command.run([*cluster.split(), *flags])
+    (folder / "planned.json").write_text(json.dumps(json.loads(output.getvalue())["given"]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", metavar="PATTERN", help="Of the rows to run.")
+    only = parser.parse_args().only
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.set_num_threads(1)  # The ranks are forked, and OpenMP's threads do not survive that.
+    tf.logging.disable_progress_bar()
+    print(f"{'MiB':<36}{'state':>7}{'exact':>7}{'planned':>9}{'measured':>10}{'error':>8}{'sent':>7}{'measured':>10}")
+    with tempfile.TemporaryDirectory() as root:
+        models = {kind: write_model(kind, Path(root) / kind) for kind in _MODELS}
+        for name, run in RUNS.items():
+            if re.search(only, name):
+                print(f"{name:<36}{_row(flags_of(run, models), run[1], Path(tempfile.mkdtemp(dir=root)))}", flush=True)
+
+
+def _row(flags: list[str], ranks: int, folder: Path) -> str:
+    for job, processes in ((functools.partial(predict, flags, ranks), 1), (functools.partial(train, flags), ranks)):
+        if set(run_ranks(functools.partial(job, folder), processes, folder, multiprocessing.get_context("fork"))) != {
+            0
+        }:
+            raise SystemExit((folder / "rank0.log").read_text())
+    plan, stages = json.loads((folder / "planned.json").read_text()), measured(folder)
+    if os.environ.get("V"):
+        print([{k: v >> 20 for k, v in x.items()} for x in plan["stages"]], [x["total"] >> 20 for x in stages])
+    lasting = ("weights", "gradients", "optimizer")
+    exact = all(one[key] == other[key] for one, other in zip(plan["stages"], stages, strict=True) for key in lasting)
+    state, planned = sum(plan["memory_bytes"][key] for key in lasting), plan["memory_bytes"]["total"]
+    peak, sent = (max(stage[key] for stage in stages) for key in ("total", "sent"))
+    memory = f"{state / 2**20:>7.0f}{'yes' if exact else 'NO':>7}{planned / 2**20:>9.0f}{peak / 2**20:>10.0f}"
+    return f"{memory}{planned / peak - 1:>+8.1%}{sum(plan['sent_bytes'].values()) / 2**20:>7.0f}{sent / 2**20:>10.0f}"
+
+
+if __name__ == "__main__":
+    main()

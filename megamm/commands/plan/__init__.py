@@ -1,0 +1,1 @@
+"""`megamm plan`: which layouts fit a cluster, worked out from a config."""

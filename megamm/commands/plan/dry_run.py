@@ -1,0 +1,132 @@
+"""Builds the ranks of a layout at true size on the meta device, and checks their pieces and their shapes."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from megamm.commands.plan.layouts import Candidate, changed
+from megamm.commands.plan.meta_batch import batch_for
+from megamm.commands.plan.meta_device import fake_rank, megatron_on_meta
+from megamm.commands.plan.meta_stages import (
+    build_chunks,
+    give_gradient_buffers,
+    keep_one_layer_of_each_kind,
+    megatron_config,
+    with_teacher,
+)
+from megamm.commands.plan.workload import Workload
+from megamm.data.batch import Batch
+from megamm.errors import UserError
+from megamm.models.architecture import Architecture
+from megamm.models.stage import Stage
+
+Box = tuple[slice, ...]
+
+
+class DryRun(NamedTuple):
+    ranks_built: int
+    tensors: int
+    values: int
+    pieces: int
+    sent: list[tuple[int, ...]]  # the shape of what each chunk of the pipeline sends the next
+
+
+def dry_run(workload: Workload, layout: Candidate) -> DryRun:
+    """Raises a UserError that names what is wrong."""
+    models = [model for model in (workload.model, workload.teacher) if model]
+    boxes: list[dict[str, list[Box]]] = [defaultdict(list) for _ in models]
+    ranks = list(_ranks_that_differ(layout))
+    with megatron_on_meta(layout.args.world_size):
+        config = megatron_config(workload, layout)
+        for rank in ranks:
+            with fake_rank(rank, layout.args.world_size, config) as groups:
+                for chunk in build_chunks(workload, layout, config, groups).values():
+                    for held, stage in zip(boxes, with_teacher(chunk), strict=True):
+                        _collect(stage, held)
+        wholes = [dict(_wholes(model, workload.model.sizes.vocabulary, layout.tp)) for model in models]
+        for shapes, held in zip(wholes, boxes, strict=True):
+            _check_cover(shapes, held)
+        # FSDP gathers the very weights that the other layouts keep, and cannot do so on the meta device.
+        sent = _pass_a_batch(workload, Candidate(changed(layout.args, use_torch_fsdp2=False), layout.stages), config)
+    pieces = sum(len(parts) for held in boxes for parts in held.values())
+    sizes = [math.prod(shape) for shapes in wholes for shape in shapes.values()]
+    return DryRun(len(ranks), len(sizes), sum(sizes), pieces, sent)
+
+
+def _ranks_that_differ(layout: Candidate) -> Iterator[int]:
+    """Those that hold the first copy of something. Megatron numbers a stage's ranks by TP and EP first."""
+    in_stage = layout.args.world_size // layout.pp
+    sharing = in_stage // layout.args.num_distributed_optimizer_instances
+    different = sharing if layout.args.use_torch_fsdp2 else max(layout.tp, layout.ep)
+    return (stage * in_stage + rank for stage in range(layout.pp) for rank in range(different))
+
+
+def _collect(stage: Stage, boxes: dict[str, list[Box]]) -> None:
+    groups, parameters = stage.pg_collection, dict(stage.hf.named_parameters())
+    for name, pieces in stage.pieces().items():
+        replicas = groups.expt_dp if name in stage.share.experts else groups.dp_cp
+        if name in parameters and stage.is_original(name) and (stage.layout.fsdp or replicas.rank() == 0):
+            boxes[name] += [piece.box for piece in pieces]
+
+
+def _wholes(model: Architecture, vocabulary: int, tp: int) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """A teacher's vocabulary is cut where its student's is, and no rank holds the rows beyond that."""
+    for name, whole in model.skeleton.named_parameters():
+        by_token = tp > 1 and whole.shape == (model.sizes.vocabulary, model.sizes.hidden)
+        yield name, (min(len(whole), -(-vocabulary // tp) * tp), whole.shape[1]) if by_token else tuple(whole.shape)
+
+
+def _check_cover(shapes: dict[str, tuple[int, ...]], boxes: dict[str, list[Box]]) -> None:
+    """Boxes that lie inside a tensor, do not meet, and add up to its size cover it once."""
+    for name, shape in shapes.items():
+        edges = [[(side.start, side.stop) for side in box] for box in boxes[name]]
+        held = sum(math.prod(stop - start for start, stop in box) for box in edges)
+        outside = any(stop > size for box in edges for (_, stop), size in zip(box, shape, strict=True))
+        if outside or held != math.prod(shape) or any(itertools.starmap(_meet, itertools.combinations(edges, 2))):
+            raise UserError(
+                f"the ranks' pieces of {name} do not cover it exactly once: {len(edges)} of them hold {held:,} values "
+                f"of {shape}. Do not train with this layout."
+            )
+
+
+def _meet(one: list[tuple[int, int]], other: list[tuple[int, int]]) -> bool:
+    return all(a < d and c < b for (a, b), (c, d) in zip(one, other, strict=True))
+
+
+def _pass_a_batch(workload: Workload, layout: Candidate, config: Any) -> list[tuple[int, ...]]:
+    """Each chunk runs forward and backward on its stage's last rank, which is the one that has any padding."""
+    in_stage, states, sent = layout.args.world_size // layout.pp, None, []
+    for chunk in range(len(layout.stages)):
+        with fake_rank((chunk % layout.pp + 1) * in_stage - 1, layout.args.world_size, config) as groups:
+            stage = build_chunks(workload, layout, config, groups)[chunk]
+            try:
+                states = _forward_and_backward(stage, batch_for(stage, workload.micro_batch), states)
+            except RuntimeError as error:
+                raise UserError(f"pipeline stage {chunk} fails: {error}. Do not train with this layout.") from None
+        sent.append(tuple(states.shape))
+    return sent[:-1]
+
+
+def _forward_and_backward(stage: Stage, batch: Batch, received: torch.Tensor | None) -> torch.Tensor:
+    for one in with_teacher(stage):
+        keep_one_layer_of_each_kind(one)
+    give_gradient_buffers(stage)
+    if received is not None:
+        received = received.detach().requires_grad_()
+        # A student and a draft's target unpack a flat tensor, and that fails unless its size is right.
+        if type(stage) is Stage and received.shape != stage.input_shape(batch):
+            raise RuntimeError(f"it expects states of {stage.input_shape(batch)}, and is sent {tuple(received.shape)}")
+    stage.set_input_tensor([received])
+    output = stage(batch)
+    if stage.post_process:
+        losses, added, _ = output
+        output = (losses * batch.weights).sum() + added
+    if output.requires_grad:
+        output.backward(torch.empty_like(output))
+    if received is not None and received.grad is None:
+        raise RuntimeError("it has no gradient to send back")
+    return output

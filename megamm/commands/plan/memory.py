@@ -1,0 +1,180 @@
+"""The most that each rank of a pipeline holds in a step."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from megamm.commands.plan.layouts import Candidate
+from megamm.commands.plan.probe import Footprint, Probed, probe
+from megamm.commands.plan.state import Inventory, State
+from megamm.commands.plan.towers import TowerBytes, tower_bytes
+from megamm.commands.plan.workload import Workload
+from megamm.families.family import COMPONENTS
+from megamm.losses.memory import _LOGITS_AT_ONCE, loss_bytes
+from megamm.models.architecture import Architecture
+
+
+class Memory(NamedTuple):
+    """Bytes. Each of the last five is at its own peak, and `total` adds only those that are live together."""
+
+    total: int
+    weights: int
+    gradients: int
+    optimizer: int
+    teacher: int  # its weights and its forward pass
+    decoder: int  # activations, a draft's too
+    towers: int  # activations
+    loss: int
+    temporary: int  # in the shape of weights: what FSDP gathers, and gradients before they join their buffer
+
+
+class MemoryModel:
+    """Probes the model once for each way of cutting a layer, and scales that to the layouts."""
+
+    def __init__(self, workload: Workload, frozen: list[str], device_type: str) -> None:
+        self._workload, self._frozen, self._device_type = workload, frozen, device_type
+        self._probes: dict[tuple[int, bool, bool], list[Probed]] = {}
+        self._tower = functools.cache(self._tower_bytes)
+
+    def states(self, layout: Candidate, exact: bool) -> list[State]:
+        return self._inventory(layout, 0).states(layout, exact)
+
+    def __call__(self, layout: Candidate, exact: bool) -> list[Memory]:
+        """By pipeline rank."""
+        return [self._of_rank(layout, rank, state) for rank, state in enumerate(self.states(layout, exact))]
+
+    def _of_rank(self, layout: Candidate, rank: int, state: State) -> Memory:
+        first, last, fsdp = rank == 0, rank == layout.pp - 1, layout.args.use_torch_fsdp2
+        decoders = [self._decoder(layout, chunk) for chunk in layout.chunks_of(rank)]
+        in_flight = _in_flight(layout.pp, rank, len(decoders), layout.micro_batches)
+        kept = max(sum(count * one.kept for count, one in zip(counts, decoders, strict=True)) for counts in in_flight)
+        working = max(one.working for one in decoders)
+        towers = self._towers(layout, max(counts[0] for counts in in_flight)) if first else Footprint()
+        loss, teacher = self._loss(layout) if last else 0, self._teacher(layout, rank)
+
+        # A head's gradient waits for that of an embedding that it is tied to, and under FSDP for the pass's end.
+        inventory = self._inventory(layout, 0)
+        in_place = not (layout.args.bf16 or fsdp or layout.args.overlap_grad_reduce)
+        of_head = inventory.head_gradient * (last and not in_place)
+        waiting = of_head * (fsdp or (inventory.tied and first))
+        unborn = state.gradients * (fsdp and layout.micro_batches == 1)  # FSDP makes them in the first backward pass.
+        around = max(towers.working + state.in_layer, state.after_layers, teacher.working)
+        moments = (
+            kept + working + state.in_layer + waiting - unborn,  # in the last layer's backward pass
+            kept + loss + of_head - unborn,  # in the loss's
+            kept - decoders[0].kept + waiting + around,  # before and after a micro-batch's time in the decoder
+        )
+        held, peak = state[:3], max(max(moments) + towers.kept + state.gathered, state.in_step)
+        temporary = max(state.gathered + max(of_head, waiting + max(state.in_layer, state.after_layers)), state.in_step)
+        parts = (sum(held) + teacher.kept + peak, *held, sum(teacher), kept + working, sum(towers), loss, temporary)
+        return Memory(*map(round, parts))
+
+    def _inventory(self, layout: Candidate, model: int) -> Inventory:
+        """Any probe at this tensor parallelism has it."""
+        found = (probes for (tp, *_), probes in self._probes.items() if tp == layout.tp)
+        return (next(found, None) or self._probed(layout))[model].inventory
+
+    def _probed(self, layout: Candidate, recomputed: bool | None = None) -> list[Probed]:
+        recomputed = layout.recomputes if recomputed is None else recomputed
+        if (key := (layout.tp, layout.args.sequence_parallel, recomputed)) not in self._probes:
+            self._probes[key] = probe(self._workload, layout, recomputed)
+        return self._probes[key]
+
+    def _decoder(self, layout: Candidate, chunk: int) -> Footprint:
+        """Of one micro-batch."""
+        workload, model, args = self._workload, self._workload.model, layout.args
+        sizes, tokens, last = model.sizes, workload.micro_batch.tokens, chunk == len(layout.stages) - 1
+        layers = layout.layers_of(chunk, sizes.layers)
+        # Keys and values of the whole context, in place of this rank's own.
+        keys = 2 * -(-sizes.kv_heads // layout.tp) * sizes.head_dim * layout.value_bytes * (layout.cp - 1)
+        keys *= args.cp_comm_type == ["all_gather"] and not model.draft
+
+        def footprint(index: int, recomputed: bool) -> Footprint:
+            own = self._probed(layout, recomputed)[0].layers[min(index, sizes.layers - 1)]
+            keeps_keys = not (recomputed or layout.recomputes_attention)
+            return Footprint(own.kept + keys * keeps_keys, own.working + 2 * keys)
+
+        runs = layout.recomputed(layers)
+        if last:  # Multi-token prediction's layers are like the decoder's last.
+            further = range(sizes.layers, sizes.layers + model.mtp_depths)
+            layers, runs = range(layers.start, further.stop), runs + [[index] for index in further if runs]
+        stack = _stack(layers, runs, footprint)
+        kept = stack.kept * tokens / layout.cp + self._around_layers(layout, chunk, model) * tokens / layout.token_parts
+        if not (model.draft and last):
+            return Footprint(kept, stack.working * tokens / layout.cp)
+        # Context parallelism divides the slots, and not the context, whose cost the probe has put down to them.
+        draft, slots = self._probed(layout)[0].draft, min(workload.slots, max(workload.slots / layout.cp, tokens))
+        assert draft is not None
+        return Footprint(kept + draft.kept * slots, max(stack.working * tokens / layout.cp, draft.working * slots))
+
+    def _around_layers(self, layout: Candidate, chunk: int, model: Architecture) -> int:
+        """Bytes a token of what a chunk keeps around its layers."""
+        sizes, start = model.sizes, layout.layers_of(chunk, model.sizes.layers).start
+        copies = 1 + bool(model.mtp_depths) + max(0, sizes.deepstack - start) * bool(self._workload.micro_batch.media)
+        if chunk == len(layout.stages) - 1:  # The final norm keeps fp32 values, and multi-token prediction has three.
+            copies += (2 + 4 // layout.value_bytes) * (1 + 3 * model.mtp_depths)
+            copies += 2 * len(model.draft.taps) if model.draft else 0
+        return copies * sizes.hidden * layout.value_bytes
+
+    def _towers(self, layout: Candidate, in_flight: int, teacher: bool = False) -> Footprint:
+        """Of all micro-batches in flight. The towers take those of a round at once, and keep them to its end."""
+        at_once = min(self._workload.tower_round or layout.micro_batches, layout.micro_batches)
+        held = min(layout.micro_batches, -(-(in_flight + at_once - 1) // at_once) * at_once)
+        own = self._tower(teacher, layout.recomputes, layout.value_bytes)
+        tokens = self._workload.micro_batch.busiest_media(layout.tp * layout.cp)
+        # A GPU is sent one round ahead. A CPU holds the whole step's.
+        inputs = layout.micro_batches if self._device_type == "cpu" else min(layout.micro_batches, held + at_once)
+        return Footprint((own.kept * held + own.inputs * inputs) * tokens, own.working * tokens * at_once)
+
+    def _tower_bytes(self, teacher: bool, recomputed: bool, width: int) -> TowerBytes:
+        model = teacher and self._workload.teacher
+        return tower_bytes(model or self._workload.model, COMPONENTS if model else self._frozen, recomputed, width)
+
+    def _loss(self, layout: Candidate) -> float:
+        workload, model, batch = self._workload, self._workload.model, self._workload.micro_batch
+        if model.labels:
+            return 0
+        tokens, rows = (workload.slots or batch.samples * batch.reply) // layout.cp, model.sizes.vocabulary // layout.tp
+        args = layout.args
+        compared = 1 + bool(workload.teacher or args.teacher_logits or (model.draft and args.kd_ratio))
+        if compared > 1 or model.draft:  # These losses hold one slice of each model's logits, and keep none.
+            rows = min(rows, _LOGITS_AT_ONCE[self._device_type] // max(tokens, 1))
+        return compared * loss_bytes(tokens, rows, model.sizes.hidden, self._device_type)
+
+    def _teacher(self, layout: Candidate, rank: int) -> Footprint:
+        """Its weights and pixels, and the most that its forward pass takes."""
+        if (model := self._workload.teacher) is None:
+            return Footprint()
+        probed, tokens = self._probed(layout)[1], self._workload.micro_batch.tokens
+        working = max(one.working for one in probed.layers) * tokens / layout.cp
+        towers = self._towers(layout, 1, teacher=True) if rank == 0 else Footprint()
+        working = max(working, towers.working) + self._around_layers(layout, rank, model) * tokens / layout.token_parts
+        state = self._inventory(layout, 1).states(layout, exact=False)[rank]
+        return Footprint(state.weights + state.gathered + towers.kept, working + state.in_layer)
+
+
+def _stack(layers: range, runs: list[range], footprint: Callable[[int, bool], Footprint]) -> Footprint:
+    """A run of recomputed layers keeps one output, and its backward pass holds all that they make."""
+    parts = [footprint(index, False) for index in layers if not any(index in run for run in runs)]
+    for run in runs:
+        inner = sum(footprint(index, False).kept for index in run[:-1])
+        parts.append(Footprint((one := footprint(run[-1], True)).kept, one.working + inner))
+    return Footprint(sum(one.kept for one in parts), max((one.working for one in parts), default=0))
+
+
+@functools.cache
+def _in_flight(pp: int, rank: int, chunks: int, micro_batches: int) -> set[tuple[int, ...]]:
+    """How many micro-batches each of a rank's chunks holds, at the moments when Megatron's schedule holds the most."""
+    warm_up = pp - rank - 1 if chunks == 1 else 2 * (pp - rank - 1) + (chunks - 1) * pp
+
+    def order() -> Iterator[int]:
+        return (turn // pp % chunks for turn in itertools.count())
+
+    held, seen, backward = [0] * chunks, set(), order()
+    for turn, chunk in enumerate(itertools.islice(order(), min(micro_batches * chunks, warm_up + 2 * pp * chunks))):
+        held[chunk] += 1
+        if turn >= min(warm_up, micro_batches * chunks - 1):
+            seen.add(tuple(held))
+            held[-1 - next(backward)] -= 1
+    return seen

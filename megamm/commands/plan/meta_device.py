@@ -1,0 +1,106 @@
+"""Lets a stage run on the meta device, where tensors have shapes and no values, among ranks that do not exist."""
+
+import contextlib
+import functools
+import io
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.distributed._tools.fake_collectives  # the collectives' meta kernels
+import torch.nn.functional as F
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from megamm.compat.cpu_device import run_megatron_on_cpu
+from megamm.compat.output import hidden_import_warnings
+from megamm.losses import head_slices
+from megamm.models import build
+from megamm.parallel.fsdp import shard_fully
+
+from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+from megatron.training.global_vars import unset_global_variables
+
+META = torch.device("meta")
+_without_a_gpu = functools.cache(run_megatron_on_cpu)
+
+
+@contextlib.contextmanager
+def megatron_on_meta(ranks: int) -> Iterator[None]:
+    _without_a_gpu()
+    patches = (
+        contextlib.redirect_stdout(io.StringIO()),  # Megatron's lists of arguments
+        hidden_import_warnings(),
+        mock.patch.dict(os.environ, RANK="0", WORLD_SIZE=str(ranks)),
+        mock.patch.object(sys, "excepthook", sys.excepthook),  # Each process group would wrap it once more.
+        mock.patch.object(torch.cuda, "current_device", lambda: META),
+        mock.patch.object(dist, "all_gather_object", _gather_own),
+        mock.patch.object(build, "shard_fully", _shard_over_cpus),
+        mock.patch.object(torch, "zeros_like", functools.partial(_zeros_like, torch.zeros_like)),
+        mock.patch.object(F, "scaled_dot_product_attention", _flash_attention),
+        mock.patch.object(MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", _even_routing),
+        mock.patch.object(torch.Tensor, "__bool__", lambda x: not x.is_meta and torch._C.TensorBase.__bool__(x)),
+        mock.patch.object(head_slices, "logits_at_once", lambda device: 2**40),  # Slices would only take time.
+    )
+    with contextlib.ExitStack() as stack:
+        stack.callback(unset_global_variables)
+        for patch in patches:
+            stack.enter_context(patch)
+        yield
+
+
+@contextlib.contextmanager
+def fake_rank(rank: int, ranks: int, config: Any) -> Iterator[ProcessGroupCollection]:
+    """Megatron's groups, as that rank has them. Their collectives return at once."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    try:
+        parallel_state.initialize_model_parallel(
+            config.tensor_model_parallel_size,
+            config.pipeline_model_parallel_size,
+            config.virtual_pipeline_model_parallel_size,
+            context_parallel_size=config.context_parallel_size,
+            expert_model_parallel_size=config.expert_model_parallel_size,
+            expert_tensor_parallel_size=config.expert_tensor_parallel_size,
+            create_gloo_process_groups=False,
+        )
+        yield ProcessGroupCollection.use_mpu_process_groups()
+    finally:
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+
+def _zeros_like(stock: Any, tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+    """torch's meta kernel is slow, and each parameter of each rank would pass through it for nothing."""
+    return tensor.detach() if tensor.is_meta and options == {"device": META} else stock(tensor, **options)
+
+
+def _gather_own(gathered: list[Any], own: Any) -> None:
+    gathered[:] = [own] * len(gathered)
+
+
+def _shard_over_cpus(stage: Any, groups: Any, layout: Any, device: torch.device, *settings: Any) -> None:
+    """FSDP needs a mesh of real devices. The shards stay on meta."""
+    shard_fully(stage, groups, layout, torch.device("cpu"), *settings)
+
+
+def _flash_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
+    """On meta, torch would choose the kernel that keeps the whole matrix of scores."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
+
+
+def _even_routing(dispatcher: Any, point: str, tokens_per_expert: torch.Tensor) -> torch.Tensor:
+    """Where the dispatcher would read its counts from the device, every expert gets the same."""
+
+    def shares(*shape: int) -> torch.Tensor:
+        parts = torch.Size(shape).numel()
+        return ((dispatcher.num_out_tokens + torch.arange(parts)) // parts).view(shape)
+
+    counts = shares(dispatcher.ep_size, dispatcher.num_local_experts)
+    dispatcher.num_global_tokens_per_local_expert = counts
+    dispatcher.input_splits = dispatcher.output_splits = counts.sum(1).tolist()
+    return counts.sum(0)

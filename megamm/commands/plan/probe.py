@@ -1,0 +1,134 @@
+"""Runs the real layers, cut by the real sharder, on the meta device, and counts the bytes that they hold."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from megamm.commands.plan.layouts import Candidate
+from megamm.commands.plan.meta_batch import batch_for
+from megamm.commands.plan.meta_device import fake_rank, megatron_on_meta
+from megamm.commands.plan.meta_stages import (
+    build_chunks,
+    give_gradient_buffers,
+    keep_one_layer_of_each_kind,
+    megatron_config,
+    with_teacher,
+)
+from megamm.commands.plan.state import Inventory
+from megamm.commands.plan.workload import MicroBatch, Workload
+from megamm.models.stage import Stage
+from megamm.training.layout_rules import without_stage_flags
+
+_CHUNK = 64  # Linear attention pads a sample to a multiple of this.
+
+
+class Footprint(NamedTuple):
+    """Bytes of activations."""
+
+    kept: float = 0  # from the forward pass until the backward pass
+    working: float = 0  # at most, on top of that, while they are being made or used
+
+
+@dataclass(frozen=True)
+class Probed:
+    """One tensor-parallel rank's part of a whole model, with all its experts."""
+
+    inventory: Inventory
+    layers: list[Footprint]  # for each token of a context-parallel rank
+    draft: Footprint | None  # for each slot
+
+
+def probe(workload: Workload, like: Candidate, recomputed: bool) -> list[Probed]:
+    """The model and any teacher, at that layout's tensor parallelism. The other axes only divide what this finds."""
+    args = without_stage_flags(like.args)
+    alone = ("pipeline_model_parallel_size", "context_parallel_size", "expert_model_parallel_size")
+    vars(args).update(dict.fromkeys((*alone, "num_distributed_optimizer_instances", "recompute_num_layers"), 1))
+    vars(args).update(world_size=like.tp, use_torch_fsdp2=False, recompute_method="uniform")
+    if args.recompute_granularity == "full" and not recomputed:
+        args.recompute_granularity = None
+    layout = Candidate(args, [workload.sizes.layers])
+    with megatron_on_meta(like.tp):
+        config = megatron_config(workload, layout)
+        with fake_rank(0, like.tp, config) as groups:
+            stage = build_chunks(workload, layout, config, groups)[0]
+            return _probe_stages(stage, _short_batch(workload, stage))
+
+
+def _short_batch(workload: Workload, stage: Stage) -> MicroBatch:
+    """Of a length that no weight has, so that a tensor with a weight's shape is known not to grow with the tokens."""
+    real, tp, chosen = workload.micro_batch, stage.layout.tp.size, max(1, workload.model.sizes.experts_per_token)
+    samples, taken = min(real.samples, 2), {size for x in stage.parameters() for size in x.shape}
+    lengths = (factor * math.lcm(_CHUNK, tp) for factor in itertools.count(3, 2))
+    length = next(n for n in lengths if taken.isdisjoint((n * samples, n * samples // tp, n * samples // tp * chosen)))
+    return MicroBatch(samples, length, 0, math.ceil(real.anchors * length / real.length))
+
+
+def _probe_stages(student: Stage, shape: MicroBatch) -> list[Probed]:
+    stages, calls = with_teacher(student), dict[nn.Module, Any]()
+    inventories = list(map(Inventory, stages))
+    kinds = list(map(keep_one_layer_of_each_kind, stages))
+    decoders = [stage.hf.get_submodule(stage.architecture.family.decoder) for stage in stages]
+    draft: Any = student.hf.draft if student.architecture.draft else None
+
+    def note(module: nn.Module, args: Any, kwargs: Any) -> None:
+        calls.setdefault(module, (args, kwargs, torch.is_grad_enabled()))
+
+    for module in (*(layer for decoder in decoders for layer in decoder.layers), *[draft] * bool(draft)):
+        module.register_forward_pre_hook(note, with_kwargs=True, prepend=True)
+    give_gradient_buffers(student)
+    student(batch_for(student, shape))
+
+    found = []
+    for stage, inventory, kept, decoder in zip(stages, inventories, kinds, decoders, strict=True):
+        layers = {i: _replay(decoder.layers[i], calls[decoder.layers[i]], shape.tokens) for i in set(kept.values())}
+        slots = shape.samples * shape.anchors * getattr(stage.architecture.draft, "block_size", 0)
+        of_draft = _replay(draft, calls[draft], slots) if draft else None
+        found.append(Probed(inventory, [layers[index] for index in kept.values()], of_draft))
+    return found
+
+
+def _replay(module: nn.Module, call: tuple[Any, Any, bool], rows: int) -> Footprint:
+    """`call` is its arguments, of which the first is the hidden states, and whether a backward pass follows."""
+    args, kwargs, trains = tree_map_only(torch.Tensor, torch.Tensor.detach, call)
+    args[0].requires_grad_(trains)
+    with _LiveBytes(module) as live, torch.set_grad_enabled(trains):
+        output = module(*args, **kwargs)
+        kept = live.count() if trains else 0
+        if trains:
+            output.backward(torch.empty_like(output))
+    return Footprint(kept / rows, (live.peak - kept) / rows)
+
+
+class _LiveBytes(TorchDispatchMode):
+    """Of the tensors that are made under it, but those in the shape of a weight."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.peak = 0
+        self._weights = {tuple(sorted(x.shape)) for x in module.parameters()}
+        self._storages: set[StorageWeakRef] = set()
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = operation(*args, **(kwargs or {}))
+        given = {StorageWeakRef(x.untyped_storage()) for x in _tensors((args, kwargs))}
+        new = (x for x in _tensors(output) if x.is_meta and tuple(sorted(x.shape)) not in self._weights)
+        if made := {StorageWeakRef(x.untyped_storage()) for x in new} - given:
+            self._storages |= made
+            self.peak = max(self.peak, self.count())
+        return output
+
+    def count(self) -> int:
+        """Sizes are read anew, as sequence parallelism empties a storage in place."""
+        self._storages = {storage for storage in self._storages if not storage.expired()}
+        return sum(torch.UntypedStorage._new_with_weak_ptr(one.cdata).nbytes() for one in self._storages)
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]

@@ -1,0 +1,70 @@
+"""Estimates the layouts, and orders those that fit."""
+
+import argparse
+import functools
+import itertools
+from dataclasses import dataclass
+
+from megamm.commands.plan.layouts import Candidate, candidates
+from megamm.commands.plan.memory import Memory, MemoryModel
+from megamm.commands.plan.timing import TimeModel, Timing
+from megamm.commands.plan.workload import Workload
+from megamm.errors import UserError
+from megamm.training.layout_rules import plan_stages
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Estimate:
+    layout: Candidate
+    timing: Timing
+    memories: list[Memory]  # by pipeline rank
+    fits: bool
+
+    @property
+    def fullest(self) -> Memory:
+        return max(self.memories)
+
+
+@dataclass(frozen=True)
+class Plan:
+    considered: int
+    fitting: list[Estimate]  # the fastest, in order
+    smallest: Estimate | None  # if none fits
+    given: Estimate | None  # the layout flags as they are, if they are a layout by themselves
+
+
+class Planner:
+    def __init__(self, args: argparse.Namespace, workload: Workload) -> None:
+        self._args, self._workload = args, workload
+        self._memory = MemoryModel(workload, args.freeze, args.device_type)
+        self._time = TimeModel(workload, args.freeze, args.gpus_per_node)
+
+    def as_given(self) -> Candidate:
+        return Candidate(self._args, plan_stages(self._args, self._workload.sizes))
+
+    def estimate(self, layout: Candidate) -> Estimate:
+        memories = self._memory(layout, exact=True)
+        return Estimate(layout, self._timing(layout), memories, max(memories).total <= usable_bytes(self._args))
+
+    def plan(self) -> Plan:
+        layouts = list(candidates(self._args, self._workload.sizes, self._args.gpus_per_node))
+        try:
+            given = self.estimate(self.as_given())
+        except UserError:
+            if not layouts:
+                raise
+            given = None
+        layouts.sort(key=lambda layout: (round(self._timing(layout).seconds, 9), len(layout.flags)))
+        at_least = functools.cache(lambda layout: max(self._memory(layout, exact=False)).total)
+        hopeful = (self.estimate(layout) for layout in layouts if at_least(layout) <= usable_bytes(self._args))
+        fitting = list(itertools.islice((one for one in hopeful if one.fits), self._args.top))
+        return Plan(len(layouts), fitting, None if fitting else self.estimate(min(layouts, key=at_least)), given)
+
+    def _timing(self, layout: Candidate) -> Timing:
+        return self._time(layout, self._memory.states(layout, exact=False))
+
+
+def usable_bytes(args: argparse.Namespace) -> int:
+    return int(args.gpu_memory * GIB * (1 - args.headroom))

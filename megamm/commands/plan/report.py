@@ -1,0 +1,124 @@
+"""A plan as a table for people, and as JSON for programs."""
+
+import argparse
+import shlex
+from typing import Any
+
+from megamm.commands.plan import timing
+from megamm.commands.plan.dry_run import DryRun
+from megamm.commands.plan.layouts import Candidate
+from megamm.commands.plan.memory import Memory
+from megamm.commands.plan.ranking import GIB, Estimate, Plan, usable_bytes
+from megamm.commands.plan.workload import Workload
+from megamm.training.summary import describe_layout
+
+
+def as_text(plan: Plan, args: argparse.Namespace, workload: Workload) -> str:
+    parameters = sum(x.numel() for x in workload.model.skeleton.parameters())
+    lines = [f"{workload.name}: {parameters / 1e9:.3g}B parameters on {args.gpus:,} x {args.gpu_memory:g} GB"]
+    lines += [f"  {topic:<7} {text}" for topic, text in _assumptions(args, workload).items()]
+    if plan.given:
+        verdict = "fits" if plan.given.fits else "does not fit"
+        lines += ["", f"As given, it {verdict}: {_described(plan.given.layout)}", *_by_stage(plan.given)]
+    if plan.smallest:
+        lines += ["", f"Of {plan.considered:,} layout(s), none fits. The smallest:", *_ranked([plan.smallest])]
+    else:
+        lines += ["", f"Of {plan.considered:,} layout(s), the fastest that fit:", *_ranked(plan.fitting)]
+    return "\n".join(lines)
+
+
+def as_json(plan: Plan, args: argparse.Namespace, workload: Workload) -> dict[str, Any]:
+    return {
+        "model": workload.name,
+        "gpus": args.gpus,
+        "usable_bytes": usable_bytes(args),
+        "assumptions": _assumptions(args, workload),
+        "considered": plan.considered,
+        "layouts": list(map(_estimate_as_json, plan.fitting)),
+        "smallest": plan.smallest and _estimate_as_json(plan.smallest),
+        "given": plan.given and _estimate_as_json(plan.given),
+    }
+
+
+def dry_run_as_text(result: DryRun, layout: Candidate) -> str:
+    lines = [
+        f"Dry run of {layout.args.world_size:,} rank(s): {_described(layout)}",
+        f"  The {result.ranks_built:,} that differ hold {result.pieces:,} pieces, which cover {result.tensors:,} "
+        f"tensors of {result.values:,} values exactly once.",
+        *(f"  Stage {number} sends {list(shape)}, as the next expects." for number, shape in enumerate(result.sent)),
+        "  Every stage ran forward and backward. The towers were built, and not run.",
+    ]
+    return "\n".join(lines)
+
+
+def _assumptions(args: argparse.Namespace, workload: Workload) -> dict[str, str]:
+    batch = workload.micro_batch
+    return {
+        "step": f"{args.global_batch_size:,} pack(s) of {args.seq_length:,} tokens; a micro-batch has {batch.samples} "
+        f"sample(s), each with {batch.media:,} media tokens" + f" and {batch.anchors} blocks" * bool(batch.anchors),
+        "memory": f"{'bf16' if args.bf16 else 'fp32 (see --bf16)'}; a layout fits in "
+        f"{usable_bytes(args) / GIB:.3g} GiB, which leaves {args.headroom:.0%} free",
+        "time": f"for ranking only: {timing.FLOPS[2 if args.bf16 else 4] / 1e12:g} TFLOP/s, "
+        f"{timing.WITHIN_NODE / 1e9:g} GB/s within a node of {args.gpus_per_node}, "
+        f"{timing.ACROSS_NODES / 1e9:g} GB/s across nodes",
+    }
+
+
+def _described(layout: Candidate) -> str:
+    return describe_layout(layout.args, layout.stages) + ", recomputed" * layout.recomputes
+
+
+def _by_stage(estimate: Estimate) -> list[str]:
+    columns = _columns([estimate])
+    rows = [[str(rank), *_gib(memory, columns)] for rank, memory in enumerate(estimate.memories)]
+    sent = ", ".join(f"{axis} {size / GIB:.3g}" for axis, size in estimate.timing.traffic._asdict().items() if size)
+    step = f"{estimate.timing.seconds:.3g} s a step; bubble {estimate.timing.bubble:.0%}; GiB sent: {sent or 0}"
+    return [*_table(["GiB, stage", *columns], rows), f"  {step}"]
+
+
+def _ranked(estimates: list[Estimate]) -> list[str]:
+    columns, rows = _columns(estimates), []
+    for number, one in enumerate(estimates, 1):
+        layout, (seconds, bubble, traffic) = one.layout, one.timing
+        sharding = "FSDP" if layout.args.use_torch_fsdp2 else str(layout.dp)
+        stages = f"{layout.pp}" + f"x{layout.chunks_a_rank}" * (layout.chunks_a_rank > 1)
+        shape = [number, layout.tp, stages, layout.cp, layout.ep, sharding, "yes" if layout.recomputes else "no"]
+        figures = [*_gib(one.fullest, columns), f"{sum(traffic) / GIB:.1f}", f"{bubble:.0%}", f"{seconds:.3g}"]
+        rows.append([*map(str, shape), *figures])
+    heading = ["#", "TP", "PP", "CP", "EP", "DP", "recomputed", *columns, "sent", "bubble", "seconds"]
+    return [
+        *_table(heading, rows),
+        "  GiB on the fullest rank, and sent in a step. The total adds only the peaks that come together.",
+        "",
+        "The flags to paste:",
+        *(f"{number:>4}  {shlex.join(one.layout.flags)}" for number, one in enumerate(estimates, 1)),
+    ]
+
+
+def _columns(estimates: list[Estimate]) -> list[str]:
+    return [name for name in Memory._fields if name != "teacher" or estimates[0].fullest.teacher]
+
+
+def _gib(memory: Memory, columns: list[str]) -> list[str]:
+    return [f"{getattr(memory, name) / GIB:.{1 if memory.total > 4 * GIB else 3}f}" for name in columns]
+
+
+def _table(heading: list[str], rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(heading, *rows, strict=True)]
+    return ["  " + " ".join(map(str.rjust, row, widths)) for row in (heading, *rows)]
+
+
+def _estimate_as_json(estimate: Estimate) -> dict[str, Any]:
+    layout, (seconds, bubble, traffic) = estimate.layout, estimate.timing
+    return {
+        "flags": layout.flags,
+        "fits": estimate.fits,
+        **{axis: getattr(layout, axis) for axis in ("tp", "pp", "cp", "ep", "dp")},
+        "layers": layout.stages,
+        "micro_batches": layout.micro_batches,
+        "memory_bytes": estimate.fullest._asdict(),
+        "stages": [memory._asdict() for memory in estimate.memories],
+        "sent_bytes": {axis: round(size) for axis, size in traffic._asdict().items()},
+        "bubble": bubble,
+        "seconds": seconds,
+    }

@@ -1,0 +1,177 @@
+"""The bytes that follow from a rank's parameters. Those of weights, gradients and optimizer state are exact."""
+
+import functools
+import itertools
+import math
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from megamm.commands.plan.layouts import Candidate
+from megamm.models.stage import Stage
+
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+
+class State(NamedTuple):
+    """Bytes on the fullest of the ranks at one place in the pipeline."""
+
+    weights: int
+    gradients: int
+    optimizer: int  # master weights and moments
+    expert_gradients: int  # among the gradients
+    tied_gradients: int  # the same, which the first and the last stage sum
+    # For a while:
+    gathered: int  # by FSDP, through a whole micro-batch
+    in_layer: int  # in a layer's backward pass: its gradients before they join the buffer, and what FSDP gathers
+    after_layers: int  # the same, at the end of the backward pass
+    in_step: int  # the optimizer's fp32 copy of bf16 gradients
+
+
+class _Tensor(NamedTuple):
+    """A tensor-parallel rank's part of a parameter."""
+
+    rows: int
+    values: int
+    trains: bool
+    is_expert: bool
+    is_embedding: bool
+    unit: int  # under FSDP: 0 for the root, and another number for each layer
+
+
+class Inventory:
+    """The parameters of a stage that holds a whole model, in Megatron's order, and where a pipeline puts each."""
+
+    def __init__(self, stage: Stage) -> None:
+        model, parameters = stage.architecture, dict(stage.hf.named_parameters())
+        layers = (name for name, x in stage.hf.named_modules() if isinstance(x, GradientCheckpointingLayer))
+        units = {name: number for number, name in enumerate(layers, 1)}
+        in_decoder, embedding = f"{model.family.decoder}.layers.", f"{stage.share.embedding}.weight"
+        self.tied, self._depth = stage.share.head == stage.share.embedding, model.sizes.layers
+        self.head_gradient = stage.head_weight.nbytes * stage.head_weight.requires_grad
+
+        def place(name: str) -> int | str:
+            if name.startswith(in_decoder):
+                return int(name.removeprefix(in_decoder).partition(".")[0])
+            if name == embedding:
+                return "both" if self.tied else "first"
+            return "last" if model.family.component_of(name) == "language" else "first"
+
+        def tensor(name: str) -> _Tensor:
+            x, parents = parameters[name], itertools.accumulate(name.split("."), "{}.{}".format)
+            is_expert, unit = f".{model.plan.mlp}.{model.plan.experts}." in name, max(units.get(p, 0) for p in parents)
+            return _Tensor(math.prod(x.shape[:1]), x.numel(), x.requires_grad, is_expert, name == embedding, unit)
+
+        self._runs = [(where, list(map(tensor, names))) for where, names in itertools.groupby(parameters, place)]
+        self._states: dict[Any, list[State]] = {}
+
+    def states(self, layout: Candidate, exact: bool) -> list[State]:
+        """By pipeline rank. Unless `exact`, they lack the distributed optimizer's padding, which is slow to find."""
+        args = layout.args
+        sharding = args.use_torch_fsdp2, args.use_distributed_optimizer, args.overlap_grad_reduce
+        if (key := (*layout.stages, layout.pp, layout.ep, sharding, exact)) not in self._states:
+            chunks = [self._tensors(layout, chunk) for chunk in range(len(layout.stages))]
+            self._states[key] = (
+                [_sharded(layout, chunks[0])]
+                if args.use_torch_fsdp2
+                else [_replicated(layout, rank, chunks, self.tied, exact) for rank in range(layout.pp)]
+            )
+        return self._states[key]
+
+    def _tensors(self, layout: Candidate, chunk: int) -> list[_Tensor]:
+        first, last = chunk == 0, chunk == len(layout.stages) - 1
+        here = {*layout.layers_of(chunk, self._depth), *["first", "both"] * first, *["last", "both"] * last}
+        held = (x for where, run in self._runs if where in here for x in run)
+        return [x._replace(values=x.values // layout.ep) if x.is_expert else x for x in held]
+
+
+def _replicated(layout: Candidate, rank: int, chunks: list[list[_Tensor]], tied: bool, exact: bool) -> State:
+    args, width = layout.args, layout.value_bytes
+    tensors = [x for chunk in layout.chunks_of(rank) for x in chunks[chunk]]
+    trained = [x for x in tensors if x.trains]
+    buffers = updated = sum(x.values for x in trained)
+    of_experts = sum(x.values for x in trained if x.is_expert)
+    if args.use_distributed_optimizer and not exact:
+        updated = ((buffers - of_experts) * layout.tp + of_experts * layout.ep) * layout.pp // args.world_size
+    elif args.use_distributed_optimizer:
+        parts = [_distributed(layout, chunk, chunks[chunk], tied) for chunk in layout.chunks_of(rank)]
+        buffers, updated = sum(size for size, _ in parts), int(np.sum([shares for _, shares in parts], 0).max())
+    on_device = 1 - args.optimizer_offload_fraction if args.optimizer_cpu_offload else 1
+    return State(
+        weights=(sum(x.values for x in tensors if not x.trains) + buffers) * width,
+        gradients=buffers * layout.gradient_bytes,
+        optimizer=round(updated * 4 * (_moments(args) + args.bf16) * on_device),
+        expert_gradients=of_experts * layout.gradient_bytes,
+        tied_gradients=sum(x.values for x in trained if x.is_embedding and tied) * layout.gradient_bytes,
+        gathered=0,
+        in_layer=max((x.values for x in trained if x.unit), default=0) * width,
+        after_layers=sum(x.values for x in trained if x.is_embedding) * width * (rank == 0),
+        in_step=updated * 4 * args.grad_reduce_in_bf16,
+    )
+
+
+def _sharded(layout: Candidate, tensors: list[_Tensor]) -> State:
+    """FSDP pads the rows to equal shards. Those that train are fp32, and are the master weights."""
+    width, shards, whole, trained = layout.value_bytes, Counter[bool](), Counter[int](), Counter[int]()
+    for x in tensors:
+        shards[x.trains] += -(-x.rows // layout.fsdp_shards) * x.values // x.rows
+        whole[x.unit] += x.values
+        trained[x.unit] += x.values * x.trains
+    root, root_trained, reshards = whole.pop(0, 0), trained.pop(0, 0), layout.args.torch_fsdp2_reshard_after_forward
+    return State(
+        weights=shards[False] * width + shards[True] * 4,
+        gradients=shards[True] * 4,
+        optimizer=shards[True] * 4 * _moments(layout.args),
+        expert_gradients=0,
+        tied_gradients=0,
+        gathered=(root + (0 if reshards else whole.total())) * width,
+        # A layer and the next are gathered. Its gradients are copied to fp32 to be reduced.
+        in_layer=2 * width * max(whole.values()) * reshards + (width + 4) * max(trained.values()),
+        after_layers=root_trained * 4,
+        in_step=0,
+    )
+
+
+def _moments(args: Any) -> int:
+    return 2 if args.optimizer == "adam" else int(args.sgd_momentum > 0)
+
+
+def _distributed(layout: Candidate, chunk: int, tensors: list[_Tensor], tied: bool) -> tuple[int, np.ndarray]:
+    args, apart, shared = layout.args, layout.tp * layout.ep > 1, tied and layout.pp > 1
+    entries = tuple((x.values, x.is_expert and apart, x.is_embedding and shared) for x in tensors if x.trains)
+    overlaps = args.overlap_grad_reduce and chunk == 0  # Megatron gives every other chunk one bucket.
+    return _cut_buffers(entries, args.world_size // layout.pp, layout.tp, layout.ep, overlaps, args.ddp_bucket_size)
+
+
+@functools.cache
+def _cut_buffers(
+    entries: tuple[tuple[int, bool, bool], ...], ranks: int, tp: int, ep: int, overlaps: bool, bucket: int | None
+) -> tuple[int, np.ndarray]:
+    """The values in Megatron's padded buffers, and how many real ones each of a stage's ranks updates.
+
+    An entry is a parameter's values, whether they are experts', and whether they are tied across stages.
+    """
+    config = DistributedDataParallelConfig(
+        use_distributed_optimizer=True, overlap_grad_reduce=overlaps, bucket_size=bucket
+    )
+    config.resolve_bucket_size(num_parameters=0, data_parallel_size=ranks // tp)
+    parameters = [torch.empty(values, device="meta", requires_grad=True) for values, _, _ in entries]
+    for parameter, (_, is_expert, is_shared) in zip(parameters, entries, strict=True):
+        vars(parameter).update(allreduce=not is_expert, shared_embedding=is_shared)
+    whole = DistributedOptimizer.compute_full_param_layout(
+        parameters, config.bucket_size, ranks // tp, config, ranks // ep
+    )
+    total, shares = 0, np.zeros(ranks, dtype=np.int64)
+    for key, buffer in whole.layouts.items():
+        alike = ep if key.is_expert_parallel else tp  # neighbours that stand at the same place in their own groups
+        spans = np.array(sorted(buffer.param_index_map.values()))[:, :2]
+        real = np.concatenate([[0], np.diff(spans)[:, 0].cumsum()]).repeat(2)[1:-1]  # up to each end of each span
+        for start, stop in buffer.bucket_indices:
+            edges = np.arange(start, stop + 1, (stop - start) * alike // ranks)
+            shares += np.diff(np.interp(edges, spans.flatten(), real).round()).astype(np.int64).repeat(alike)
+        total += buffer.bucket_indices[-1][1]
+    return total, shares

@@ -1,0 +1,133 @@
+"""What a layout sends in a step, how long its pipeline idles, and from those a step time to rank layouts by."""
+
+import dataclasses
+from typing import NamedTuple
+
+from megamm.commands.plan.layouts import Candidate
+from megamm.commands.plan.state import State
+from megamm.commands.plan.towers import patches_per_token
+from megamm.commands.plan.workload import Workload
+from megamm.data.batch import Work
+from megamm.families.family import COMPONENTS
+from megamm.models.architecture import Architecture
+from megamm.models.draft.flops import DraftFlopCounter
+from megamm.models.flops import FlopCounter
+
+# Round figures for an H100 node with NVLink and one 400 Gb/s link a GPU. None is measured.
+FLOPS = {2: 450e12, 4: 40e12}  # that a GPU sustains, by the bytes of a value
+WITHIN_NODE, ACROSS_NODES = 300e9, 40e9  # bytes a second that a GPU sends
+LEAST_LAYER_SECONDS = 0.5e-3  # for the host to launch one pass over a layer
+
+
+class Traffic(NamedTuple):
+    """Bytes that a rank sends in a step, over each kind of group."""
+
+    tensor: float = 0
+    context: float = 0
+    expert: float = 0
+    pipeline: float = 0
+    data: float = 0
+
+
+class Timing(NamedTuple):
+    seconds: float
+    bubble: float  # the share of the schedule in which a stage waits, if all take equally long
+    traffic: Traffic  # the most of any rank
+
+
+class _Flops(NamedTuple):
+    """Of one micro-batch."""
+
+    layer: float
+    layer_forward: float
+    towers: float
+    head: float
+
+
+class TimeModel:
+    def __init__(self, workload: Workload, frozen: list[str], gpus_per_node: int) -> None:
+        self._workload, self._node = workload, gpus_per_node
+        self._models = [(workload.model, self._flops(workload.model, frozen), not workload.model.draft)]
+        if workload.teacher:
+            self._models.append((workload.teacher, self._flops(workload.teacher, list(COMPONENTS)), False))
+
+    def __call__(self, layout: Candidate, states: list[State]) -> Timing:
+        count, waits = layout.micro_batches, (layout.pp - 1) / layout.chunks_a_rank
+        in_stage = layout.args.world_size // layout.pp
+        spans = (layout.tp, layout.tp * layout.cp, layout.ep, layout.args.world_size, in_stage)
+        speeds = [WITHIN_NODE if span <= self._node else ACROSS_NODES for span in spans]
+        slowest, reducing, traffics = 0.0, 0.0, []
+        for rank, state in enumerate(states):
+            computing, sent = self._micro_batch(layout, rank)
+            once = Traffic(pipeline=state.tied_gradients * (layout.pp > 1), data=_data_traffic(layout, state))
+            traffics.append(Traffic(*(count * part + more for part, more in zip(sent, once, strict=True))))
+            slowest = max(slowest, computing + sum(part / speed for part, speed in zip(sent, speeds, strict=True)))
+            reducing = max(reducing, traffics[-1].data / speeds[-1])
+        overlapped = count if layout.args.use_torch_fsdp2 else layout.args.overlap_grad_reduce and layout.pp == 1
+        seconds = (count + waits) * slowest + reducing - min(reducing, overlapped * slowest) / 2
+        return Timing(seconds, waits / (count + waits), Traffic(*map(max, zip(*traffics, strict=True))))
+
+    def _micro_batch(self, layout: Candidate, rank: int) -> tuple[float, Traffic]:
+        """The seconds that a rank computes for one, and what it sends."""
+        batch, speed, seconds, sent = self._workload.micro_batch, FLOPS[layout.value_bytes], 0.0, []
+        first, last, sharing = rank == 0, rank == layout.pp - 1, layout.tp * layout.cp
+        for model, flops, trains in self._models:
+            held = [layout.layers_of(chunk, model.sizes.layers) for chunk in layout.chunks_of(rank)]
+            layers = sum(map(len, held)) + model.mtp_depths * last
+            again = sum(len(run) for part in held for run in layout.recomputed(part)) * trains
+            passes = layers * (1 + trains) + again
+            share = -(-model.sizes.heads // layout.tp) / model.sizes.heads / layout.cp  # with any padding heads
+            in_layers = (layers * flops.layer + again * flops.layer_forward) * share / speed
+            seconds += max(in_layers, passes * LEAST_LAYER_SECONDS) + last * flops.head / sharing / speed
+            seconds += first * flops.towers * batch.busiest_media(sharing) / max(1, batch.samples * batch.media) / speed
+            # Sequence parallelism gathers a kept layer's inputs again. Deepstack widens the embedding's sum.
+            sums = passes + (layers - again) / 2 * (trains and layout.args.sequence_parallel)
+            sums *= 2 - model.sizes.expert_layers / model.sizes.layers
+            sums += first * (1 + model.sizes.deepstack * bool(batch.media)) + last
+            sends = (2 * layout.chunks_a_rank - first - last) * (1 if trains else 0.5)
+            sent.append(_traffic(layout, model, batch.tokens, passes, sums, sends))
+        return seconds, Traffic(*map(sum, zip(*sent, strict=True)))
+
+    def _flops(self, model: Architecture, frozen: list[str]) -> _Flops:
+        batch, stock, slots = self._workload.micro_batch, dataclasses.replace(model, draft=None), self._workload.slots
+        forward = FlopCounter(stock if model.draft else model, COMPONENTS)
+        count = forward if model.draft else FlopCounter(model, frozen)
+        in_layers = Work(tokens=batch.tokens, attended=batch.tokens * (batch.length + 1) / 2)
+        patches = batch.media * patches_per_token(model.config)
+        in_towers = Work(patches=patches, patches_attended=patches**2, media_tokens=batch.media)
+        head = count(Work(supervised_tokens=batch.samples * batch.reply))
+        if model.draft:
+            head = DraftFlopCounter(model, distils=False)(Work(slots=slots, slots_attended=slots * batch.length / 2))
+        layers = model.sizes.layers + model.mtp_depths
+        return _Flops(count(in_layers) / layers, forward(in_layers) / layers, batch.samples * count(in_towers), head)
+
+
+def _traffic(layout: Candidate, model: Architecture, tokens: int, passes: int, sums: float, sends: float) -> Traffic:
+    """Of one micro-batch: with so many passes over a layer, sums of states over TP, and sends to another stage."""
+    sizes, tp, cp, width = model.sizes, layout.tp, layout.cp, layout.value_bytes
+    states, with_experts = tokens / cp * sizes.hidden * width, sizes.expert_layers / sizes.layers
+    queries, keys = (-(-heads // tp) * sizes.head_dim for heads in (sizes.heads, sizes.kv_heads))
+    exchanged = 2 * keys if layout.args.cp_comm_type == ["all_gather"] else 2 * (queries + keys) / cp
+    return Traffic(
+        tensor=sums * 2 * states * _away(tp),
+        context=passes * tokens * exchanged * width * _away(cp),
+        expert=passes * with_experts * 2 * states / tp * sizes.experts_per_token * _away(layout.ep),
+        pipeline=sends * states * cp / layout.token_parts,
+    )
+
+
+def _data_traffic(layout: Candidate, state: State) -> float:
+    args = layout.args
+    if args.use_torch_fsdp2:  # For each micro-batch: the gathers, in the compute dtype, and the reduction.
+        shards = state.weights - state.gradients * (1 - layout.value_bytes / 4)
+        once = 2 * shards - state.gathered / layout.fsdp_shards + state.gradients
+        across_replicas = 2 * state.gradients * _away(args.num_distributed_optimizer_instances)
+        return layout.micro_batches * (once * (layout.fsdp_shards - 1) + across_replicas)
+    back = layout.value_bytes / layout.gradient_bytes if args.use_distributed_optimizer else 1
+    of_experts = state.expert_gradients * _away(args.world_size // (layout.pp * layout.ep))
+    return (1 + back) * (of_experts + (state.gradients - state.expert_gradients) * _away(layout.dp * layout.cp))
+
+
+def _away(ranks: int) -> float:
+    """The share of a gathered or scattered tensor that a rank sends."""
+    return (ranks - 1) / ranks

@@ -1,0 +1,69 @@
+"""What the towers hold for each media token. They cannot run without a processor, so this reads their modules."""
+
+import inspect
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from megamm.models.architecture import Architecture
+
+_AUDIO_ROWS = 2  # for a token
+
+
+class TowerBytes(NamedTuple):
+    inputs: float = 0
+    kept: float = 0  # for the backward pass
+    working: float = 0
+
+
+def patches_per_token(config: Any) -> float:
+    """By the names that Hugging Face's configs have for it."""
+    vision = getattr(getattr(config, "thinker_config", config), "vision_config", None)
+    if vision and (tokens := getattr(config, "mm_tokens_per_image", None)):
+        return (vision.image_size // vision.patch_size) ** 2 / tokens
+    merged = getattr(vision, "spatial_merge_size", None) or getattr(config, "spatial_merge_size", None)
+    return (merged or getattr(config, "scale_factor", None) or 1 / getattr(config, "downsample_ratio", 1)) ** 2
+
+
+def tower_bytes(model: Architecture, frozen: Collection[str], recomputed: bool, width: int) -> TowerBytes:
+    """For a token of the kind of media that takes the most. `width` is the bytes of a value."""
+    component_of, skeleton = model.family.component_of, model.skeleton
+    training = {component_of(name) for name, _ in skeleton.named_parameters() if model.trains(name, frozen)}
+    modules: dict[str, list[nn.Module]] = {"vision": [], "audio": [], "projector": [], "language": []}
+    for name, module in skeleton.named_modules():
+        modules[component_of(name)].append(module)
+    projecting = width * sum(x.in_features + x.out_features for x in modules["projector"] if isinstance(x, nn.Linear))
+    found = [TowerBytes()]
+    for tower, rows in (("vision", patches_per_token(model.config)), ("audio", _AUDIO_ROWS)):
+        if not (layers := [_Layer.of(x, width) for x in modules[tower] if isinstance(x, GradientCheckpointingLayer)]):
+            continue
+        stems = [x.weight[0].numel() for x in modules[tower] if isinstance(x, nn.Conv1d | nn.Conv2d | nn.Conv3d)]
+        kept, working = 0, layers[0].forward
+        if tower in training:
+            kept = sum(layer.input if recomputed else layer.kept for layer in layers)
+            working = layers[0].backward + layers[0].kept * recomputed
+        reached = tower in training or "projector" in training
+        found.append(TowerBytes(rows * width * sum(stems[:1]), rows * kept + projecting * reached, rows * working))
+    return max(found, key=sum)
+
+
+class _Layer(NamedTuple):
+    """Bytes for each patch."""
+
+    input: int
+    kept: int
+    forward: int  # at most, where nothing is kept
+    backward: int  # at most, on top of what is
+
+    @classmethod
+    def of(cls, layer: nn.Module, width: int) -> "_Layer":
+        *earlier, last = (x for x in layer.modules() if isinstance(x, nn.Linear))
+        hidden, inner = last.out_features, last.in_features
+        widening = 1 + (earlier[-2].out_features == inner != hidden)  # A gated MLP has two such projections.
+        # Each norm's input and output; Q, K, V and their result. A tower of packed items rotates two and joins one.
+        narrow = 8 + 3 * ("cu_seqlens" in inspect.signature(layer.forward).parameters)
+        in_fp32 = sum("RMSNorm" in type(x).__name__ for x in layer.modules())
+        kept = (narrow * hidden + 2 * widening * inner) * width + in_fp32 * hidden * 4
+        return cls(hidden * width, kept, (4 * hidden + (1 + widening) * inner) * width, (hidden + inner) * width)

@@ -1,0 +1,91 @@
+"""What is to be trained, whatever the layout: the models, and a micro-batch that stands in for the data."""
+
+import argparse
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from megamm.checkpoint.source import open_source
+from megamm.errors import UserError
+from megamm.families.skeleton import DecoderSizes
+from megamm.models.architecture import Architecture
+from megamm.training.draft_setup import with_draft
+from megamm.training.lora_setup import with_lora
+from megamm.training.model_setup import architecture_for
+from megamm.training.optimizer_groups import check_components
+from megamm.training.start import Start, find_start
+from megamm.training.teacher_setup import open_teacher, sizes_to_lay_out
+from megamm.training.tower_flags import tower_options
+
+_SAMPLES_A_PACK = 4
+_SHORTEST_SAMPLE = 3  # a token of prompt, and two of reply for a draft's block
+
+
+class MicroBatch(NamedTuple):
+    """Samples that are all alike: one token of prompt, an image, and the reply."""
+
+    samples: int
+    length: int
+    media: int  # of a sample's tokens
+    anchors: int = 0  # of a draft, in a sample
+
+    @property
+    def tokens(self) -> int:
+        return self.samples * self.length
+
+    @property
+    def reply(self) -> int:
+        return self.length - self.media - 1
+
+    def busiest_media(self, ranks: int) -> int:
+        """The media tokens of the rank that gets the most. No image is split."""
+        return -(-self.samples // ranks) * self.media
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    model: Architecture
+    teacher: Architecture | None
+    sizes: DecoderSizes  # that a layout must suit
+    micro_batch: MicroBatch
+    tower_round: int | None  # the micro-batches whose media the towers take at once; None for a whole step
+
+    @property
+    def slots(self) -> int:
+        """Of a draft, in a micro-batch."""
+        return self.micro_batch.samples * self.micro_batch.anchors * getattr(self.model.draft, "block_size", 0)
+
+
+def open_workload(args: argparse.Namespace) -> Workload:
+    start = Start(open_source(args.hf_model, args.trust_remote_code), None) if args.hf_model else find_start(args)
+    stock = architecture_for(args, start.source)
+    model, _ = with_draft(args, stock, start, _no_processor) if args.drafting else with_lora(args, stock, start.adapter)
+    check_components(args, model)
+    teacher = open_teacher(args)
+    return Workload(
+        name=start.source.name,
+        model=model,
+        teacher=teacher.architecture if teacher else None,
+        sizes=sizes_to_lay_out(model.sizes, teacher),
+        micro_batch=_micro_batch(args, model),
+        tower_round=tower_options(args, model).micro_batches,
+    )
+
+
+def _no_processor() -> Any:
+    """A draft asks the tokenizer for a mask token. Any will do, and the folder may hold only a config."""
+    ids = {f"{token}_token_id": None for token in ("pad", "bos", "eos", "mask")}
+    return SimpleNamespace(tokenizer=SimpleNamespace(added_tokens_decoder={}, **ids))
+
+
+def _micro_batch(args: argparse.Namespace, model: Architecture) -> MicroBatch:
+    samples = args.samples_per_pack or (_SAMPLES_A_PACK if args.packing else 1)
+    if (length := args.seq_length // samples) < _SHORTEST_SAMPLE:
+        raise UserError(
+            f"--seq-length {args.seq_length} is too short for {samples} sample(s). Raise it, or lower "
+            "--samples-per-pack."
+        )
+    media = min(int(args.media_share * length), length - _SHORTEST_SAMPLE) if model.family.modalities else 0
+    batch = MicroBatch(samples * args.micro_batch_size, length, media)
+    return batch._replace(anchors=min(args.draft_anchors, batch.reply - 1)) if model.draft else batch

@@ -1,0 +1,188 @@
+"""`megamm plan` answers from a config alone, and its figures are those of real ranks."""
+
+import contextlib
+import functools
+import io
+import json
+import shutil
+from unittest import mock
+
+import pytest
+from transformers import AutoConfig
+
+from benchmarks import plan_accuracy
+from benchmarks.plan_accuracy import CP, EP, FULL, PP, SHARDED, TP, Meter, measured
+from megamm.commands.main import main
+from megamm.commands.plan.meta_device import megatron_on_meta
+from megamm.families.skeleton import DecoderSizes
+from megamm.models.stage import Stage
+from megamm.parallel.tensor import TensorSharder
+from megamm.training.arguments import parse_flags
+from megamm.training.flag_rules import check_flags
+from megamm.training.layout_rules import plan_stages
+from megamm.training.megatron_config import configure_megatron, set_connection_limit
+from tests.support.launch import launch, train, words
+
+LASTING = ("weights", "gradients", "optimizer")
+INTERLEAVED = "--num-virtual-stages-per-pipeline-rank 2"
+ONLY = "--tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"  # so that it tries no others
+# The tiny models' sizes are odd, so tensor parallelism, FSDP and the optimizer's buckets all pad.
+REAL = {  # model, ranks, flags
+    "experts": ("qwen3_vl_moe", 4, f"{TP} {EP} {SHARDED} --overlap-grad-reduce --ddp-bucket-size 3000 --bf16"),
+    "tied": ("qwen3_vl", 4, f"{PP} {INTERLEAVED} {SHARDED} --freeze vision"),
+    "fsdp": ("qwen3_vl", 2, "--use-torch-fsdp2 --bf16 --freeze vision --teacher-model {qwen3_vl}"),
+    "lora": ("qwen3_vl", 1, "--lora-rank 3 --optimizer sgd --bf16 --grad-reduce-in-bf16"),
+}
+ANSWERED = {
+    "open": ("qwen3_vl_moe", "--gpus 4 --gpu-memory 80 --top 1000 --json"),
+    "tight": ("qwen3_vl", "--gpus 2 --gpu-memory 80 --top 1000 --json --headroom 0.99994"),
+    "too small": ("qwen3_vl", f"--gpus 2 --gpu-memory 0.0001 {PP}"),
+    "table": ("qwen3_vl", f"--gpus 4 --gpu-memory 80 {TP} {CP} {FULL} --sequence-parallel --dry-run"),
+    "draft": ("qwen3_vl", f"--gpus 4 {PP} {CP} --draft-layers 1 --draft-taps 2 --dry-run --json"),
+    "teacher": ("qwen3_vl", f"--gpus 4 {TP} {PP} {INTERLEAVED} --teacher-model {{qwen3_vl_moe}} --dry-run --json"),
+    "hybrid": ("qwen3_vl", "--gpus 4 --use-torch-fsdp2 --num-distributed-optimizer-instances 2 --dry-run --json"),
+}
+REFUSED = {
+    "--gpus 2": "--gpu-memory is required",
+    "--gpu-memory 80": "--gpus",
+    "--gpus 2 --gpu-memory nan": "--gpu-memory is nan",
+    "--gpus 2 --gpu-memory 80 --media-share 1": "--media-share is 1.0",
+    "--gpus 2 --gpu-memory 80 --samples-per-pack 200": "too short for 200",
+    "--gpus 2 --gpu-memory 80 --samples-per-pack 2 --no-packing": "contradicts --no-packing",
+    "--gpus 2 --gpu-memory 80 --freze vision": "Did you mean --freeze",
+    f"--gpus 3 --gpu-memory 80 {TP}": "does not divide the 3 rank(s)",
+    f"--gpus 2 --gpu-memory 80 {EP}": "needs a mixture of experts",
+}
+FAULTS = {  # what is broken, and how the dry run must say so
+    "pieces": (lambda: mock.patch.object(Stage, "is_original", lambda *_: True), "do not cover it exactly once"),
+    "vocabulary": (
+        lambda: mock.patch.object(TensorSharder, "_share", lambda self, size: size // self.group.size()),
+        "do not cover it exactly once",
+    ),
+    "states": (lambda: mock.patch.object(Stage, "input_shape", lambda *_: (1, 2, 3)), "expects states of (1, 2, 3)"),
+}
+
+
+def answer_all(commands, folder):
+    """In one process. Each answer is (what it printed, the message that it exited with)."""
+    answers = {}
+    for name, flags in commands.items():
+        fault = FAULTS[name][0]() if name in FAULTS else contextlib.nullcontext()
+        with contextlib.redirect_stdout(io.StringIO()) as output, fault:
+            try:
+                ending = main(["plan", *flags])
+            except SystemExit as error:
+                ending = error.code
+        answers[name] = output.getvalue(), ending
+    (folder / "answers.json").write_text(json.dumps(answers))
+
+
+@pytest.fixture(scope="module")
+def configs(tmp_path_factory, tiny):
+    """Folders that hold nothing but a config.json."""
+    folders = {name: tmp_path_factory.mktemp("config") for name in ("qwen3_vl", "qwen3_vl_moe")}
+    for name, folder in folders.items():
+        shutil.copy(tiny(name) / "config.json", folder)
+    return folders
+
+
+@pytest.fixture(scope="module")
+def answers(tmp_path_factory, configs):
+    cases = {
+        name: (model, f"--gpus {n} --gpu-memory 80 --json --top 1 {ONLY} {x}") for name, (model, n, x) in REAL.items()
+    }
+    cases |= ANSWERED | {flags: ("qwen3_vl", flags) for flags in REFUSED}
+    cases |= dict.fromkeys(FAULTS, ("qwen3_vl", f"--gpus 4 {TP} {PP} --dry-run"))
+    commands = {
+        name: words("--hf-model", configs[model], "--seq-length 256", flags.format(**configs))
+        for name, (model, flags) in cases.items()
+    }
+    outcome = launch(functools.partial(answer_all, commands), tmp_path_factory.mktemp("plans")).succeeded()
+    return json.loads((outcome.folder / "answers.json").read_text())
+
+
+def plan_of(answers, name):
+    output, ending = answers[name]
+    assert ending is None, ending
+    return json.loads(output)
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_weights_gradients_and_optimizer_state_are_the_bytes_that_real_ranks_hold(tmp_path, tiny, data, answers, name):
+    (model, ranks, flags), plan = REAL[name], plan_of(answers, name)["given"]
+    run = "--hf-model", tiny(model), "--train-data-path", data, "--seq-length 256 --train-iters 1 --lr 1e-3"
+    layout = flags.format(qwen3_vl=tiny("qwen3_vl")), *plan["flags"], "--num-workers 0"
+    train(tmp_path, *run, *layout, ranks=ranks, callbacks=[Meter(tmp_path, watch=False)]).succeeded()
+    for planned, held in zip(plan["stages"], measured(tmp_path), strict=True):
+        assert {key: planned[key] for key in LASTING} == {key: held[key] for key in LASTING}
+
+
+def test_the_total_and_the_traffic_are_near_those_of_real_ranks(tmp_path):
+    models = {"dense": plan_accuracy.write_model("dense", tmp_path / "model", layers=4)}
+    flags = plan_accuracy.flags_of(("dense", 2, f"{PP} --global-batch-size 2"), models)
+    outcome = launch(functools.partial(plan_accuracy.predict, flags, 2), tmp_path).succeeded()
+    plan = json.loads((outcome.folder / "planned.json").read_text())
+    stages = measured(launch(functools.partial(plan_accuracy.train, flags), tmp_path, ranks=2).succeeded().folder)
+    for planned, real in zip(plan["stages"], stages, strict=True):
+        assert sum(planned[key] for key in LASTING) < 0.6 * real["total"], "or activations would not matter"
+        assert planned["total"] == pytest.approx(real["total"], rel=0.15)
+    assert sum(plan["sent_bytes"].values()) == pytest.approx(max(real["sent"] for real in stages), rel=0.15)
+    assert plan["bubble"] == pytest.approx(1 / 3)
+
+
+def accept_all(layouts, config, folder):
+    for layout in layouts:
+        with megatron_on_meta(4):
+            args = parse_flags(["--seq-length", "256", "--train-iters", "9", "--lr", "1", *layout["flags"]])
+            check_flags(args)
+            set_connection_limit(args)
+            stages = plan_stages(args, sizes := DecoderSizes.of(config))
+            configure_megatron(args, sizes, stages, train_iters=9, eval_iters=0)
+            assert stages == layout["layers"]
+
+
+def test_every_kind_of_layout_is_listed_fastest_first_with_flags_that_training_accepts(tmp_path, tiny, answers):
+    plan = plan_of(answers, "open")
+    layouts = plan["layouts"]
+    assert len(layouts) == plan["considered"]
+    assert [round(one["seconds"], 9) for one in layouts] == sorted(round(one["seconds"], 9) for one in layouts)
+    pasted = {flag for one in layouts for flag in one["flags"]}
+    assert {flag.split()[0] for flag in (TP, PP, EP, FULL, SHARDED, INTERLEAVED, "--use-torch-fsdp2")} <= pasted
+    config = AutoConfig.from_pretrained(tiny("qwen3_vl_moe"))
+    launch(functools.partial(accept_all, layouts[::4], config), tmp_path).succeeded()
+
+
+def test_only_the_layouts_that_fit_are_listed(answers):
+    plan = plan_of(answers, "tight")
+    assert 0 < len(plan["layouts"]) < plan["considered"]
+    assert all(stage["total"] <= plan["usable_bytes"] for one in plan["layouts"] for stage in one["stages"])
+
+
+def test_if_nothing_fits_it_fails_with_the_figures_of_the_given_layout_and_of_the_smallest(answers):
+    output, ending = answers["too small"]
+    assert "no layout fits: the smallest needs" in ending
+    assert "As given, it does not fit: TP 1, PP 2 (layers 2+2)" in output and "none fits" in output
+
+
+def test_layout_flags_that_are_given_stay_in_every_line_to_paste(answers):
+    output, ending = answers["table"]
+    lines = output.partition("The flags to paste:\n")[2].partition("\n\n")[0].splitlines()
+    assert ending is None and "As given, it fits" in output and "exactly once" in output
+    assert len(lines) == 2 and all(flag in line for line in lines for flag in (TP, CP, FULL))
+
+
+@pytest.mark.parametrize(("name", "ranks", "sends"), [("draft", 2, 1), ("teacher", 4, 3), ("hybrid", 2, 0)])
+def test_a_dry_run_builds_the_ranks_that_differ_and_passes_a_batch_down_the_pipeline(answers, name, ranks, sends):
+    rehearsed = plan_of(answers, name)["dry_run"]
+    assert (rehearsed["ranks_built"], len(rehearsed["sent"])) == (ranks, sends)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_dry_run_finds_a_fault(answers, fault):
+    assert FAULTS[fault][1] in answers[fault][1]
+
+
+@pytest.mark.parametrize("flags", REFUSED)
+def test_bad_input_is_refused_by_name(answers, flags):
+    output, ending = answers[flags]
+    assert not output and ending.startswith("error: ") and REFUSED[flags] in ending
