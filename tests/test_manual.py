@@ -21,8 +21,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FLAG = re.compile(r"(?<![\w#-])--[a-z][a-z0-9*-]*")
 CODE = re.compile(r"^```.*?^```$", re.DOTALL | re.MULTILINE)
-# Of torchrun, sbatch and pip.
-OTHER_PROGRAMS = {"--nproc-per-node", "--nodes", "--gpus-per-node", "--wrap", "--no-deps"}
+# Of torchrun, sbatch, pip and nsys.
+OTHER_PROGRAMS = {"--nproc-per-node", "--nodes", "--gpus-per-node", "--wrap", "--no-deps", "--capture-range"}
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -103,6 +103,12 @@ def test_every_flag_exists(page):
 @every_page
 def test_every_link_resolves(page):
     assert not broken_links(page)
+
+
+def test_the_files_that_the_architecture_names_exist():
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    folders = (ROOT, ROOT / "megamm", ROOT / "megamm/compat")
+    assert names and not [name for name in names if not any((folder / name).exists() for folder in folders)]
 
 
 def test_the_readme_lists_every_page():
