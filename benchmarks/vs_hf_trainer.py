@@ -22,17 +22,21 @@ WORKLOADS = ("frozen-tower", "full", "lora", "long-packs")
 Results = dict[Setting, list[Step]]
 
 
-def settings_to_sweep(samples: int, on_gpu: bool, quick: bool) -> list[Setting]:
-    if not on_gpu:
-        tried = [(1, ""), (2, "length-grouped"), (4, "padding-free"), (8, "padding-free")][2 * quick :]
-        ours = [Setting("megamm", size, "compiled") for size in (4, samples)] + [Setting("megamm", 4)] * (not quick)
-        return [Setting(trainer, *one) for trainer in ("hf", "trl") for one in tried] + ours
-    if not (liger := importlib.util.find_spec("liger_kernel")):
-        print("liger-kernel is not installed, so the opponents are not at their best")
-    sizes = (8, 16) if quick else (2, 4, 8, 16)
-    batchings = [f"{batching} liger" if liger else batching for batching in ("length-grouped", "padding-free")]
+def cpu_settings(samples: int, quick: bool) -> list[Setting]:
+    tried = [(1, ""), (2, "length-grouped"), (4, "padding-free"), (8, "padding-free")]
+    theirs = [Setting(trainer, *one) for trainer in ("hf", "trl") for one in tried]
+    ours = [Setting("megamm", samples, "compiled"), Setting("megamm", 4, "compiled"), Setting("megamm", 4)]
+    return [*theirs[1:4], ours[0]] if quick else theirs + ours
+
+
+def gpu_settings(samples: int, quick: bool) -> list[Setting]:
+    absent = [package for package in ("liger_kernel", "flash_attn") if not importlib.util.find_spec(package)]
+    if absent:
+        print(f"the opponents are not at their best without {' and '.join(absent)}")
+    batchings = [one + " liger" * ("liger_kernel" not in absent) for one in ("length-grouped", "padding-free")]
+    sizes = sorted({8, 16, samples // 4} | (set() if quick else {2, 4}))
     theirs = [Setting(trainer, size, one) for trainer in ("hf", "trl") for one in batchings for size in sizes]
-    return theirs + [Setting("megamm", size, "compiled") for size in (8, 16, 32)]
+    return theirs + [Setting("megamm", samples // parts, "compiled") for parts in (8, 4, 2)]
 
 
 def run(task: Task, settings: list[Setting], warm_up: int, steps: int) -> Results:
@@ -110,19 +114,19 @@ def main() -> None:
     add("--shrink", type=int, help="Divides that shape's sizes. Default: 1 on a GPU, and 8 on a CPU.")
     add("--bf16", action="store_true", help="With fp32 master weights on every side.")
     add("--steps", type=int, default=6, help="Timed steps for each winner of the sweep.")
-    add("--quick", action="store_true", help="Sweep only the likeliest settings.")
+    add("--quick", action="store_true", help="Sweep only the likeliest settings, and race one opponent.")
     args = parser.parse_args()
     on_gpu = shutil.which("nvidia-smi") is not None and os.environ.get("CUDA_VISIBLE_DEVICES") != ""  # without torch
-    samples = (64 if on_gpu else 8) * (3 if args.workload == "long-packs" else 1)
+    samples = (64 if on_gpu else 8) * (2 if args.workload == "long-packs" else 1)
     warm_up, swept_steps = (4, min(3, args.steps)) if on_gpu else (1, 1)
     with tempfile.TemporaryDirectory() as folder:
         task = prepare(args, Path(folder), samples, warm_up, on_gpu)
-        swept = sweep(task, settings_to_sweep(samples, on_gpu, args.quick), warm_up, swept_steps)
+        swept = sweep(task, (gpu_settings if on_gpu else cpu_settings)(samples, args.quick), warm_up, swept_steps)
         ranked = sorted(swept, key=lambda setting: -speed(swept[setting]))
         ours, theirs = ([s for s in ranked if (s.trainer == "megamm") == mine] for mine in (True, False))
         if not (ours and theirs):
             sys.exit("no setting of one side ran")
-        winners = [ours[0], *theirs[:2]]
+        winners = [ours[0], *theirs[: 1 if args.quick else 2]]
         groups = [[winner] for winner in winners] if on_gpu else [winners]  # A card does not hold several.
         raced = {key: steps for group in groups for key, steps in run(task, group, warm_up, args.steps).items()}
     report_race(raced, 1e-2 if args.bf16 else 1e-4)

@@ -77,6 +77,7 @@ def load_model(side: Side) -> Any:
 def main() -> None:
     side = Side()
     task, setting = side.task, side.setting
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as megamm does: it builds a plan for each new length
     tf.logging.set_verbosity_error()
     tf.logging.disable_progress_bar()
     processor, model = tf.AutoProcessor.from_pretrained(task.model, **task.processor), load_model(side)

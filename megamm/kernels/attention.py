@@ -94,7 +94,7 @@ def _by_flash_attn(
 def _by_engine(query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any, dropout: float) -> Any:
     causal = "padding_causal" if sequences.query_starts is sequences.key_starts else "padding_causal_bottom_right"
     output = attention_module(query.shape[1], key.shape[1], query.shape[2], scale, dropout)(
-        *(x.contiguous() for x in (query, key, value)),
+        *(x.contiguous().view(-1).view(x.shape) for x in (query, key, value)),  # It compares all strides.
         cu_seqlens_q=sequences.query_starts,
         cu_seqlens_kv=sequences.key_starts,
         max_seqlen_q=sequences.most_queries,

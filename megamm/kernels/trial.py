@@ -34,6 +34,8 @@ def try_kernels(device: torch.device, dtype: torch.dtype) -> None:
             return engine(x, weight, None) if kernels.engine_linear else linear(x, weight, None, fp8=kernels.fp8)
 
         remedy = "Use --transformer-impl local." if kernels.engine_linear else "Remove --fp8-format."
+        if kernels.fp8 and kernels.fp8.recipe != "tensorwise":
+            remedy = "Use --fp8-recipe tensorwise."
         inputs, limit = [draw(128, 128), draw(256, 128)], _FP8_ERROR if kernels.fp8 else _BF16_ERROR
         _compare("the linear layer", remedy, multiply, torch.nn.functional.linear, inputs, limit)
 

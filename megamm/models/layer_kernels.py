@@ -54,7 +54,8 @@ def fuse_elementwise(root: nn.Module, static: bool) -> None:
     for module in root.modules() if active().compiled else ():
         kind = type(module)
         if "RMSNorm" in kind.__name__:
-            vars(module)["forward"] = functools.partial(fused(kind.forward, static), module)
+            per_sample = "Gated" in kind.__name__  # linear attention's
+            vars(module)["forward"] = functools.partial(fused(kind.forward, static and not per_sample), module)
         elif kind.__name__.endswith("Attention"):
             _fuse_rope(kind.__module__, static)
 

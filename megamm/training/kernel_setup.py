@@ -81,7 +81,7 @@ def choose_kernels(args: Namespace, device: torch.device, hidden: int) -> Kernel
 
 def padding_multiple(args: Namespace) -> int:
     """Of the tokens that a context-parallel rank holds of a micro-batch."""
-    multiple = FP8_MULTIPLE if args.fp8 else 1
+    multiple = FP8_MULTIPLE * args.tensor_model_parallel_size if args.fp8 else 1  # A shared expert sees 1 / TP of them.
     if not args.fixed_shapes:
         return multiple
     multiple = math.lcm(multiple, args.tensor_model_parallel_size)

@@ -27,6 +27,13 @@ STAND_INS = {  # qwen2_5_vl has a sliding window, and windows in its tower
         training_with("flash_attn", "apex", attention="flash_attn", adam="apex"),
         ["flash_attn_varlen_func", "FusedAdam", "multi_tensor_l2norm"],
     ),
+    "engine-one-kv-head": (
+        "llava",
+        1,
+        "",
+        training_with(ENGINE, attention=ENGINE),
+        ["DotProductAttention"],
+    ),
     "engine-cp2": (
         "qwen2_5_vl",
         2,

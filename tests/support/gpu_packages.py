@@ -65,6 +65,7 @@ class DotProductAttention(torch.nn.Module):
         self, q, k, v, *, cu_seqlens_q, cu_seqlens_kv, max_seqlen_q, max_seqlen_kv, attn_mask_type, window_size
     ):
         note("DotProductAttention")
+        assert k.stride() == v.stride()
         assert (q.shape[1:], k.shape[1:]) == self.shapes and ("causal" in attn_mask_type) == (window_size[1] == 0)
         assert attn_mask_type.endswith("bottom_right") or torch.equal(cu_seqlens_q, cu_seqlens_kv)
         sequences = cu_seqlens_q, cu_seqlens_kv, max_seqlen_q, max_seqlen_kv
