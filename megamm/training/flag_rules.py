@@ -105,10 +105,6 @@ def _conditions(args: Namespace) -> list[Condition]:
         ("--lr-wsd-decay-style --lr-wsd-decay-iters", args.lr_decay_style == "WSD", "needs --lr-decay-style WSD"),
         ("--start-weight-decay --end-weight-decay", args.weight_decay_incr_style != "constant",
          "needs --weight-decay-incr-style linear or cosine"),
-        ("--lr-warmup-init", args.lr_warmup_iters or args.lr_warmup_fraction or not args.lr_warmup_init,
-         "needs --lr-warmup-iters or --lr-warmup-fraction"),
-        ("--weight-decay", args.weight_decay_incr_style == "constant",
-         "is replaced by --start-weight-decay and --end-weight-decay. Remove it"),
         ("--lr-warmup-iters", args.lr_warmup_fraction is None, "cannot be combined with --lr-warmup-fraction"),
         ("--recompute-method --recompute-num-layers", args.recompute_granularity == "full",
          "needs --recompute-granularity full"),
@@ -135,11 +131,8 @@ def _conditions(args: Namespace) -> list[Condition]:
         ("--skipped-file --max-skipped-fraction", {args.on_bad_sample, args.on_long_sample} != {"error"},
          "needs --on-bad-sample skip, or --on-long-sample skip or truncate"),
         ("--export-dtype --merge-lora", args.export_hf, "needs --export-hf"),
-        ("--start-eval-at-iter", args.eval_interval, "needs --eval-interval"),
         ("--manual-gc-interval --no-manual-gc-eval", args.manual_gc, "needs --manual-gc"),
         ("--grad-reduce-in-bf16", args.bf16, "needs --bf16"),
-        ("--accumulate-allreduce-grads-in-fp32", not args.grad_reduce_in_bf16,
-         "contradicts --grad-reduce-in-bf16. Remove one"),
         ("--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --grad-reduce-in-bf16",
          not fsdp, "does not apply under --use-torch-fsdp2, which shards and overlaps by itself. Remove one"),
         ("--torch-fsdp2-no-reshard-after-forward", fsdp, "needs --use-torch-fsdp2"),
@@ -151,6 +144,20 @@ def _conditions(args: Namespace) -> list[Condition]:
         ("--num-distributed-optimizer-instances", fsdp or args.num_distributed_optimizer_instances == 1,
          "needs --use-torch-fsdp2"),
     ]  # fmt: skip
+
+
+def idle_flags(args: Namespace) -> list[str]:
+    """Those that do nothing beside the others, but that scripts rely on being accepted."""
+    tp, cp = args.tensor_model_parallel_size, args.context_parallel_size
+    conditions = [
+        ("--lr-warmup-init", args.lr_warmup_iters or args.lr_warmup_fraction, "without a warm-up"),
+        ("--weight-decay", args.weight_decay_incr_style == "constant", "beside --start-weight-decay"),
+        ("--start-eval-at-iter", args.eval_interval, "without --eval-interval"),
+        ("--accumulate-allreduce-grads-in-fp32", not args.grad_reduce_in_bf16, "beside --grad-reduce-in-bf16"),
+        ("--sequence-parallel", tp > 1, "without tensor parallelism"),
+        ("--cp-comm-type", cp > 1, "without context parallelism"),
+    ]
+    return [f"{flag} has no effect {where}" for flag, holds, where in conditions if flag in args.given and not holds]
 
 
 def flag_for(name: str) -> str:

@@ -17,6 +17,7 @@ from megamm.models.scoring import Objective
 from megamm.training import changes
 from megamm.training.data_setup import build_collator, build_encoder
 from megamm.training.draft_setup import describe_draft, drafting, with_draft
+from megamm.training.flag_rules import idle_flags
 from megamm.training.layout_rules import plan_stages
 from megamm.training.lora_setup import with_lora
 from megamm.training.model_setup import architecture_for, loss_coefficients, processor_for
@@ -57,7 +58,7 @@ class Recipe:
             lines.append(describe_draft(args, self.architecture, self.on_top))
         if resumed is not None and (notice := changes.teacher_notice(args, self.architecture, resumed)):
             lines.append(f"  notice   {notice}")
-        return lines
+        return lines + [f"  notice   {idle}" for idle in idle_flags(args)]
 
 
 def read_recipe(args: Namespace) -> Recipe:

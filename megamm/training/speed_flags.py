@@ -24,6 +24,8 @@ MEGATRON_DEFAULTS: dict[str, object] = {"transformer_impl": None, "fp8_recipe": 
 def add_speed_flags(parser: argparse.ArgumentParser) -> None:
     for flag, text in _HELP.items():
         parser._option_string_actions[flag].help = text
+    parser._option_string_actions["--fp8-recipe"].metavar = f"{{{','.join(RECIPES)}}}"
+    parser._option_string_actions["--transformer-impl"].metavar = "{local,transformer_engine}"
     add = first_group(parser, "kernels")
     add(
         "--fused-kernels",

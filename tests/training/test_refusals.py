@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from megamm import UserError
 from megamm.training.arguments import parse_flags
-from megamm.training.flag_rules import check_flags
+from megamm.training.flag_rules import check_flags, idle_flags
 from tests.support.conversations import chat, noise_image, write_rows
 from tests.support.launch import train, words
 
@@ -40,11 +40,7 @@ IN_ORDER = "--no-shuffle --no-packing --global-batch-size 2"
         ("--lr-warmup-init 1", "--lr-warmup-init 1.0 is above --lr"),
         ("--start-weight-decay 0 --end-weight-decay 0.1", "needs --weight-decay-incr-style"),
         ("--weight-decay-incr-style linear --start-weight-decay 1 --end-weight-decay 0", "no smaller"),
-        ("--weight-decay-incr-style linear --start-weight-decay 0 --end-weight-decay 1 --weight-decay 1", "replaced"),
-        ("--lr-warmup-init 1e-4", "needs --lr-warmup-iters"),
         ("--adam-beta2 1", "below 1"),
-        ("--start-eval-at-iter 2", "needs --eval-interval"),
-        ("--bf16 --grad-reduce-in-bf16 --accumulate-allreduce-grads-in-fp32", "contradicts"),
         ("--overlap-grad-reduce --ddp-num-buckets 2 --ddp-bucket-size 9", "cannot be combined"),
         ("--persistent-save-interval 2", "--save-interval needs --save"),
         ("--wandb-entity team", "needs --wandb-project"),
@@ -168,3 +164,9 @@ class KillsAWorker(Callback):
 def test_a_dead_data_worker_ends_the_run(tmp_path, tiny, data):
     inputs = ("--hf-model", tiny("llava"), "--train-data-path", data, BASE, "--train-iters 200")
     train(tmp_path, *inputs, callbacks=[KillsAWorker()], timeout=90).refused("data worker was killed")
+
+
+def test_flags_that_earlier_scripts_may_hold_get_a_notice_where_they_do_nothing():
+    idle = "--lr-warmup-init 1e-4 --start-eval-at-iter 2 --accumulate-allreduce-grads-in-fp32 --sequence-parallel"
+    check_flags(args := parse_flags(words(BASE, idle, "--bf16 --grad-reduce-in-bf16")))
+    assert [notice.split()[0] for notice in idle_flags(args)] == [word for word in idle.split() if word[0] == "-"]
