@@ -50,11 +50,11 @@ def write_generated(folder: Path, samples: int, shrink: int) -> None:
     import torch
     import transformers as tf
 
-    from benchmarks import photo_set
+    from benchmarks.photo_set import write_model, write_set
 
     tf.logging.disable_progress_bar()
-    photo_set.write_set(folder, samples, smaller=shrink, photos=min(samples, 256))
-    config = tf.AutoConfig.from_pretrained(photo_set.write_model(folder / "model", shrink, shrink))
+    write_set(folder, samples, smaller=shrink, photos=min(samples, 256))
+    config = tf.AutoConfig.from_pretrained(write_model(folder / "model", shrink, shrink))
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = tf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)

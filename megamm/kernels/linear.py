@@ -49,7 +49,8 @@ class _Linear(torch.autograd.Function):
         def times(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
             return fp8_product(left, right, GRADIENT_TYPES[ctx.fp8.format]) if ctx.fp8 else product(left, right)
 
-        rows, weight = ctx.keeper.saved_tensors if ctx.keeper else (None, None)
+        saved: Any = ctx.keeper.saved_tensors if ctx.keeper else (None, None)  # with no keeper, only the bias trains
+        rows, weight = saved
         of_weight = None
         if rows is not None and ctx.owner is None:
             of_weight = times(grad.T, rows.T)

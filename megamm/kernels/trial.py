@@ -44,8 +44,8 @@ def _doubled(x: torch.Tensor) -> torch.Tensor:
     return 2 * x
 
 
-def _attend_at_once(*inputs: torch.Tensor) -> torch.Tensor:
-    return attend_many(*inputs, Sequences.of([17, 31], [17, 31], inputs[0].device), causal=True)
+def _attend_at_once(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    return attend_many(query, key, value, Sequences.of([17, 31], [17, 31], query.device), causal=True)
 
 
 def _attend_in_turn(*inputs: torch.Tensor) -> torch.Tensor:

@@ -42,7 +42,9 @@ def use_linear_kernels(root: nn.Module, in_place: bool, fp8: Fp8 | None = None, 
     for module in root.modules():
         if not (type(module) is nn.Linear or hasattr(module, "adds_bias")) or "forward" in vars(module):
             continue
-        odd = fp8 and any(size % FP8_MULTIPLE for size in module.weight.shape)  # torch's FP8 pads such a layer
+        odd = fp8 and any(
+            size % FP8_MULTIPLE for size in module.get_parameter("weight").shape
+        )  # torch's FP8 pads such a layer
         run = (
             EngineLinear(in_place, fp8) if engine and not odd else functools.partial(linear, in_place=in_place, fp8=fp8)
         )

@@ -41,13 +41,13 @@ def _attend_within_items(
     dropout: float = 0.0,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    inputs = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     if takes_many(query.shape[-1], dropout):
         starts = cu_seq_lens_q.to(query.device, torch.int32, non_blocking=True)
         sequences = Sequences(starts, starts, int(max_length_q), int(max_length_q))
-        return attend_many(*inputs, sequences, causal=False, scale=scaling, dropout=dropout)[None], None
+        return attend_many(query, key, value, sequences, causal=False, scale=scaling, dropout=dropout)[None], None
     lengths = cu_seq_lens_q.diff().tolist()
-    items = zip(*(x.split(lengths) for x in inputs), strict=True)
+    items = zip(*(x.split(lengths) for x in (query, key, value)), strict=True)
     return torch.cat([sdpa(*item, scale=scaling, dropout_p=dropout) for item in items])[None], None
 
 
