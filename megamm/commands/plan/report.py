@@ -71,7 +71,7 @@ def _described(layout: Candidate) -> str:
 def _by_stage(estimate: Estimate) -> list[str]:
     columns = _columns([estimate])
     rows = [[str(rank), *_gib(memory, columns)] for rank, memory in enumerate(estimate.memories)]
-    sent = ", ".join(f"{axis} {size / GIB:.3g}" for axis, size in estimate.timing.traffic._asdict().items() if size)
+    sent = ", ".join(f"{axis} {size / GIB:.4g}" for axis, size in estimate.timing.traffic._asdict().items() if size)
     step = f"{estimate.timing.seconds:.3g} s a step; bubble {estimate.timing.bubble:.0%}; GiB sent: {sent or 0}"
     return [*_table(["GiB, stage", *columns], rows), f"  {step}"]
 
