@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from megamm.kernels.fusion import fused
 from megamm.kernels.matmul import add_product, product
-from megamm.losses.memory import logits_at_once, loss_bytes  # noqa: F401
+from megamm.losses.memory import logits_at_once
 
 # The logarithm of no mass. Finite, so that the difference of two is no NaN.
 NOTHING = -1e30

@@ -8,7 +8,7 @@ import torch
 from megamm.kernels.choice import active
 
 # In one slice. A CPU does best when they stay near its cache; a GPU needs larger matmuls.
-_LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**27}
+LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**27}
 _BYTES_A_LOGIT = 12  # with its fp32 temporaries
 _MOST_KEPT_ON_CPU = 2**27  # Ranks share the host's memory, and each sees all of it as free.
 
@@ -16,7 +16,7 @@ _MOST_KEPT_ON_CPU = 2**27  # Ranks share the host's memory, and each sees all of
 def logits_at_once(device: torch.device) -> int:
     """A power of two, so that a small change in free memory does not change the rounding."""
     affordable = max(1, _budget(device) // _BYTES_A_LOGIT)
-    return min(_LOGITS_AT_ONCE.get(device.type, _LOGITS_AT_ONCE["cuda"]), 1 << affordable.bit_length() - 1)
+    return min(LOGITS_AT_ONCE.get(device.type, LOGITS_AT_ONCE["cuda"]), 1 << affordable.bit_length() - 1)
 
 
 def bytes_to_keep(device: torch.device) -> int:
@@ -29,7 +29,7 @@ def loss_bytes(tokens: int, vocabulary_rows: int, hidden: int, device_type: str)
     """What cross-entropy adds to a rank's peak. What a GPU keeps comes out of spare memory, and is not counted."""
     logits = tokens * vocabulary_rows
     kept = min(4 * logits, _MOST_KEPT_ON_CPU) if device_type == "cpu" else 0
-    return _BYTES_A_LOGIT * min(logits, _LOGITS_AT_ONCE[device_type]) + kept + 8 * tokens * hidden
+    return _BYTES_A_LOGIT * min(logits, LOGITS_AT_ONCE[device_type]) + kept + 8 * tokens * hidden
 
 
 def _budget(device: torch.device) -> int:

@@ -11,7 +11,7 @@ from megamm.commands.plan.state import Inventory, State
 from megamm.commands.plan.towers import TowerBytes, tower_bytes
 from megamm.commands.plan.workload import Workload
 from megamm.families.family import COMPONENTS
-from megamm.losses.memory import _LOGITS_AT_ONCE, loss_bytes
+from megamm.losses.memory import LOGITS_AT_ONCE, loss_bytes
 from megamm.models.architecture import Architecture
 
 
@@ -139,7 +139,7 @@ class MemoryModel:
         args = layout.args
         compared = 1 + bool(workload.teacher or args.teacher_logits or (model.draft and args.kd_ratio))
         if compared > 1 or model.draft:  # These losses hold one slice of each model's logits, and keep none.
-            rows = min(rows, _LOGITS_AT_ONCE[self._device_type] // max(tokens, 1))
+            rows = min(rows, LOGITS_AT_ONCE[self._device_type] // max(tokens, 1))
         return compared * loss_bytes(tokens, rows, model.sizes.hidden, self._device_type)
 
     def _teacher(self, layout: Candidate, rank: int) -> Footprint:
