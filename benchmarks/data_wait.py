@@ -28,7 +28,6 @@ from megamm.data.mixture import StepShape
 from megamm.data.paths import open_dataset
 from megamm.data.stream import StreamOptions
 from megamm.data.workers import Workers
-from megamm.models.architecture import Architecture
 from megamm.models.flops import FlopCounter
 from megamm.parallel.layout import Layout
 from megamm.training.feed import Feed
@@ -42,7 +41,7 @@ PACKS, WARM_UP = 2, 3  # A GPU of examples/qwen3_vl/2b.yaml takes two packs a st
 def collator_for(model: Path, data: Path) -> Collator:
     source = open_source(str(model))
     encoder = Encoder(load_processor(source), source.family, source.skeleton)
-    cost = FlopCounter(Architecture(source.config, source.family, source.plan), ["vision"])
+    cost = FlopCounter(source.architecture, ["vision"])
     datasets = {"train": open_dataset("", [str(data)])}
     return Collator(datasets, encoder, photo_set.SEQ_LENGTH, "token", torch.bfloat16, cost=cost)
 

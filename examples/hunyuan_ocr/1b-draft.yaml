@@ -8,6 +8,7 @@ draft:
   draft-init: target
 training:
   bf16: true
+  num-workers: 6
   seq-length: 8192
   global-batch-size: 16
   train-epochs: 2

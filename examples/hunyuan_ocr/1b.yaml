@@ -3,6 +3,7 @@ model:
   hf-model: tencent/HunyuanOCR
 training:
   bf16: true
+  num-workers: 6
   seq-length: 8192
   global-batch-size: 16
   train-epochs: 1

@@ -6,6 +6,7 @@ model:
   freeze: [vision, audio]
 training:
   bf16: true
+  num-workers: 6
   seq-length: 8192
   global-batch-size: 16
   train-epochs: 1

@@ -9,6 +9,7 @@ lora:
   component-lr: {projector: 1e-5}
 training:
   bf16: true
+  num-workers: 6
   seq-length: 8192
   global-batch-size: 8
   train-epochs: 1

@@ -6,6 +6,7 @@ model:
   mtp-num-layers: 1
 training:
   bf16: true
+  num-workers: 6
   seq-length: 8192
   global-batch-size: 64
   train-epochs: 1

@@ -5,6 +5,7 @@ model:
   freeze: [vision]
 training:
   bf16: true
+  num-workers: 6
   seq-length: 8192
   global-batch-size: 64
   train-epochs: 1

@@ -8,6 +8,7 @@ draft:
   draft-anchors: 512
 training:
   bf16: true
+  num-workers: 6
   seq-length: 8192
   global-batch-size: 16
   train-epochs: 6

@@ -91,9 +91,7 @@ class Encoder:
         shortened = [self._shortened(written) for written, _ in planned]
         expanded, replies, expansions = self._expand(text, replies, media, [short for short, _ in shortened])
         self._check_openers(text, media)
-        # A bare tokenizer adds no token to what its template writes.
-        complete = not self._placeholders and sample.turns[0].role != "document"
-        input_ids, offsets = self._tokenize(expanded, complete)
+        input_ids, offsets = self._tokenize(expanded, self.adds_special_tokens(sample, expanded))
         repeats = np.ones(len(input_ids), dtype=np.int64)
         for (_, runs), (start, _) in zip(shortened, expansions, strict=True):
             for place, count in runs.items():
@@ -117,6 +115,11 @@ class Encoder:
                 placed.append(PlacedMedia(item, plan, torch.from_numpy(np.flatnonzero(features)), extent))
         supervised[:1] = False
         return EncodedSample(torch.from_numpy(input_ids), torch.from_numpy(supervised), tuple(placed), notice)
+
+    def adds_special_tokens(self, sample: Sample, text: str) -> bool:
+        """As transformers does: no second BOS, and nothing around what a bare tokenizer's template writes."""
+        bos, complete = self._tokenizer.bos_token, not self._placeholders and sample.turns[0].role != "document"
+        return not (complete or (bos and text.startswith(bos)))
 
     def positions(self, sample: EncodedSample) -> torch.Tensor:
         return self.family.positions(self._backbone, sample.input_ids, [item.plan for item in sample.media])
@@ -226,15 +229,14 @@ class Encoder:
             done = match.end()
         return expanded + text[done:], [(moved(start), moved(stop)) for start, stop in replies], expansions
 
-    def _tokenize(self, text: str, complete: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _tokenize(self, text: str, add_special_tokens: bool) -> tuple[np.ndarray, np.ndarray]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise BadSample("has half of a surrogate pair, such as a cut-off emoji. Remove it.") from None
-        bos = self._tokenizer.bos_token  # As in the processor: a template that writes it gets no second one.
         tokens = self._tokenizer(
             text,
-            add_special_tokens=not (complete or (bos and text.startswith(bos))),
+            add_special_tokens=add_special_tokens,
             return_offsets_mapping=True,
             verbose=False,
         )

@@ -31,7 +31,7 @@ def describe_model(architecture: Architecture) -> dict[str, Any]:
 
 
 def check_same_model(args: Namespace, source: HFSource, architecture: Architecture, resumed: Checkpoint) -> None:
-    stock = describe_model(Architecture(source.config, source.family, source.plan))
+    stock = describe_model(source.architecture)
     if changes := differences(stock | resumed.manifest.get("model", {}), describe_model(architecture)):
         raise UserError(
             f"these flags do not give the model of {resumed.folder}: {_joined(changes)}. Undo that, or start a new "

@@ -51,9 +51,13 @@ def model_inputs(encoder: Encoder, batch: Sequence[Item], side: str) -> tuple[li
     media = {name: _joined(name, [one[name] for one in contents]) for name in contents[0]}
     options = {"padding": True, "padding_side": side, "return_tensors": "pt"}
     if not media:
-        ids = [tokenizer(i.text, add_special_tokens=_needs_bos(encoder, i), verbose=False)["input_ids"] for i in items]
+        adds = [encoder.adds_special_tokens(item.sample, item.text) for item in items]
+        ids = [
+            tokenizer(item.text, add_special_tokens=add, verbose=False)["input_ids"]
+            for item, add in zip(items, adds, strict=True)
+        ]
         return items, dict(tokenizer.pad({"input_ids": ids}, **options, return_attention_mask=True, verbose=False))
-    options["add_special_tokens"] = _needs_bos(encoder, items[0])
+    options["add_special_tokens"] = encoder.adds_special_tokens(items[0].sample, items[0].text)
     try:
         return items, dict(processor(text=texts, **media, **options))
     except (ValueError, RuntimeError) as error:
@@ -87,13 +91,6 @@ def _contents(encoder: Encoder, item: Item) -> dict[str, Any]:
             elif contents.setdefault(name, value) != value:
                 raise BadSample(f"has media that differ in `{name}`, and the processor takes one. Make them alike.")
     return contents
-
-
-def _needs_bos(encoder: Encoder, item: Item) -> bool:
-    """As in the encoder: not twice, and not before what the template of a model without towers writes."""
-    bos = encoder.processor.tokenizer.bos_token
-    is_complete = not encoder.family.modalities and item.sample.turns[0].role != "document"
-    return not (is_complete or (bos and item.text.startswith(bos)))
 
 
 def _joined(name: str, values: list[Any]) -> Any:
