@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 from megamm.checkpoint.source import HFSource
-from megamm.data.collate import join_padded
 from megamm.data.encode import EncodedSample, Encoder
+from megamm.data.joining import join_padded
 from megamm.data.sample import Media, Sample, Turn
 from megamm.errors import UserError
 from megamm.families import unsupported

@@ -220,16 +220,3 @@ def _media_spans(samples: Sequence[EncodedSample]) -> Iterator[Span]:
         for item in sample.media:
             for run in item.tokens.tensor_split((item.tokens.diff() > 1).nonzero()[:, 0] + 1):
                 yield Span(number, int(run[0]), int(run[-1]) + 1)
-
-
-def join_padded(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
-    """Padded as a processor pads a batch."""
-    if len(tensors) == 1:
-        return tensors[0]
-    largest = [max(sizes) for sizes in zip(*(x.shape for x in tensors), strict=True)]
-
-    def padded(x: torch.Tensor) -> torch.Tensor:
-        missing = [0 if axis == dim else size - x.shape[axis] for axis, size in enumerate(largest)]
-        return F.pad(x, [side for count in reversed(missing) for side in (0, count)]) if any(missing) else x
-
-    return torch.cat(list(map(padded, tensors)), dim)

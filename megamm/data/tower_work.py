@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from megamm.data.batch import Batch, MediaBatch, TowerCall, TowerWork
-from megamm.data.collate import Collator, join_padded
+from megamm.data.collate import Collator
 from megamm.data.dealing import Share, own_place, rounds
 from megamm.data.encode import Encoder
 from megamm.data.feature_cache import FeatureCache
 from megamm.data.items import Item, blank_item
+from megamm.data.joining import join_padded
 from megamm.parallel.layout import Layout
 from megamm.parallel.media_spread import route_to_replicas, route_to_tokens
 

@@ -25,11 +25,12 @@ def bytes_to_keep(device: torch.device) -> int:
     return min(room, _MOST_KEPT_ON_CPU) if device.type == "cpu" and active().loss_memory is None else room
 
 
-def loss_bytes(tokens: int, vocabulary_rows: int, hidden: int, device_type: str) -> int:
-    """What cross-entropy adds to a rank's peak. What a GPU keeps comes out of spare memory, and is not counted."""
+def loss_bytes(tokens: int, vocabulary_rows: int, hidden: int, device_type: str, budget: int | None = None) -> int:
+    """What cross-entropy adds to a rank's peak. Without a `budget`, a GPU keeps logits only in spare memory."""
     logits = tokens * vocabulary_rows
     kept = min(4 * logits, _MOST_KEPT_ON_CPU) if device_type == "cpu" else 0
-    return _BYTES_A_LOGIT * min(logits, LOGITS_AT_ONCE[device_type]) + kept + 8 * tokens * hidden
+    working = _BYTES_A_LOGIT * min(logits, LOGITS_AT_ONCE[device_type])
+    return (working + kept if budget is None else min(budget, working + 4 * logits)) + 8 * tokens * hidden
 
 
 def _budget(device: torch.device) -> int:

@@ -72,6 +72,9 @@ class Architecture:
         may_train = self.lora is None or name in self.lora.factors or name in self.lora.whole
         return self.is_added(name) or (may_train and self.family.component_of(name) not in frozen)
 
+    def trained(self, frozen: Collection[str]) -> list[str]:
+        return [name for name, _ in self.skeleton.named_parameters() if self.trains(name, frozen)]
+
     @property
     def classifier_class(self) -> str | None:
         """The name of Hugging Face's own, if this is a classifier and the family has one."""

@@ -15,7 +15,7 @@ class FlopCounter:
     def __init__(self, architecture: Architecture, frozen: Collection[str]) -> None:
         skeleton, family, sizes = architecture.skeleton, architecture.family, architecture.sizes
         self._sizes = sizes
-        training = [name for name, _ in skeleton.named_parameters() if architecture.trains(name, frozen)]
+        training = architecture.trained(frozen)
         factors = architecture.lora.factors if architecture.lora else {}
         self._reached = {family.component_of(name) for name in training}  # by gradients
         self._trained = {architecture.part_of(name) for name in training if name not in factors}

@@ -31,18 +31,19 @@ _MEANT_AS_FLAG = re.compile(r"--[^=]*|[-\N{EN DASH}\N{EM DASH}][A-Za-z][\w-]*(?=
 def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None) -> argparse.Namespace:
     """On the result, `argv` is the command line with `--config` written out, and `given` holds its flags.
 
-    `settings` names the values that any flag can set.
+    `settings` names the values of megamm's and Megatron's flags. A script's own may be secrets, and are left out.
     """
     words, given, settings = list(argv), set[str](), set[str]()
 
     def extend(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         refused = refused_flags(parser)
         _add_own_flags(parser, whole_help="--help-all" in words)
+        actions = parser._option_string_actions
+        settings.update(actions[flag].dest for flag in actions.keys() - refused)
         if extra_args_provider is not None:
             extra_args_provider(parser)
-        actions = parser._option_string_actions
         accepted = actions.keys() - refused
-        settings.update(actions[flag].dest for flag in accepted)
+        settings.update(action.dest for flag, action in actions.items() if flag.startswith("--draft-"))
         check = functools.partial(check_name, accepted, refused)
         sys.argv[1:] = words[:] = with_config_file(words, actions, check)
         for found in filter(None, map(_MEANT_AS_FLAG.match, words)):

@@ -19,7 +19,6 @@ from megamm.models.distilling import Distillation
 from megamm.models.draft.flops import DraftFlopCounter
 from megamm.models.draft.scoring import DraftObjective
 from megamm.models.draft.spec import PATH, DraftSpec, check_fits, default_taps, rope_theta_of
-from megamm.training.model_setup import processor_for
 from megamm.training.start import Start
 
 _LAYERS, _BLOCK_SIZE = 5, 16
@@ -33,7 +32,7 @@ _ALIASES = {
 
 
 def with_draft(
-    args: Namespace, target: Architecture, start: Start, processor: Callable[[], Any] | None = None
+    args: Namespace, target: Architecture, start: Start, processor: Callable[[], Any]
 ) -> tuple[Architecture, DraftOrigin]:
     """A checkpoint of a draft wins over `--draft-load` and `--draft-init`. `processor` spares loading it twice."""
     if start.adapter and not start.adapter.is_draft:
@@ -45,7 +44,7 @@ def with_draft(
         raise UserError(f"{min(flags)} gives the draft's start, and so does {start.adapter.folder}. Remove one.")
     flag, given = ("--load", start.adapter) if start.adapter else ("--draft-load", args.draft_load)
     stored = open_draft(flag, given, target.sizes) if given else None
-    spec = _spec(args, target, processor or (lambda: processor_for(args, start.source)), stored)
+    spec = _spec(args, target, processor, stored)
     check_fits(spec, target.sizes, "Set --draft-taps to those.", "Set --draft-mask-token-id to one of them.")
     architecture = dataclasses.replace(target, draft=spec)
     shapes = {key: tuple(x.shape) for key, x in architecture.skeleton.get_submodule(PATH).state_dict().items()}

@@ -52,14 +52,14 @@ def tower_options(args: argparse.Namespace, architecture: Architecture) -> Tower
         return TowerOptions()
     if not architecture.family.modalities and (args.balance_towers or args.tower_batch or args.tower_cache_gib):
         raise UserError("this model has no tower. Remove --balance-towers, --tower-batch and --tower-cache-gib.")
-    balanced, batch = _schedule(args)
+    balanced, batch = tower_schedule(args)
     cache = _what_to_cache(args, architecture) if args.tower_cache_gib else ()
     return TowerOptions(balanced, batch, *cache)
 
 
 def describe_towers(args: argparse.Namespace) -> str:
     """Empty where they run as by default."""
-    balanced, batch = _schedule(args)
+    balanced, batch = tower_schedule(args)
     parts = {
         "balanced over the data-parallel ranks": balanced,
         f"{f'{batch} micro-batches' if batch else 'a whole step'} at once": batch != 1,
@@ -68,7 +68,8 @@ def describe_towers(args: argparse.Namespace) -> str:
     return ", ".join(part for part, holds in parts.items() if holds)
 
 
-def _schedule(args: argparse.Namespace) -> tuple[bool, int | None]:
+def tower_schedule(args: argparse.Namespace) -> tuple[bool, int | None]:
+    """Whether they are balanced, and the micro-batches of a round: None for a step's."""
     balanced = bool(args.balance_towers or args.tower_cache_gib)
     batch = args.tower_batch or (_STEP if balanced else 1)
     return balanced, batch if isinstance(batch, int) else None
@@ -77,8 +78,7 @@ def _schedule(args: argparse.Namespace) -> tuple[bool, int | None]:
 def _what_to_cache(args: argparse.Namespace, architecture: Architecture) -> tuple[frozenset[str], bool]:
     """The kinds of media whose tower is frozen, and whether the projector trains."""
     family, skeleton = architecture.family, architecture.skeleton
-    names = (name for name, _ in skeleton.named_parameters() if architecture.trains(name, args.freeze))
-    training = set(map(family.component_of, names))
+    training = set(map(family.component_of, architecture.trained(args.freeze)))
     towers = {kind: "audio" if kind == "audio" else "vision" for kind in family.modalities}
     frozen = {kind: tower for kind, tower in towers.items() if tower not in training}
     if not frozen:

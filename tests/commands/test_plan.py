@@ -29,11 +29,13 @@ ONLY = "--tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"  # so t
 # The tiny models' sizes are odd, so tensor parallelism, FSDP and the optimizer's buckets all pad.
 REAL = {  # model, ranks, flags
     "experts": ("qwen3_vl_moe", 4, f"{TP} {EP} {SHARDED} --overlap-grad-reduce --ddp-bucket-size 3000 --bf16"),
-    "tied": ("qwen3_vl", 4, f"{PP} {INTERLEAVED} {SHARDED} --freeze vision"),
+    "tied": ("qwen3_vl", 4, f"{PP} {INTERLEAVED} {SHARDED} --freeze vision --ddp-pad-buckets-for-high-nccl-busbw"),
     "fsdp": ("qwen3_vl", 2, "--use-torch-fsdp2 --bf16 --freeze vision --teacher-model {qwen3_vl}"),
     "lora": ("qwen3_vl", 1, "--lora-rank 3 --optimizer sgd --bf16 --grad-reduce-in-bf16"),
 }
 ANSWERED = {
+    "plain": ("qwen3_vl", f"--gpus 1 --gpu-memory 80 --seq-length 4096 --json {ONLY}"),
+    "fixed": ("qwen3_vl", f"--gpus 1 --gpu-memory 80 --seq-length 4096 --json {ONLY} --fixed-shapes --loss-memory 1"),
     "open": ("qwen3_vl_moe", "--gpus 4 --gpu-memory 80 --top 1000 --json"),
     "tight": ("qwen3_vl", "--gpus 2 --gpu-memory 80 --top 1000 --json --headroom 0.99994"),
     "too small": ("qwen3_vl", f"--gpus 2 --gpu-memory 0.0001 {PP}"),
@@ -150,6 +152,12 @@ def test_every_kind_of_layout_is_listed_fastest_first_with_flags_that_training_a
     assert {flag.split()[0] for flag in (TP, PP, EP, FULL, SHARDED, INTERLEAVED, "--use-torch-fsdp2")} <= pasted
     config = AutoConfig.from_pretrained(tiny("qwen3_vl_moe"))
     launch(functools.partial(accept_all, layouts[::4], config), tmp_path).succeeded()
+
+
+def test_fixed_shapes_cost_a_full_pack_nothing_and_a_budget_bounds_the_loss(answers):
+    plain, fixed = (plan_of(answers, name)["given"]["memory_bytes"] for name in ("plain", "fixed"))
+    assert fixed["decoder"] == plain["decoder"]
+    assert fixed["loss"] < plain["loss"]
 
 
 def test_only_the_layouts_that_fit_are_listed(answers):

@@ -123,7 +123,7 @@ def _shardings(args: argparse.Namespace, sizes: DecoderSizes) -> list[Settings]:
     overlap = dict.fromkeys(_OVERLAP if pp == 1 and not sizes.experts else (), True)
     return [
         {"use_distributed_optimizer": True, **overlap} if args.optimizer == "adam" else {},
-        {"use_torch_fsdp2": True},
+        *[{"use_torch_fsdp2": True}] * (not args.tower_cache_gib or "projector" in args.freeze),  # or it is refused
     ]
 
 

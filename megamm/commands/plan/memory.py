@@ -140,7 +140,8 @@ class MemoryModel:
         compared = 1 + bool(workload.teacher or args.teacher_logits or (model.draft and args.kd_ratio))
         if compared > 1 or model.draft:  # These losses hold one slice of each model's logits, and keep none.
             rows = min(rows, LOGITS_AT_ONCE[self._device_type] // max(tokens, 1))
-        return compared * loss_bytes(tokens, rows, model.sizes.hidden, self._device_type)
+        budget = args.loss_memory and args.loss_memory * 2**20
+        return compared * loss_bytes(tokens, rows, model.sizes.hidden, self._device_type, budget)
 
     def _teacher(self, layout: Candidate, rank: int) -> Footprint:
         """Its weights and pixels, and the most that its forward pass takes."""

@@ -36,7 +36,7 @@ def _collate(stage: Stage, shape: MicroBatch) -> Batch:
     encoder: Any = SimpleNamespace(family=model.family, positions=lambda sample: positions)
     collator = Collator({}, encoder, shape.length, "token", stage.config.params_dtype, mtp_depths=model.mtp_depths)
     if model.draft:
-        blocks = {"block_size": model.draft.block_size, "anchors": shape.anchors, "decay": 1, "seed": 0}
+        blocks: dict[str, Any] = {"block_size": model.draft.block_size, "anchors": shape.anchors, "decay": 1, "seed": 0}
         collator = BlockCollator(**vars(collator) | blocks)
     image: Any = SimpleNamespace(kind="image")
     media = PlacedMedia(image, MediaPlan("", 0, 0), torch.arange(1, 1 + shape.media), range(1, 1 + shape.media))

@@ -51,6 +51,7 @@ def probe(workload: Workload, like: Candidate, recomputed: bool) -> list[Probed]
     alone = ("pipeline_model_parallel_size", "context_parallel_size", "expert_model_parallel_size")
     vars(args).update(dict.fromkeys((*alone, "num_distributed_optimizer_instances", "recompute_num_layers"), 1))
     vars(args).update(world_size=like.tp, use_torch_fsdp2=False, recompute_method="uniform")
+    vars(args).update(fixed_shapes=False, fp8=None)  # They would pad the probe's short batch.
     if args.recompute_granularity == "full" and not recomputed:
         args.recompute_granularity = None
     layout = Candidate(args, [workload.sizes.layers])

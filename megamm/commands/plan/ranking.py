@@ -50,6 +50,9 @@ class Planner:
 
     def plan(self) -> Plan:
         layouts = list(candidates(self._args, self._workload.sizes, self._args.gpus_per_node))
+        one_for = {layout.tp: layout for layout in layouts}
+        shardable = {tp for tp, layout in one_for.items() if tp == 1 or self._builds(layout)}
+        layouts = [layout for layout in layouts if layout.tp in shardable]
         try:
             given = self.estimate(self.as_given())
         except UserError:
@@ -61,6 +64,14 @@ class Planner:
         hopeful = (self.estimate(layout) for layout in layouts if at_least(layout) <= usable_bytes(self._args))
         fitting = list(itertools.islice((one for one in hopeful if one.fits), self._args.top))
         return Plan(len(layouts), fitting, None if fitting else self.estimate(min(layouts, key=at_least)), given)
+
+    def _builds(self, layout: Candidate) -> bool:
+        """A model whose projections are not the usual ones takes no tensor parallelism."""
+        try:
+            self._memory.states(layout, exact=False)
+        except UserError:
+            return False
+        return True
 
     def _timing(self, layout: Candidate) -> Timing:
         return self._time(layout, self._memory.states(layout, exact=False))

@@ -144,19 +144,30 @@ def _distributed(layout: Candidate, chunk: int, tensors: list[_Tensor], tied: bo
     args, apart, shared = layout.args, layout.tp * layout.ep > 1, tied and layout.pp > 1
     entries = tuple((x.values, x.is_expert and apart, x.is_embedding and shared) for x in tensors if x.trains)
     overlaps = args.overlap_grad_reduce and chunk == 0  # Megatron gives every other chunk one bucket.
-    return _cut_buffers(entries, args.world_size // layout.pp, layout.tp, layout.ep, overlaps, args.ddp_bucket_size)
+    bucket = sum(x.values for x in tensors) // args.ddp_num_buckets if args.ddp_num_buckets else args.ddp_bucket_size
+    padded = args.ddp_pad_buckets_for_high_nccl_busbw
+    return _cut_buffers(entries, args.world_size // layout.pp, layout.tp, layout.ep, overlaps, bucket, padded)
 
 
 @functools.cache
 def _cut_buffers(
-    entries: tuple[tuple[int, bool, bool], ...], ranks: int, tp: int, ep: int, overlaps: bool, bucket: int | None
+    entries: tuple[tuple[int, bool, bool], ...],
+    ranks: int,
+    tp: int,
+    ep: int,
+    overlaps: bool,
+    bucket: int | None,
+    padded: bool,
 ) -> tuple[int, np.ndarray]:
     """The values in Megatron's padded buffers, and how many real ones each of a stage's ranks updates.
 
     An entry is a parameter's values, whether they are experts', and whether they are tied across stages.
     """
     config = DistributedDataParallelConfig(
-        use_distributed_optimizer=True, overlap_grad_reduce=overlaps, bucket_size=bucket
+        use_distributed_optimizer=True,
+        overlap_grad_reduce=overlaps,
+        bucket_size=bucket,
+        pad_buckets_for_high_nccl_busbw=padded,
     )
     config.resolve_bucket_size(num_parameters=0, data_parallel_size=ranks // tp)
     parameters = [torch.empty(values, device="meta", requires_grad=True) for values, _, _ in entries]

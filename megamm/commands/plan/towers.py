@@ -30,7 +30,7 @@ def patches_per_token(config: Any) -> float:
 def tower_bytes(model: Architecture, frozen: Collection[str], recomputed: bool, width: int) -> TowerBytes:
     """For a token of the kind of media that takes the most. `width` is the bytes of a value."""
     component_of, skeleton = model.family.component_of, model.skeleton
-    training = {component_of(name) for name, _ in skeleton.named_parameters() if model.trains(name, frozen)}
+    training = set(map(component_of, model.trained(frozen)))
     modules: dict[str, list[nn.Module]] = {"vision": [], "audio": [], "projector": [], "language": []}
     for name, module in skeleton.named_modules():
         modules[component_of(name)].append(module)

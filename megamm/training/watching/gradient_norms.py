@@ -11,8 +11,7 @@ from megatron.training.callbacks import Callback, CallbackContext
 class GradientNorms(Callback):
     def __init__(self, models: ModelProvider, frozen: Collection[str]) -> None:
         self._models, architecture = models, models.architecture
-        names = [name for name, _ in architecture.skeleton.named_parameters() if architecture.trains(name, frozen)]
-        self._parts = sorted(set(map(architecture.part_of, names)))
+        self._parts = sorted(set(map(architecture.part_of, architecture.trained(frozen))))
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         part_of = {

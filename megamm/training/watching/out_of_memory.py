@@ -9,6 +9,7 @@ import torch
 
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
+from megamm.training.tower_flags import tower_schedule
 
 # The CPU allocator, the CUDA driver, cuBLAS and cuDNN raise plain RuntimeErrors.
 _SIGNS = re.compile(r"DefaultCPUAllocator|std::bad_alloc|out of memory|_STATUS_ALLOC_FAILED")
@@ -45,7 +46,7 @@ def _for_activations(args: Namespace, architecture: Architecture) -> list[tuple[
         (tp > 1 and not args.sequence_parallel, "add --sequence-parallel"),
         (architecture.draft, "lower --draft-anchors"),
         (args.loss_memory, f"lower --loss-memory from {args.loss_memory}"),
-        (args.tower_batch not in (None, 1), "lower --tower-batch"),
+        (tower_schedule(args)[1] != 1, "lower --tower-batch"),
         (sees, f"lower --max-pixels from {args.max_pixels}" if args.max_pixels else "set --max-pixels"),
         (True, f"lower --seq-length from {args.seq_length}, or spread a pack with a larger --context-parallel-size"),
     ]  # fmt: skip

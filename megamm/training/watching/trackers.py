@@ -130,6 +130,7 @@ def _start_wandb(args: Namespace, run_id: str, folder: str | None, config: dict[
         resume="allow",
         dir=folder,
         config=config,
+        settings=wandb.Settings(console="off"),  # An error may quote a row, or a signed URL.
     )
     run.define_metric("*", step_metric="iteration")
     return run
@@ -146,4 +147,5 @@ def _start_swanlab(args: Namespace, run_id: str, folder: str | None, config: dic
         resume="allow",
         log_dir=folder,
         config=config,
+        settings=swanlab.Settings(terminal=swanlab.Settings.Terminal(proxy_type="none")),  # as for W&B
     )
