@@ -27,10 +27,11 @@ def bytes_to_keep(device: torch.device) -> int:
 
 def loss_bytes(tokens: int, vocabulary_rows: int, hidden: int, device_type: str, budget: int | None = None) -> int:
     """What cross-entropy adds to a rank's peak. Without a `budget`, a GPU keeps logits only in spare memory."""
-    logits = tokens * vocabulary_rows
-    kept = min(4 * logits, _MOST_KEPT_ON_CPU) if device_type == "cpu" else 0
-    working = _BYTES_A_LOGIT * min(logits, LOGITS_AT_ONCE[device_type])
-    return (working + kept if budget is None else min(budget, working + 4 * logits)) + 8 * tokens * hidden
+    whole = 4 * tokens * vocabulary_rows
+    one_slice = min(whole, 4 * LOGITS_AT_ONCE[device_type])
+    kept = min(whole, budget or (_MOST_KEPT_ON_CPU if device_type == "cpu" else 0))
+    held = max(kept, one_slice) + one_slice  # The slice at hand is among those kept, and has one temporary.
+    return min(held, budget or held) + 8 * tokens * hidden
 
 
 def _budget(device: torch.device) -> int:

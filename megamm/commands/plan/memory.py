@@ -137,7 +137,8 @@ class MemoryModel:
             return 0
         tokens, rows = (workload.slots or batch.samples * batch.reply) // layout.cp, model.sizes.vocabulary // layout.tp
         args = layout.args
-        compared = 1 + bool(workload.teacher or args.teacher_logits or (model.draft and args.kd_ratio))
+        # A divergence holds both models' slices, and twice the temporaries of each.
+        compared = 4 if workload.teacher or args.teacher_logits or (model.draft and args.kd_ratio) else 1
         if compared > 1 or model.draft:  # These losses hold one slice of each model's logits, and keep none.
             rows = min(rows, LOGITS_AT_ONCE[self._device_type] // max(tokens, 1))
         budget = args.loss_memory and args.loss_memory * 2**20
