@@ -230,8 +230,6 @@ def _row(flags: list[str], ranks: int, folder: Path) -> str:
         }:
             raise SystemExit((folder / "rank0.log").read_text())
     plan, stages = json.loads((folder / "planned.json").read_text()), measured(folder)
-    if os.environ.get("V"):
-        print([{k: v >> 20 for k, v in x.items()} for x in plan["stages"]], [x["total"] >> 20 for x in stages])
     lasting = ("weights", "gradients", "optimizer")
     exact = all(one[key] == other[key] for one, other in zip(plan["stages"], stages, strict=True) for key in lasting)
     state, planned = sum(plan["memory_bytes"][key] for key in lasting), plan["memory_bytes"]["total"]

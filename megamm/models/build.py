@@ -74,7 +74,7 @@ def build_stage(
         use_packed_attention(stack)
     decoder_layers, further_layers = [decoder.layers[i] for i in layers], [x for p in predictors for x in p.layers]
     own_layers = [*decoder_layers, *further_layers]
-    closing = decoder_layers[-1:] if post_process and _may_skip_rows(architecture, decoder_layers) else []
+    closing = decoder_layers[-1:] if post_process and _may_skip_rows(architecture, decoder_layers, layout) else []
     expert_cuts: dict[nn.Parameter, Cut] = {}
     for index, layer in enumerate(own_layers, layers.start):
         expert_cuts |= _adapt_layer(layer, index, architecture, config, groups, layout, layer in closing)
@@ -137,8 +137,10 @@ def _ends(hf: Any, architecture: Architecture) -> tuple[str, str]:
     return path, path if hf.get_submodule(architecture.head).weight is embedding.weight else architecture.head
 
 
-def _may_skip_rows(architecture: Architecture, layers: list[nn.Module]) -> bool:
+def _may_skip_rows(architecture: Architecture, layers: list[nn.Module], layout: Layout) -> bool:
     """Whether only the head reads the last layer's output, and its MLP takes any number of rows."""
+    if layout.sequence_parallel:  # Every rank would keep a copy of the gathered rows.
+        return False
     plain = bool(layers) and architecture.plan.experts_of(layers[-1]) is None and not architecture.plan.inferred
     return plain and not (architecture.mtp_depths or active().fixed_shapes or active().fp8 or active().engine_linear)
 
