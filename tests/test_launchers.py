@@ -61,8 +61,9 @@ def rehearse(commands, folder):
             "pads heads": any(count % layout.tp for count in heads),
             "ranks": max(layout.tp, layout.ep) * layout.pp,
             "stages": len(layout.stages),
-            **dry_run(workload, layout)._asdict(),
         }
+        if found["ranks"] > 1:  # Otherwise every rank holds the whole model.
+            found |= dry_run(workload, layout)._asdict()
         (folder / f"{name}.json").write_text(json.dumps(found))
 
 
@@ -96,8 +97,8 @@ def test_every_launcher_fits_its_stated_hardware(rehearsed):
     assert {name: found["GiB"] for name, found in rehearsed.items() if not found["fits"]} == {}
 
 
-def test_every_launcher_passes_a_dry_run_at_true_size_without_padding_heads(rehearsed):
-    for name, found in rehearsed.items():
+def test_every_launcher_that_cuts_its_model_passes_a_dry_run_at_true_size_without_padding_heads(rehearsed):
+    for name, found in ((name, found) for name, found in rehearsed.items() if found["ranks"] > 1):
         assert (found["ranks_built"], len(found["sent"])) == (found["ranks"], found["stages"] - 1), name
         assert not found["pads heads"], name
     largest = rehearsed["qwen3_vl-235b-a22b"]
