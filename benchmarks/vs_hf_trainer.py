@@ -42,9 +42,13 @@ def gpu_settings(samples: int, quick: bool) -> list[Setting]:
 def run(task: Task, settings: list[Setting], warm_up: int, steps: int) -> Results:
     """The steps after the warm-up, which the settings take in turn."""
     with contextlib.ExitStack() as stack:
-        runners = {setting: stack.enter_context(Runner(task, setting, warm_up + steps)) for setting in settings}
-        rounds = [[runner.step() for runner in runners.values()] for _ in range(warm_up + steps)]
-    return {setting: [one[index] for one in rounds[warm_up:]] for index, setting in enumerate(settings)}
+        runners = []
+        for setting in settings:  # One starts at a time, or megamm would time the matmul peak on a busy machine.
+            runners.append(stack.enter_context(Runner(task, setting, warm_up + steps)))
+            for _ in range(warm_up):
+                runners[-1].step()
+        rounds = [[runner.step() for runner in runners] for _ in range(steps)]
+    return {setting: [one[index] for one in rounds] for index, setting in enumerate(settings)}
 
 
 def speed(steps: list[Step]) -> float:
