@@ -17,7 +17,7 @@ from megamm.data.sample import Media, Sample, Turn
 from megamm.errors import UserError
 from megamm.families import unsupported
 from megamm.families.shrink import shrink_decoder
-from megamm.families.skeleton import DecoderSizes, auto_class, build_skeleton
+from megamm.families.skeleton import DecoderSizes, build_random, build_skeleton
 
 _MOST_PARAMETERS = 500_000_000
 _TEXT = "What stands between the two doors?"
@@ -47,7 +47,7 @@ def _narrow_copy(source: HFSource) -> Any:
     source.family.shrink(config)
     if build_skeleton(config).num_parameters() > _MOST_PARAMETERS:
         raise UserError("its sizes have unknown names, so no small copy of it can be tried")
-    model = auto_class(config).from_config(config, dtype=torch.float32, experts_implementation="eager").eval()
+    model = build_random(config, experts_implementation="eager").eval()
     for parameter in model.parameters():  # A gate of zero would hide its branch, and small logits a cap on them.
         parameter += 0.05 * torch.randn_like(parameter)
     model.get_submodule(source.family.head).weight *= 20

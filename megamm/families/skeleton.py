@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers as tf
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from megamm.errors import UserError
 
@@ -35,6 +36,18 @@ def build_skeleton(config: Any) -> Any:
         config.enable_audio_output = False
     with parameters_on_meta():
         return auto_class(config).from_config(config, dtype=torch.float32)
+
+
+def build_random(config: Any, **options: Any) -> Any:
+    """With real weights. One that the model has no rule to initialise is zero, not what the memory held before."""
+    with _ZerosForEmpty():
+        return auto_class(config).from_config(config, dtype=torch.float32, **options)
+
+
+class _ZerosForEmpty(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        return result.zero_() if function is torch.empty else result
 
 
 class PassThrough(torch.nn.Module):

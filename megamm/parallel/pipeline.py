@@ -1,16 +1,12 @@
 """Pipeline parallelism: each stage keeps its own modules of the stock tree and drops the rest."""
 
-from typing import Any
-
-import torch
 from torch import nn
 
+from megamm.families.skeleton import PassThrough
 
-class Elsewhere(nn.Module):
+
+class Elsewhere(PassThrough):
     """Stands in for a module of another stage. Layers keep their numbers, which models index by."""
-
-    def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return hidden_states
 
 
 def drop_modules(model: nn.Module, paths: list[str]) -> None:

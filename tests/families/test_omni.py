@@ -19,6 +19,7 @@ from megamm.checkpoint.source import open_source
 from megamm.data.batch import Work
 from megamm.data.encode import Encoder
 from megamm.errors import BadSample, UserError
+from megamm.families.skeleton import build_random
 from megamm.models.architecture import Architecture
 from megamm.models.flops import FlopCounter
 from tests.support import oracle, parity
@@ -284,3 +285,12 @@ def test_a_thinker_that_was_saved_alone_trains(tmp_path, tiny, data):
 @pytest.mark.parametrize("name", OMNI)
 def test_check_passes(tmp_path, tiny, name):
     command(tmp_path, "check --hf-model", tiny(name)).succeeded()
+
+
+def test_weights_that_no_rule_initialises_do_not_show_old_memory(tiny, request):
+    config = open_source(str(tiny(QWEN3))).config  # Its talker's experts have no rule.
+    request.addfinalizer(functools.partial(torch.use_deterministic_algorithms, False))
+    torch.use_deterministic_algorithms(True)  # New memory now holds NaN.
+    weights = dict(build_random(config).named_parameters())
+    assert any(name.startswith("talker.") and ".experts." in name for name in weights)
+    assert [name for name, weight in weights.items() if not weight.isfinite().all()] == []

@@ -6,6 +6,7 @@ import torch
 import transformers as tf
 from safetensors.torch import save_file
 
+from megamm.families.skeleton import build_random
 from tests.support.tiny_models.parts import EXPERTS, decoder_config, template, token_ids, tokenizer
 
 _TOKENS = {
@@ -84,7 +85,7 @@ BUILDERS = {"qwen2_5_omni": qwen2_5_omni, "qwen3_omni_moe": qwen3_omni_moe}
 def save(name, folder, dtype=torch.float32, thinker_only=False, **decoder):
     config, processor = BUILDERS[name](**decoder)
     torch.manual_seed(0)
-    model = tf.AutoModelForMultimodalLM.from_config(config)
+    model = build_random(config)
     for parameter in model.parameters():
         if parameter.ndim == 1 or not parameter.any():
             parameter.data += 0.1 * torch.randn_like(parameter)

@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig
 from megamm.checkpoint.hub import VOICES
 from megamm.checkpoint.source import HFSource
 from megamm.families.shrink import shrink_decoder
-from megamm.families.skeleton import auto_class
+from megamm.families.skeleton import build_random
 
 _WORDS = ["a", "red", "bird", "sits", "on", "the", "old", "wall", "near", "two", "green", "doors"]
 _IMAGES_PER_ROW = (1, 0, 0, 2, 0, 1, 0)  # an odd count, so that ranks and steps get different mixes
@@ -34,7 +34,7 @@ def write_model(
     source.family.shrink(config)
     _remove_dropout(config)
     torch.manual_seed(0)
-    model = auto_class(config).from_config(config, dtype=torch.float32)
+    model = build_random(config)
     for parameter in model.parameters():
         # Zero biases and unit norms would hide a bias added twice or a swapped norm, and a zero matrix its input.
         if parameter.ndim == 1 or not parameter.any():

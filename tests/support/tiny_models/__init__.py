@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import oracle
+from megamm.families.skeleton import build_random
 from tests.support.tiny_models import grids, text, tiles
 from tests.support.tiny_models.parts import WORDS, tokenizer
 
@@ -40,7 +40,7 @@ BUILDERS = {
 def save(name, folder, dtype=torch.float32, max_shard_size="1GB", **decoder):
     config, processor = BUILDERS[name](**decoder)
     torch.manual_seed(0)
-    model = oracle.auto_class(config).from_config(config)
+    model = build_random(config)
     for parameter in model.parameters():
         if parameter.ndim == 1 or not parameter.any():
             parameter.data += 0.1 * torch.randn_like(parameter)
