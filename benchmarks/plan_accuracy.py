@@ -73,7 +73,7 @@ _TEMPLATE = (
 )
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 # The share of a collective's largest tensor that a rank sends in a ring, but for the factor (ranks - 1) / ranks.
-_RING = {"allreduce": 2, "allgather": 1, "reduce_scatter": 1, "alltoall": 1}
+_RING = {"allreduce": 2, "allgather": 1, "reduce_scatter": 1}
 
 
 class Watcher(TorchDispatchMode):
@@ -113,7 +113,11 @@ def _sent(name: str, args: Any) -> float:
     sizes = [sum(x.nbytes for x in tree_leaves(arg) if isinstance(x, torch.Tensor)) for arg in args]
     if name.startswith("send"):
         return max(sizes)
-    ranks = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject))).size()
+    group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
+    ranks = group.size()
+    if name.startswith("alltoall_base"):  # All of its input but its own part. Routers make the parts uneven.
+        parts = args[4] or [1] * ranks
+        return sizes[1] * (1 - parts[group.rank()] / max(1, sum(parts)))
     return sum(factor for kind, factor in _RING.items() if kind in name) * max(sizes) * (ranks - 1) / ranks
 
 

@@ -25,11 +25,12 @@ class State(NamedTuple):
     optimizer: int  # master weights and moments
     expert_gradients: int  # among the gradients
     tied_gradients: int  # the same, which the first and the last stage sum
+    summed_gradients: int  # the same, which the tensor-parallel ranks sum: above all the towers'
     # For a while:
     gathered: int  # by FSDP, through a whole micro-batch
     in_layer: int  # in a layer's backward pass: its gradients before they join the buffer, and what FSDP gathers
     after_layers: int  # the same, at the end of the backward pass
-    in_step: int  # the optimizer's fp32 copy of bf16 gradients
+    in_step: int  # the optimizer's fp32 copy of bf16 gradients, or the flat copy of those that are summed
 
 
 class _Tensor(NamedTuple):
@@ -40,6 +41,7 @@ class _Tensor(NamedTuple):
     trains: bool
     is_expert: bool
     is_embedding: bool
+    is_summed: bool
     unit: int  # under FSDP: 0 for the root, and another number for each layer
 
 
@@ -64,7 +66,8 @@ class Inventory:
         def tensor(name: str) -> _Tensor:
             x, parents = parameters[name], itertools.accumulate(name.split("."), "{}.{}".format)
             is_expert, unit = f".{model.plan.mlp}.{model.plan.experts}." in name, max(units.get(p, 0) for p in parents)
-            return _Tensor(math.prod(x.shape[:1]), x.numel(), x.requires_grad, is_expert, name == embedding, unit)
+            rows, is_summed = math.prod(x.shape[:1]), stage.layout.tp.size > 1 and x.sum_gradients_across_tp_domain
+            return _Tensor(rows, x.numel(), x.requires_grad, is_expert, name == embedding, is_summed, unit)
 
         self._runs = [(where, list(map(tensor, names))) for where, names in itertools.groupby(parameters, place)]
         self._states: dict[Any, list[State]] = {}
@@ -100,6 +103,7 @@ def _replicated(layout: Candidate, rank: int, chunks: list[list[_Tensor]], tied:
     elif args.use_distributed_optimizer:
         parts = [_distributed(layout, chunk, chunks[chunk], tied) for chunk in layout.chunks_of(rank)]
         buffers, updated = sum(size for size, _ in parts), int(np.sum([shares for _, shares in parts], 0).max())
+    summed = sum(x.values for x in trained if x.is_summed) * layout.gradient_bytes
     on_device = 1 - args.optimizer_offload_fraction if args.optimizer_cpu_offload else 1
     return State(
         weights=(sum(x.values for x in tensors if not x.trains) + buffers) * width,
@@ -107,10 +111,11 @@ def _replicated(layout: Candidate, rank: int, chunks: list[list[_Tensor]], tied:
         optimizer=round(updated * 4 * (_moments(args) + args.bf16) * on_device),
         expert_gradients=of_experts * layout.gradient_bytes,
         tied_gradients=sum(x.values for x in trained if x.is_embedding and tied) * layout.gradient_bytes,
+        summed_gradients=summed,
         gathered=0,
         in_layer=max((x.values for x in trained if x.unit), default=0) * width,
         after_layers=sum(x.values for x in trained if x.is_embedding) * width * (rank == 0),
-        in_step=updated * 4 * args.grad_reduce_in_bf16,
+        in_step=max(updated * 4 * args.grad_reduce_in_bf16, summed),
     )
 
 
@@ -122,17 +127,19 @@ def _sharded(layout: Candidate, tensors: list[_Tensor]) -> State:
         whole[x.unit] += x.values
         trained[x.unit] += x.values * x.trains
     root, root_trained, reshards = whole.pop(0, 0), trained.pop(0, 0), layout.args.torch_fsdp2_reshard_after_forward
+    summed = sum(x.values for x in tensors if x.trains and x.is_summed) * 4
     return State(
         weights=shards[False] * width + shards[True] * 4,
         gradients=shards[True] * 4,
         optimizer=shards[True] * 4 * _moments(layout.args),
         expert_gradients=0,
         tied_gradients=0,
+        summed_gradients=summed,
         gathered=(root + (0 if reshards else whole.total())) * width,
         # A layer and the next are gathered. Its gradients are copied to fp32 to be reduced.
         in_layer=2 * width * max(whole.values()) * reshards + (width + 4) * max(trained.values()),
         after_layers=root_trained * 4,
-        in_step=0,
+        in_step=2 * summed,  # They are gathered first.
     )
 
 

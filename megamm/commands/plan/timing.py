@@ -59,7 +59,11 @@ class TimeModel:
         slowest, reducing, traffics = 0.0, 0.0, []
         for rank, state in enumerate(states):
             computing, sent = self._micro_batch(layout, rank)
-            once = Traffic(pipeline=state.tied_gradients * (layout.pp > 1), data=_data_traffic(layout, state))
+            once = Traffic(
+                tensor=2 * state.summed_gradients * _away(layout.tp),
+                pipeline=state.tied_gradients * (layout.pp > 1),
+                data=_data_traffic(layout, state),
+            )
             traffics.append(Traffic(*(count * part + more for part, more in zip(sent, once, strict=True))))
             slowest = max(slowest, computing + sum(part / speed for part, speed in zip(sent, speeds, strict=True)))
             reducing = max(reducing, traffics[-1].data / speeds[-1])
@@ -124,6 +128,8 @@ def _data_traffic(layout: Candidate, state: State) -> float:
         across_replicas = 2 * state.gradients * _away(args.num_distributed_optimizer_instances)
         return layout.micro_batches * (once * (layout.fsdp_shards - 1) + across_replicas)
     back = layout.value_bytes / layout.gradient_bytes if args.use_distributed_optimizer else 1
+    if args.use_distributed_optimizer and state.expert_gradients and layout.tp * layout.ep > 1:
+        back *= 1 if args.overlap_param_gather else 2  # The experts' optimizer and the other each gather all weights.
     of_experts = state.expert_gradients * _away(args.world_size // (layout.pp * layout.ep))
     return (1 + back) * (of_experts + (state.gradients - state.expert_gradients) * _away(layout.dp * layout.cp))
 
