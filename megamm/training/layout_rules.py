@@ -36,6 +36,11 @@ def plan_stages(args: Namespace, sizes: DecoderSizes) -> list[int]:
         raise UserError(f"{error}{heading}{nearest}") from None
 
 
+def layers_of_chunk(stages: list[int], chunk: int, depth: int) -> range:
+    """Of a model of `depth` layers: a teacher's are divided in the student's proportions."""
+    return range(*(sum(stages[:edge]) * depth // sum(stages) for edge in (chunk, chunk + 1)))
+
+
 def layout_string(stages: list[int]) -> str:
     """As `--pipeline-model-parallel-layout` takes it."""
     return "E" + "|".join("t" * layers for layers in stages) + "L"

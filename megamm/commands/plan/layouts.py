@@ -9,9 +9,9 @@ from typing import Any
 
 from megamm.errors import UserError
 from megamm.families.skeleton import DecoderSizes
-from megamm.models.recompute import Recompute
 from megamm.training.flag_rules import check_flags, flag_for
-from megamm.training.layout_rules import STAGE_FLAGS, place_layers
+from megamm.training.layout_rules import STAGE_FLAGS, layers_of_chunk, place_layers
+from megamm.training.stage_builder import recompute_of
 
 _FEWEST_TOKENS = 1024  # on a context-parallel rank, if the planner chooses their number
 _SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
@@ -51,24 +51,22 @@ class Candidate:
         self.chunks_a_rank = len(stages) // self.pp
         self.fsdp_shards = self.dp * self.cp // args.num_distributed_optimizer_instances
         self.value_bytes, self.gradient_bytes = 2 if args.bf16 else 4, 2 if args.grad_reduce_in_bf16 else 4
-        self.recomputes = args.recompute_granularity == "full"
-        selective = args.recompute_granularity == "selective" or args.recompute_activations
-        self.recomputes_attention = selective and "core_attn" in (args.recompute_modules or ["core_attn"])
-        self._edges = [*itertools.accumulate(stages, initial=0)]
+        self._recompute = recompute_of(args)
+        self.recomputes, self.recomputes_attention = (
+            bool(self._recompute.method),
+            "core_attn" in self._recompute.modules,
+        )
 
     def chunks_of(self, rank: int) -> range:
         return range(rank, len(self.stages), self.pp)
 
     def layers_of(self, chunk: int, depth: int) -> range:
-        """Of a model of `depth` layers: a teacher's are divided in the student's proportions."""
-        return range(self._edges[chunk] * depth // self._edges[-1], self._edges[chunk + 1] * depth // self._edges[-1])
+        return layers_of_chunk(self.stages, chunk, depth)
 
     def recomputed(self, layers: range) -> list[Any]:
         """The runs of these layers that keep only their input."""
-        if not self.recomputes:
-            return []
         numbers: Any = layers
-        return Recompute(self.args.recompute_method or "uniform", self.args.recompute_num_layers or 1).groups(numbers)
+        return self._recompute.groups(numbers)
 
     @property
     def flags(self) -> list[str]:

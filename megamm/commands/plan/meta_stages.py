@@ -1,10 +1,7 @@
 """A rank's stages on the meta device, built as a training run builds them."""
 
-import copy
 from collections.abc import Hashable
-from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
@@ -18,9 +15,9 @@ from megamm.models.draft.scoring import DraftObjective
 from megamm.models.scoring import Objective
 from megamm.models.stage import Stage
 from megamm.parallel.pipeline import drop_modules
-from megamm.training import model_provider
 from megamm.training.megatron_config import configure_megatron, set_connection_limit
 from megamm.training.model_setup import loss_coefficients
+from megamm.training.stage_builder import StageBuilder
 
 
 def megatron_config(workload: Workload, layout: Candidate) -> Any:
@@ -32,23 +29,9 @@ def megatron_config(workload: Workload, layout: Candidate) -> Any:
 
 def build_chunks(workload: Workload, layout: Candidate, config: Any, groups: Any) -> dict[int, Stage]:
     """The current rank's, by their place in the pipeline."""
-    no_weights: Any = SimpleNamespace(to_load=lambda pieces: {}, read=None)
-    model = model_provider.Model(workload.model, no_weights)
-    teacher = model_provider.Model(workload.teacher, no_weights) if workload.teacher else None
-    args, last = copy.copy(layout.args), len(layout.stages) - 1
-    args.broadcast_weights = False
-    objective = _objective(workload, args)
-    skeletons = {id(one): one.skeleton for one in (workload.model, workload.teacher) if one}
-    with (
-        mock.patch.object(Architecture, "build", lambda one: _copy_of(skeletons[id(one)], {})),
-        # The kernels stay those that run anywhere: this machine need not have what the cluster has.
-        mock.patch.object(model_provider, "set_up_kernels", lambda *_: None),
-    ):
-        provider = model_provider.ModelProvider(args, model, teacher, objective, layout.stages, META, groups.pp)
-        return {
-            chunk: provider(chunk == 0, chunk == last, config, groups, vp_stage)
-            for vp_stage, chunk in enumerate(layout.chunks_of(groups.pp.rank()))
-        }
+    model, teacher = _Copied.of(workload.model), _Copied.of(workload.teacher) if workload.teacher else None
+    builder = StageBuilder(layout.args, model, teacher, _objective(workload, layout.args), layout.stages, META)
+    return {chunk: builder.build(chunk, config, groups) for chunk in layout.chunks_of(groups.pp.rank())}
 
 
 def with_teacher(stage: Stage) -> list[Stage]:
@@ -85,8 +68,21 @@ def _objective(workload: Workload, args: Any) -> Objective:
     return Objective(loss_coefficients(args, workload.model), distillation if workload.teacher else None)
 
 
+class _Copied(Architecture):
+    """Building or deep-copying the stock model for each of a hundred ranks would take minutes."""
+
+    @classmethod
+    def of(cls, model: Architecture) -> "_Copied":
+        twin = object.__new__(cls)
+        vars(twin).update(vars(model), skeleton=model.skeleton)
+        return twin
+
+    def build(self) -> Any:
+        return _copy_of(self.skeleton, {})
+
+
 def _copy_of(module: nn.Module, parameters: dict[int, nn.Parameter]) -> nn.Module:
-    """Building or deep-copying the stock model for each of a hundred ranks would take minutes. Ties are kept."""
+    """Ties are kept."""
     twin = object.__new__(type(module))
     vars(twin).update({name: x.copy() if isinstance(x, dict | set) else x for name, x in vars(module).items()})
     for name, x in module._parameters.items():
