@@ -101,6 +101,7 @@ def test_every_launcher_that_cuts_its_model_passes_a_dry_run_at_true_size_withou
     for name, found in ((name, found) for name, found in rehearsed.items() if found["ranks"] > 1):
         assert (found["ranks_built"], len(found["sent"])) == (found["ranks"], found["stages"] - 1), name
         assert not found["pads heads"], name
+        assert found["towers"] and all(found["towers"].values()), name
     largest = rehearsed["qwen3_vl-235b-a22b"]
     assert (largest["ranks_built"], largest["values"]) == (128, 235_670_022_896)
     assert largest["sent"] == [[1, 8192 // 2, 4096]] * 7

@@ -18,6 +18,7 @@ from megamm.commands.plan.meta_stages import (
     megatron_config,
     with_teacher,
 )
+from megamm.commands.plan.meta_towers import run_towers
 from megamm.commands.plan.workload import Workload
 from megamm.data.batch import Batch
 from megamm.errors import UserError
@@ -33,6 +34,7 @@ class DryRun(NamedTuple):
     values: int
     pieces: int
     sent: list[tuple[int, ...]]  # the shape of what each chunk of the pipeline sends the next
+    towers: dict[str, bool]  # whether each ran
 
 
 def dry_run(workload: Workload, layout: Candidate) -> DryRun:
@@ -51,10 +53,11 @@ def dry_run(workload: Workload, layout: Candidate) -> DryRun:
         for shapes, held in zip(wholes, boxes, strict=True):
             _check_cover(shapes, held)
         # FSDP gathers the very weights that the other layouts keep, and cannot do so on the meta device.
-        sent = _pass_a_batch(workload, Candidate(changed(layout.args, use_torch_fsdp2=False), layout.stages), config)
+        unsharded = Candidate(changed(layout.args, use_torch_fsdp2=False), layout.stages)
+        sent, towers = _pass_a_batch(workload, unsharded, config)
     pieces = sum(len(parts) for held in boxes for parts in held.values())
     sizes = [math.prod(shape) for shapes in wholes for shape in shapes.values()]
-    return DryRun(len(ranks), len(sizes), sum(sizes), pieces, sent)
+    return DryRun(len(ranks), len(sizes), sum(sizes), pieces, sent, towers)
 
 
 def _ranks_that_differ(layout: Candidate) -> Iterator[int]:
@@ -97,18 +100,20 @@ def _meet(one: list[tuple[int, int]], other: list[tuple[int, int]]) -> bool:
     return all(a < d and c < b for (a, b), (c, d) in zip(one, other, strict=True))
 
 
-def _pass_a_batch(workload: Workload, layout: Candidate, config: Any) -> list[tuple[int, ...]]:
+def _pass_a_batch(workload: Workload, layout: Candidate, config: Any) -> tuple[list[tuple[int, ...]], dict[str, bool]]:
     """Each chunk runs forward and backward on its stage's last rank, which is the one that has any padding."""
-    in_stage, states, sent = layout.args.world_size // layout.pp, None, []
+    in_stage, states, sent, towers = layout.args.world_size // layout.pp, None, [], {}
     for chunk in range(len(layout.stages)):
         with fake_rank((chunk % layout.pp + 1) * in_stage - 1, layout.args.world_size, config) as groups:
             stage = build_chunks(workload, layout, config, groups)[chunk]
+            for one, whose in zip(with_teacher(stage), ("", "teacher's "), strict=False) if chunk == 0 else ():
+                towers |= run_towers(one, whose)
             try:
                 states = _forward_and_backward(stage, batch_for(stage, workload.micro_batch), states)
             except RuntimeError as error:
                 raise UserError(f"pipeline stage {chunk} fails: {error}. Do not train with this layout.") from None
         sent.append(tuple(states.shape))
-    return sent[:-1]
+    return sent[:-1], towers
 
 
 def _forward_and_backward(stage: Stage, batch: Batch, received: torch.Tensor | None) -> torch.Tensor:

@@ -20,7 +20,7 @@ from megamm.parallel.media_spread import route_to_tokens
 
 
 def batch_for(stage: Stage, shape: MicroBatch) -> Batch:
-    """A tower's inputs depend on the processor, so a first stage is left features of the right shape to take."""
+    """How many tokens an image makes depends on the processor, so a first stage is left features to take."""
     teacher = batch_for(stage.teacher, shape) if isinstance(stage, Student) else None
     if not stage.architecture.family.modalities:
         shape = shape._replace(length=shape.length - shape.media, media=0)

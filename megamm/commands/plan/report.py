@@ -46,8 +46,11 @@ def dry_run_as_text(result: DryRun, layout: Candidate) -> str:
         f"  The {result.ranks_built:,} that differ hold {result.pieces:,} pieces, which cover {result.tensors:,} "
         f"tensors of {result.values:,} values exactly once.",
         *(f"  Stage {number} sends {list(shape)}, as the next expects." for number, shape in enumerate(result.sent)),
-        "  Every stage ran forward and backward. The towers were built, and not run.",
+        "  Every stage ran forward and backward.",
     ]
+    for tower, ran in result.towers.items():
+        not_run = "were built, and NOT run: only the processor knows the shapes of their inputs."
+        lines.append(f"  The {tower} tower and its projector {'ran, and fit the decoder.' if ran else not_run}")
     return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""What the towers hold for each media token. They cannot run without a processor, so this reads their modules."""
+"""What the towers hold for each media token. It is read from their modules."""
 
 import inspect
 from collections.abc import Collection
