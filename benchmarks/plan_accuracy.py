@@ -1,7 +1,6 @@
 """What `megamm plan` predicts against what real CPU ranks hold and send: `python -m benchmarks.plan_accuracy`.
 
-The models have published architectures and random weights, and are narrow enough for a CPU. Activations and
-the state that lasts are of about the same size. Each figure is of the second step, on the rank where it is largest.
+Each figure is of the second step, on the rank where it is largest.
 """
 
 import argparse
@@ -20,11 +19,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import tokenizers
 import torch
 import torch.distributed as dist
 import transformers as tf
-from PIL import Image
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -32,7 +29,7 @@ from torch.utils._pytree import tree_leaves
 import pretrain_draft
 import pretrain_vlm
 from benchmarks.layout_memory import storages
-from benchmarks.shapes import true_config
+from benchmarks.plan_models import MODELS, Model, row_for, write_model
 from megamm.commands.check.local_ranks import run_ranks
 from megamm.commands.plan import command
 
@@ -59,18 +56,15 @@ RUNS = {  # model, ranks, flags
     "MoE, EP 2": ("experts", 2, f"{EP} {SHARDED}"),
     "MoE, TP 2, EP 2, PP 2, recomputed": ("experts", 4, f"{TP} {EP} {PP} {SHARDED} {FULL}"),
     "linear attention, MTP": ("hybrid", 1, "--mtp-num-layers 1"),
+    # These were chosen after the plan's formulas were written, and differ in family, sizes, pack and layout.
+    "Qwen2.5-VL, TP 3, bf16": ("windows", 3, "--tensor-model-parallel-size 3 --sequence-parallel --bf16"),
+    "SmolVLM, PP 2, CP 2, selective": ("tiles", 4, f"{PP} {CP} --cp-comm-type a2a --recompute-granularity selective"),
+    "Qwen3.5 MoE, EP 4, frozen tower": (
+        "shared expert",
+        4,
+        f"--expert-model-parallel-size 4 {SHARDED} --freeze vision --micro-batch-size 2 --global-batch-size 16",
+    ),
 }
-SAMPLES, LENGTH, IMAGE_EDGE = 4, 256, (256, 512)  # An image is 128 tokens, which is half of a sample.
-_MODELS = {
-    "dense": "Qwen/Qwen3-VL-2B-Instruct",
-    "experts": "Qwen/Qwen3-VL-30B-A3B-Instruct",
-    "hybrid": "Qwen/Qwen3.5-27B",
-}
-_TOKENS = ("<|im_end|>", "word", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
-_TEMPLATE = (
-    "{% for message in messages %}{% for part in message.content %}{% if part.type == 'image' %}<|vision_start|>"
-    "<|image_pad|><|vision_end|>{% else %}{{ part.text }}{% endif %}{% endfor %}<|im_end|>{% endfor %}"
-)
 _MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 # The share of a collective's largest tensor that a rank sends in a ring, but for the factor (ranks - 1) / ranks.
 _RING = {"allreduce": 2, "allgather": 1, "reduce_scatter": 1}
@@ -122,15 +116,16 @@ def _sent(name: str, args: Any) -> float:
 
 
 class Meter(Callback):
-    """Writes measured<rank>.json after the last step. With `watch`, it also follows that step's tensors."""
+    """Writes measured<rank>.json after the last step. It also follows the tensors of step `watched`."""
 
-    def __init__(self, folder: Path, watch: bool = True) -> None:
-        self._folder, self._watch = folder, watch
+    def __init__(self, folder: Path, watched: int | None = None) -> None:
+        self._folder, self._watched, self._step = folder, watched, 0
         self._watcher: Watcher | None = None
         self._watching = contextlib.ExitStack()
 
     def on_train_step_start(self, context: CallbackContext) -> None:
-        if not self._watch:
+        self._step += 1
+        if self._step != self._watched:
             return
         watcher = self._watcher = self._watching.enter_context(Watcher())
         resize = torch.UntypedStorage.resize_  # which FSDP and sequence parallelism call, and is no operation
@@ -163,50 +158,22 @@ def measured(folder: Path) -> list[dict[str, int]]:
     return [{key: max(one[key] for one in stage) for key in stage[0]} for stage in stages]
 
 
-def write_model(kind: str, folder: Path, layers: int = 8) -> Path:
-    config = true_config(_MODELS[kind])
-    text, tower = config.text_config, config.vision_config
-    vars(text).update(num_hidden_layers=layers, hidden_size=256, intermediate_size=768, vocab_size=8192)
-    vars(text).update(num_attention_heads=4, num_key_value_heads=2, head_dim=64)
-    text.rope_parameters["mrope_section"] = [4, 2, 2] if kind == "hybrid" else [12, 10, 10]
-    vars(tower).update(depth=4, hidden_size=128, intermediate_size=512, num_heads=2, out_hidden_size=256)
-    if kind == "hybrid":
-        vars(text).update(layer_types=text.layer_types[:layers], linear_num_key_heads=2, linear_num_value_heads=4)
-        vars(text).update(linear_key_head_dim=64, linear_value_head_dim=64)
-    else:
-        tower.deepstack_visual_indexes = [0, 1]
-    if kind == "experts":
-        text.num_experts, text.num_experts_per_tok, text.moe_intermediate_size = 8, 2, 192
-    config.vision_start_token_id, config.vision_end_token_id, config.image_token_id, config.video_token_id = range(2, 6)
-    config.save_pretrained(folder)
-
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(_TOKENS)}, "word"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    words.add_special_tokens([token for token in _TOKENS if token != "word"])
-    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=_TOKENS[0])
-    media = tf.Qwen2VLImageProcessor(patch_size=16), tokenizer, tf.Qwen3VLVideoProcessor()
-    tf.Qwen3VLProcessor(*media, chat_template=_TEMPLATE).save_pretrained(folder)
-    tf.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
-    return folder
+def flags_of(model: Model, folder: Path, ranks: int, layout: str) -> list[str]:
+    common = f"--seq-length {model.samples * model.length} --global-batch-size {2 * ranks} --train-iters 2 --lr 1e-5"
+    return ["--hf-model", str(folder), *common.split(), *layout.split()]
 
 
-def flags_of(run: tuple[str, int, str], models: dict[str, Path]) -> list[str]:
-    model, ranks, layout = run
-    common = f"--seq-length {SAMPLES * LENGTH} --global-batch-size {2 * ranks} --train-iters 2 --lr 1e-5"
-    return ["--hf-model", str(models[model]), *common.split(), *(x.format(**models) for x in layout.split())]
-
-
-def train(flags: list[str], folder: Path) -> None:
-    reply = {"role": "assistant", "content": "word " * (LENGTH // 2 - 4)}
-    row = {"messages": [{"role": "user", "content": "<image>"}, reply], "images": [Image.new("RGB", IMAGE_EDGE)]}
+def train(model: Model, flags: list[str], folder: Path) -> None:
     main = pretrain_draft.main if "--draft-layers" in flags else pretrain_vlm.main
     outputs = ["--num-workers", "0", "--megatron-log", str(folder / "megatron.log")]
-    main([*flags, *outputs], dataset_provider=lambda _: [[row] * 64], callbacks=[Meter(folder)])
+    rows = [row_for(model)] * 16 * model.samples
+    main([*flags, *outputs], dataset_provider=lambda _: [rows], callbacks=[Meter(folder, watched=2)])
 
 
-def predict(flags: list[str], ranks: int, folder: Path) -> None:
+def predict(model: Model, flags: list[str], ranks: int, folder: Path) -> None:
     """Writes planned.json: the layout as given."""
     cluster = f"--gpus {ranks} --gpu-memory 80 --device-type cpu --json --top 1 --context-parallel-size 1"
+    cluster += f" --samples-per-pack {model.samples} --media-share {model.media / model.length}"
     with contextlib.redirect_stdout(io.StringIO()) as output:
         command.run([*cluster.split(), *flags])
     (folder / "planned.json").write_text(json.dumps(json.loads(output.getvalue())["given"]))
@@ -221,17 +188,17 @@ def main() -> None:
     tf.logging.disable_progress_bar()
     print(f"{'MiB':<36}{'state':>7}{'exact':>7}{'planned':>9}{'measured':>10}{'error':>8}{'sent':>7}{'measured':>10}")
     with tempfile.TemporaryDirectory() as root:
-        models = {kind: write_model(kind, Path(root) / kind) for kind in _MODELS}
-        for name, run in RUNS.items():
+        folders = {kind: write_model(model, Path(root) / kind) for kind, model in MODELS.items()}
+        for name, (kind, ranks, layout) in RUNS.items():
             if re.search(only, name):
-                print(f"{name:<36}{_row(flags_of(run, models), run[1], Path(tempfile.mkdtemp(dir=root)))}", flush=True)
+                flags = flags_of(MODELS[kind], folders[kind], ranks, layout.format(**folders))
+                print(f"{name:<36}{_row(MODELS[kind], flags, ranks, Path(tempfile.mkdtemp(dir=root)))}", flush=True)
 
 
-def _row(flags: list[str], ranks: int, folder: Path) -> str:
-    for job, processes in ((functools.partial(predict, flags, ranks), 1), (functools.partial(train, flags), ranks)):
-        if set(run_ranks(functools.partial(job, folder), processes, folder, multiprocessing.get_context("fork"))) != {
-            0
-        }:
+def _row(model: Model, flags: list[str], ranks: int, folder: Path) -> str:
+    planning = functools.partial(predict, model, flags, ranks, folder)
+    for job, processes in ((planning, 1), (functools.partial(train, model, flags, folder), ranks)):
+        if set(run_ranks(job, processes, folder, multiprocessing.get_context("fork"))) != {0}:
             raise SystemExit((folder / "rank0.log").read_text())
     plan, stages = json.loads((folder / "planned.json").read_text()), measured(folder)
     lasting = ("weights", "gradients", "optimizer")

@@ -1,10 +1,10 @@
 """`megamm plan` answers from a config alone, and its figures are those of real ranks."""
 
 import contextlib
+import copy
 import functools
 import io
 import json
-import shutil
 from unittest import mock
 
 import pytest
@@ -12,6 +12,7 @@ from transformers import AutoConfig
 
 from benchmarks import plan_accuracy
 from benchmarks.plan_accuracy import CP, EP, FULL, PP, SHARDED, TP, Meter, measured
+from benchmarks.plan_models import MODELS, write_model
 from megamm.commands.main import main
 from megamm.commands.plan.meta_device import megatron_on_meta
 from megamm.families.skeleton import DecoderSizes
@@ -21,6 +22,7 @@ from megamm.training.arguments import parse_flags
 from megamm.training.flag_rules import check_flags
 from megamm.training.layout_rules import plan_stages
 from megamm.training.megatron_config import configure_megatron, set_connection_limit
+from tests.support import tiny_models, tiny_omni
 from tests.support.launch import launch, train, words
 
 LASTING = ("weights", "gradients", "optimizer")
@@ -33,6 +35,13 @@ REAL = {  # model, ranks, flags
     "fsdp": ("qwen3_vl", 2, "--use-torch-fsdp2 --bf16 --freeze vision --teacher-model {qwen3_vl}"),
     "lora": ("qwen3_vl", 1, "--lora-rank 3 --optimizer sgd --bf16 --grad-reduce-in-bf16"),
 }
+# One for each kind of input but the grid's, which the other dry runs have.
+TOWERS = {
+    "idefics3": ["vision"],
+    "llava_onevision": ["vision"],
+    "gemma3": ["vision"],
+    "qwen2_5_omni": ["vision", "audio"],
+}
 ANSWERED = {
     "plain": ("qwen3_vl", f"--gpus 1 --gpu-memory 80 --seq-length 4096 --json {ONLY}"),
     "fixed": ("qwen3_vl", f"--gpus 1 --gpu-memory 80 --seq-length 4096 --json {ONLY} --fixed-shapes --loss-memory 1"),
@@ -42,6 +51,12 @@ ANSWERED = {
     "table": ("qwen3_vl", f"--gpus 4 --gpu-memory 80 {TP} {CP} {FULL} --sequence-parallel --dry-run"),
     "draft": ("qwen3_vl", f"--gpus 4 {PP} {CP} --draft-layers 1 --draft-taps 2 --dry-run --json"),
     "teacher": ("qwen3_vl", f"--gpus 4 {TP} {PP} {INTERLEAVED} --teacher-model {{qwen3_vl_moe}} --dry-run --json"),
+    "no TP": ("olmo2", "--gpus 2 --gpu-memory 80 --top 1000 --json"),
+    "TP refused": ("olmo2", f"--gpus 2 --gpu-memory 80 {TP}"),
+    "inferred": ("mistral3", "--gpus 1 --dry-run"),
+    "narrow projector": ("narrow projector", "--gpus 1 --dry-run"),
+    "odd heads": ("odd heads", "--gpus 1 --dry-run"),
+    **{name: (name, "--gpus 1 --seq-length 32 --dry-run --json") for name in TOWERS},
     "hybrid": ("qwen3_vl", "--gpus 4 --use-torch-fsdp2 --num-distributed-optimizer-instances 2 --dry-run --json"),
 }
 REFUSED = {
@@ -80,11 +95,18 @@ def answer_all(commands, folder):
 
 
 @pytest.fixture(scope="module")
-def configs(tmp_path_factory, tiny):
+def configs(tmp_path_factory):
     """Folders that hold nothing but a config.json."""
-    folders = {name: tmp_path_factory.mktemp("config") for name in ("qwen3_vl", "qwen3_vl_moe")}
-    for name, folder in folders.items():
-        shutil.copy(tiny(name) / "config.json", folder)
+    builders = tiny_models.BUILDERS | tiny_omni.BUILDERS
+    made = {name: builders[name]()[0] for name in ("qwen3_vl", "qwen3_vl_moe", "mistral3", *TOWERS)}
+    # It normalises the queries of all heads together, which tensor parallelism cannot cut.
+    made["olmo2"] = AutoConfig.for_model("olmo2", hidden_size=16, num_hidden_layers=2, num_attention_heads=2)
+    for name, change in {"narrow projector": {"out_hidden_size": 4}, "odd heads": {"num_heads": 3}}.items():
+        made[name] = copy.deepcopy(made["qwen3_vl"])
+        made[name].vision_config.update(change)
+    folders = {name: tmp_path_factory.mktemp("config") for name in made}
+    for name, config in made.items():
+        config.save_pretrained(folders[name])
     return folders
 
 
@@ -114,22 +136,39 @@ def test_weights_gradients_and_optimizer_state_are_the_bytes_that_real_ranks_hol
     (model, ranks, flags), plan = REAL[name], plan_of(answers, name)["given"]
     run = "--hf-model", tiny(model), "--train-data-path", data, "--seq-length 256 --train-iters 1 --lr 1e-3"
     layout = flags.format(qwen3_vl=tiny("qwen3_vl")), *plan["flags"], "--num-workers 0"
-    train(tmp_path, *run, *layout, ranks=ranks, callbacks=[Meter(tmp_path, watch=False)]).succeeded()
+    train(tmp_path, *run, *layout, ranks=ranks, callbacks=[Meter(tmp_path)]).succeeded()
     for planned, held in zip(plan["stages"], measured(tmp_path), strict=True):
         assert {key: planned[key] for key in LASTING} == {key: held[key] for key in LASTING}
 
 
+def planned_and_measured(tmp_path, model, ranks, layout):
+    flags = plan_accuracy.flags_of(model, write_model(model, tmp_path / "model"), ranks, layout)
+    planning = launch(functools.partial(plan_accuracy.predict, model, flags, ranks), tmp_path).succeeded()
+    training = launch(functools.partial(plan_accuracy.train, model, flags), tmp_path, ranks=ranks).succeeded()
+    return json.loads((planning.folder / "planned.json").read_text()), measured(training.folder)
+
+
 def test_the_total_and_the_traffic_are_near_those_of_real_ranks(tmp_path):
-    models = {"dense": plan_accuracy.write_model("dense", tmp_path / "model", layers=4)}
-    flags = plan_accuracy.flags_of(("dense", 2, f"{PP} --global-batch-size 2"), models)
-    outcome = launch(functools.partial(plan_accuracy.predict, flags, 2), tmp_path).succeeded()
-    plan = json.loads((outcome.folder / "planned.json").read_text())
-    stages = measured(launch(functools.partial(plan_accuracy.train, flags), tmp_path, ranks=2).succeeded().folder)
+    model = MODELS["dense"]._replace(text=MODELS["dense"].text | {"num_hidden_layers": 4})
+    plan, stages = planned_and_measured(tmp_path, model, 2, f"{PP} --global-batch-size 2")
     for planned, real in zip(plan["stages"], stages, strict=True):
         assert sum(planned[key] for key in LASTING) < 0.6 * real["total"], "or activations would not matter"
         assert planned["total"] == pytest.approx(real["total"], rel=0.15)
-    assert sum(plan["sent_bytes"].values()) == pytest.approx(max(real["sent"] for real in stages), rel=0.15)
+    assert sum(plan["sent_bytes"].values()) == pytest.approx(max(real["sent"] for real in stages), rel=0.01)
     assert plan["bubble"] == pytest.approx(1 / 3)
+
+
+def test_the_traffic_of_a_mixture_of_experts_is_that_of_real_ranks(tmp_path):
+    """Any one kind of exchange is several times the tolerance."""
+    model = MODELS["experts"]
+    text = model.text | {"num_hidden_layers": 2, "vocab_size": 64, "num_experts_per_tok": 4}
+    model = model._replace(
+        text=text, tower=model.tower | {"depth": 2}, samples=2, length=128, media=32, image=(128, 256)
+    )
+    plan, (real,) = planned_and_measured(tmp_path, model, 4, f"{TP} {EP} {SHARDED} --global-batch-size 4")
+    assert sum(plan["sent_bytes"].values()) == pytest.approx(real["sent"], rel=0.01)
+    # Micro-batches, layers, out and back, both passes; a rank's tokens, their experts, half of them away; bytes.
+    assert plan["sent_bytes"]["expert"] == 2 * 2 * 2 * 2 * 128 * 4 // 2 * 256 * 4
 
 
 def accept_all(layouts, config, folder):
@@ -183,6 +222,25 @@ def test_layout_flags_that_are_given_stay_in_every_line_to_paste(answers):
 def test_a_dry_run_builds_the_ranks_that_differ_and_passes_a_batch_down_the_pipeline(answers, name, ranks, sends):
     rehearsed = plan_of(answers, name)["dry_run"]
     assert (rehearsed["ranks_built"], len(rehearsed["sent"])) == (ranks, sends)
+
+
+def test_a_dry_run_runs_each_tower_or_says_that_it_did_not(answers):
+    for name, towers in (TOWERS | {"teacher": ["vision", "teacher's vision"]}).items():
+        assert plan_of(answers, name)["dry_run"]["towers"] == dict.fromkeys(towers, True), name
+    assert "The vision tower and its projector ran" in answers["table"][0]
+    assert "The vision tower and its projector were built, and NOT run" in answers["inferred"][0]
+
+
+def test_a_dry_run_finds_sizes_that_do_not_fit_in_a_tower_or_its_projector(answers):
+    assert "its features are 4 wide, and the decoder takes" in answers["narrow projector"][1]
+    assert "the vision tower or its projector fails" in answers["odd heads"][1]
+
+
+def test_a_model_that_takes_no_tensor_parallelism_is_planned_without_it(answers):
+    plan = plan_of(answers, "no TP")
+    assert {(one["tp"], one["pp"]) for one in plan["layouts"]} == {(1, 1), (1, 2)}
+    assert len(plan["layouts"]) == plan["considered"]
+    assert "use --tensor-model-parallel-size 1" in answers["TP refused"][1]
 
 
 @pytest.mark.parametrize("fault", FAULTS)
