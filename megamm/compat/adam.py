@@ -4,6 +4,8 @@ import importlib
 
 import torch
 
+from megamm.compat import grad_norm
+
 import megatron.core.optimizer as optimizers
 import megatron.core.optimizer.clip_grads as clip_grads
 from megatron.core import utils
@@ -13,7 +15,7 @@ def use_adam_of(package: str) -> None:
     optimizers.USING_PYTORCH_OPTIMIZER = package == "torch"
     if package == "torch":
         optimizers.Adam, optimizers.SGD = torch.optim.AdamW, torch.optim.SGD
-        _clip_with(utils.local_multi_tensor_applier, utils.local_multi_tensor_l2_norm, utils.local_multi_tensor_scale)
+        _clip_with(utils.local_multi_tensor_applier, grad_norm.l2_norm, grad_norm.scale_in_place)
     elif package == "apex":
         kernels = importlib.import_module("amp_C")
         optimizers.Adam = importlib.import_module("apex.optimizers").FusedAdam

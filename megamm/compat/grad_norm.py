@@ -1,22 +1,16 @@
-"""Replaces the gradient norm that Megatron falls back to without Transformer Engine or Apex."""
+"""Clipping kernels in place of those that Megatron falls back to without Transformer Engine or Apex.
+
+Its norm syncs with the host once per tensor, and torch 2.13 on a CPU is 0.2% off on large ones.
+"""
 
 from typing import Any
 
 import torch
 
-import megatron.core.optimizer.clip_grads as clip_grads
-
 _ROW = 4096
 
 
-def use_accurate_grad_norm() -> None:
-    """The fallback syncs with the host once per tensor, and torch 2.13 on a CPU is 0.2% off on large ones."""
-    if clip_grads.l2_norm_impl.__name__ == "local_multi_tensor_l2_norm":
-        clip_grads.l2_norm_impl = _l2_norm
-        clip_grads.multi_tensor_scale_impl = _scale_in_place
-
-
-def _l2_norm(chunk: int, flag: torch.Tensor, lists: list[list[torch.Tensor]], *_: Any) -> tuple[Any, None]:
+def l2_norm(chunk: int, flag: torch.Tensor, lists: list[list[torch.Tensor]], *_: Any) -> tuple[Any, None]:
     tensors = lists[0]
     if tensors[0].is_cuda:
         norms = torch.stack(torch._foreach_norm(tensors))
@@ -31,5 +25,5 @@ def _row_norms(tensor: torch.Tensor) -> torch.Tensor:
     return torch.cat([flat[:whole].view(-1, _ROW).norm(dim=1), flat[whole:].norm().reshape(1)]).float()
 
 
-def _scale_in_place(chunk: int, flag: torch.Tensor, lists: list[list[torch.Tensor]], scale: float) -> None:
+def scale_in_place(chunk: int, flag: torch.Tensor, lists: list[list[torch.Tensor]], scale: float) -> None:
     torch._foreach_mul_(lists[0], scale)

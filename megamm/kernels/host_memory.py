@@ -1,4 +1,4 @@
-"""Keeps glibc's heap from costing a run on a CPU its memory or its time."""
+"""Keeps glibc's heap from costing a run on a CPU its memory or its time. Other C libraries are left alone."""
 
 import ctypes
 from collections.abc import Sequence
@@ -6,22 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from megamm.kernels.choice import active
-
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
-def manage_heap(layers: Sequence[nn.Module]) -> None:
-    """Eager kernels leave holes between saved activations, which glibc seldom reuses: they double the footprint.
-
-    Compiled ones leave few. There it pays more to keep freed pages, which the next step would fault in again.
-    """
-    libc = ctypes.CDLL(None)
-    if not hasattr(libc, "malloc_trim"):
-        return
-    if active().compiled:
-        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(_MMAP_THRESHOLD, 2**25)
+def trim_heap_between(layers: Sequence[nn.Module]) -> None:
+    """Eager kernels leave holes between saved activations, which glibc seldom reuses: they double the footprint."""
+    if (libc := _glibc()) is None:
         return
 
     def after_layer(*_: Any) -> None:
@@ -29,3 +19,21 @@ def manage_heap(layers: Sequence[nn.Module]) -> None:
 
     for layer in layers[7::8]:  # seldom, as the pages must be faulted in again
         layer.register_forward_hook(after_layer)
+
+
+def keep_tensors_off_heap() -> None:
+    """For the time in which weights and Adam's state are made. In the heap they would pin holes that fit nothing."""
+    if libc := _glibc():
+        libc.mallopt(_MMAP_THRESHOLD, 2**17)
+
+
+def reuse_freed_pages() -> None:
+    """Compiled kernels leave few holes, so it pays to keep the pages that the next step would fault in again."""
+    if libc := _glibc():
+        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_MMAP_THRESHOLD, 2**25)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None)
+    return libc if hasattr(libc, "malloc_trim") else None

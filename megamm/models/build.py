@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from megamm.families.family import Family
 from megamm.kernels.choice import active
-from megamm.kernels.host_memory import manage_heap
+from megamm.kernels.host_memory import trim_heap_between
 from megamm.models import mtp
 from megamm.models.architecture import Architecture
 from megamm.models.attention import use_packed_attention
@@ -104,7 +104,8 @@ def build_stage(
     # For the head and the embedding, which may be one tensor, so that no hook can be told to pass over it.
     in_place = options.dtype == torch.float32 and not layout.fsdp and not options.overlaps_reduction
     if options.device.type == "cpu":
-        manage_heap(own_layers)
+        if not active().compiled:
+            trim_heap_between(own_layers)
         vars(hf.get_submodule(embedding))["sparse"] = in_place  # or each micro-batch fills a table of zeros
 
     names = {parameter: name for name, parameter in hf.named_parameters()}

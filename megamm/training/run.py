@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megamm.checkpoint.description import amending
-from megamm.compat import cpu_device, fsdp, grad_norm, output, param_groups, saving, startup
+from megamm.compat import cpu_device, fsdp, output, param_groups, saving, startup
 from megamm.data.teaching import OfflineCollator
 from megamm.data.workers import Workers
 from megamm.parallel.agreement import errors_shared, host_group
@@ -24,6 +24,7 @@ from megamm.training.export import export_run
 from megamm.training.feed import Feed
 from megamm.training.flag_parsing import AddFlags
 from megamm.training.flag_rules import check_flags
+from megamm.training.heap import start_heap
 from megamm.training.job import Job
 from megamm.training.megatron_config import configure_megatron, set_connection_limit
 from megamm.training.metrics import Metrics
@@ -59,9 +60,10 @@ def start_run(
         set_connection_limit(args)
         own_callbacks = load_callbacks(args.callbacks)
         job.meet(timedelta(minutes=args.distributed_timeout_minutes))
+        heap_callbacks = start_heap(args, job.device)
         recipe = read_recipe(args)
         with advising_on_memory(args, recipe.architecture):
-            run = Run(job, recipe, dataset_provider, own_callbacks)
+            run = Run(job, recipe, dataset_provider, [*heap_callbacks, *own_callbacks])
             with run.saver.saving_if_stopped():
                 yield run
             run.finish()
@@ -71,7 +73,7 @@ class Run:
     """`config`, `data_iterators`, `model_provider` and `callbacks` are for `pretrain()`."""
 
     def __init__(
-        self, job: Job, recipe: Recipe, dataset_provider: DatasetProvider, own_callbacks: list[Callback]
+        self, job: Job, recipe: Recipe, dataset_provider: DatasetProvider, further_callbacks: list[Callback]
     ) -> None:
         self._job, self._recipe, self._args = job, recipe, (args := recipe.args)
         log = open_outputs(args, job, recipe.start, recipe.folders)
@@ -107,7 +109,7 @@ class Run:
         self._describe = amending(source.describer(recipe.processor()), architecture, recipe.start.hf_address)
         self.saver = Saver(args, state, metrics, self._describe, **fields, data=data)
         saving.save_with(self.saver.save)
-        self.callbacks = [models, state, *metrics.callbacks, *profiling, feed, self.saver, *own_callbacks]
+        self.callbacks = [models, state, *metrics.callbacks, *profiling, feed, self.saver, *further_callbacks]
 
         template = collator.encoder.template
         job.say(summary(args, job, recipe.start, architecture, template, feed, recipe.stages, log.name))
@@ -162,5 +164,4 @@ def _patch_megatron(device: torch.device) -> None:
     if device.type == "cpu":
         cpu_device.run_megatron_on_cpu()
     startup.skip_native_kernels()
-    grad_norm.use_accurate_grad_norm()
     fsdp.use_presharded_fsdp()

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pretrain_vlm
-from megamm.compat.grad_norm import _l2_norm
+from megamm.compat.grad_norm import l2_norm
 from tests.support.launch import launch, words
 from tests.support.parity import BASE
 
@@ -53,6 +53,6 @@ class HostReads(TorchDispatchMode):
 def test_the_gradient_norm_is_accurate_and_never_waits_for_the_device():
     gradients = [torch.randn(size, generator=torch.Generator().manual_seed(0)) for size in (30_000_001, 7, 4096)]
     with HostReads() as reads:
-        norm, _ = _l2_norm(0, None, [gradients])
+        norm, _ = l2_norm(0, None, [gradients])
     assert reads.count == 0
     assert float(norm) == pytest.approx(float(torch.cat(gradients).double().norm()), rel=1e-6)
