@@ -6,8 +6,11 @@ import time
 
 import torch
 
+from megamm.kernels.matmul import product
+
 # Dense bf16 FLOP/s from NVIDIA's data sheets, by the end of the name that the driver reports.
 _DATA_SHEET = {"H100 80GB HBM3": 989e12, "H200": 989e12, "A100-SXM4-40GB": 312e12, "A100-SXM4-80GB": 312e12}
+_TIMING_SECONDS = 0.5  # to outlast a moment in which the machine is busy
 
 
 def device_name(device: torch.device) -> str:
@@ -22,11 +25,14 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         if dtype == torch.bfloat16 and device_name(device).endswith(name):
             return flops
     best = 0.0
-    for size in (256, 512, 1024, 2048, 4096, 8192):
-        matrix = torch.ones(size, size, device=device, dtype=dtype)
-        seconds = min(_time_matmul(matrix) for _ in range(3))
-        best = max(best, 2 * size**3 / seconds)
-        if size >= 512 and seconds > 0.02:
+    for size in (128, 256, 512, 1024, 2048, 4096):
+        matrix = torch.ones(size, 8 * size, device=device, dtype=dtype)  # A large result would time its page faults.
+        times = [_time_matmul(matrix) for _ in range(3)]
+        if is_long := min(times) > 0.02:
+            while sum(times) < _TIMING_SECONDS:
+                times.append(_time_matmul(matrix))
+        best = max(best, 2 * size * matrix.numel() / min(times))
+        if is_long:
             break
     return best
 
@@ -48,6 +54,6 @@ def synchronize(device: torch.device) -> None:
 def _time_matmul(matrix: torch.Tensor) -> float:
     synchronize(matrix.device)
     start = time.perf_counter()
-    matrix @ matrix
+    product(matrix, matrix)
     synchronize(matrix.device)
     return time.perf_counter() - start
