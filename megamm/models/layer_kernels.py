@@ -23,7 +23,7 @@ _cheap_again = functools.partial(checkpoint, use_reentrant=False, preserve_rng_s
 def adapt_decoder_layer(layer: nn.Module, plan: DecoderPlan, in_place: bool, lean: bool) -> None:
     """If `lean`, the norms keep only their input, and the MLP only its two projections: a third less in all."""
     kernels = active()
-    fuse_elementwise(layer, kernels.fixed_shapes)
+    _fuse_elementwise(layer, kernels.fixed_shapes)
     if lean and not kernels.compiled:  # A compiled norm keeps no more than that anyway.
         for norm in (module for name, module in layer.named_children() if name.endswith("norm")):
             norm.forward = functools.partial(_cheap_again, norm.forward)
@@ -31,27 +31,32 @@ def adapt_decoder_layer(layer: nn.Module, plan: DecoderPlan, in_place: bool, lea
         mlp = layer.get_submodule(plan.mlp)
         gate, up, act, down = map(mlp.get_submodule, (*plan.mlp_inputs, plan.mlp_activation, plan.mlp_output))
         if not (kernels.engine_linear and kernels.fp8):  # Recomputation would repeat Transformer Engine's matmul.
-            use_linear_kernels(down, in_place, kernels.fp8)
+            _use_linear_kernels(down, in_place, kernels.fp8)
         gating = functools.partial(fused(_gate, kernels.fixed_shapes), act)
         mlp.forward = functools.partial(_gated_mlp, gate, up, gating, down, lean and "forward" in vars(down))
-    use_linear_kernels(layer, in_place, kernels.fp8, kernels.engine_linear)
+    _use_linear_kernels(layer, in_place, kernels.fp8, kernels.engine_linear)
 
 
-def use_linear_kernels(root: nn.Module, in_place: bool, fp8: Fp8 | None = None, engine: bool = False) -> None:
+def adapt_whole(root: nn.Module) -> None:
+    """For a tower or a draft, whose shapes vary and whose gradients reach Megatron's buffer through its hooks."""
+    _fuse_elementwise(root, static=False)
+    if active().cpu_matmul != "blas":
+        _use_linear_kernels(root, in_place=False)
+
+
+def _use_linear_kernels(root: nn.Module, in_place: bool, fp8: Fp8 | None = None, engine: bool = False) -> None:
     """For the linear layers that have no forward of ours yet."""
     for module in root.modules():
         if not (type(module) is nn.Linear or hasattr(module, "adds_bias")) or "forward" in vars(module):
             continue
-        odd = fp8 and any(
-            size % FP8_MULTIPLE for size in module.get_parameter("weight").shape
-        )  # torch's FP8 pads such a layer
-        run = (
-            EngineLinear(in_place, fp8) if engine and not odd else functools.partial(linear, in_place=in_place, fp8=fp8)
-        )
+        needs_padding = fp8 and any(size % FP8_MULTIPLE for size in module.get_parameter("weight").shape)
+        run: Any = functools.partial(linear, in_place=in_place, fp8=fp8)
+        if engine and not needs_padding:  # Only torch's FP8 pads.
+            run = EngineLinear(in_place, fp8)
         vars(module)["forward"] = functools.partial(_linear, module, run)
 
 
-def fuse_elementwise(root: nn.Module, static: bool) -> None:
+def _fuse_elementwise(root: nn.Module, static: bool) -> None:
     """Compiles the stock RMS norms and RoPE. torch's own LayerNorm is one kernel already."""
     for module in root.modules() if active().compiled else ():
         kind = type(module)
@@ -59,16 +64,15 @@ def fuse_elementwise(root: nn.Module, static: bool) -> None:
             per_sample = "Gated" in kind.__name__  # linear attention's
             vars(module)["forward"] = functools.partial(fused(kind.forward, static and not per_sample), module)
         elif kind.__name__.endswith("Attention"):
-            _fuse_rope(kind.__module__, static)
+            _fuse_rope(kind.__module__)
 
 
-@functools.cache
-def _fuse_rope(modeling: str, static: bool) -> None:
-    """Attention finds the function by its name in the model's file, which a decoder and a tower may share."""
+def _fuse_rope(modeling: str) -> None:
+    """Attention finds the function by its name in the model's file. A tower may share it, so no shape is fixed."""
     names = vars(sys.modules[modeling])
     for name in filter(_ROPE.fullmatch, list(names)):
         if not hasattr(names[name], "is_fused"):
-            names[name] = fused(names[name], static and "vision" not in name)
+            names[name] = fused(names[name])
             vars(names[name])["is_fused"] = True
 
 

@@ -9,9 +9,8 @@ from torch import nn
 from transformers import AttentionInterface
 
 from megamm.kernels.attention import Sequences, attend_many, sdpa, takes_many
-from megamm.kernels.choice import active
 from megamm.kernels.linear import linear
-from megamm.models.layer_kernels import fuse_elementwise, use_linear_kernels
+from megamm.models.layer_kernels import adapt_whole
 
 _NAME = "megamm_flash"  # With "flash" in it, a tower passes all its items in one call, and does not read their lengths.
 
@@ -23,9 +22,7 @@ def adapt_tower(tower: nn.Module) -> None:
             vars(module)["config"]._attn_implementation = _NAME
         elif type(module) is nn.Conv3d and module.groups == 1 and not any(module.padding):
             vars(module)["forward"] = functools.partial(_embed_patches, module, module.forward)
-    fuse_elementwise(tower, static=False)
-    if active().cpu_matmul != "blas":
-        use_linear_kernels(tower, in_place=False)
+    adapt_whole(tower)
 
 
 def _attend_within_items(

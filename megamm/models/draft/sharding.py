@@ -4,17 +4,14 @@ import dataclasses
 from typing import Any
 
 from megamm.families.decoder_plan import DecoderPlan
-from megamm.kernels.choice import active
-from megamm.models.layer_kernels import fuse_elementwise, use_linear_kernels
+from megamm.models.layer_kernels import adapt_whole
 from megamm.models.recompute import Recompute, recompute_together
 from megamm.parallel.tensor import TensorSharder
 
 
 def adapt_draft(draft: Any, sharder: TensorSharder, recompute: Recompute) -> None:
     """Sequence parallelism splits the tokens that the context is made from. Every rank has all slots."""
-    fuse_elementwise(draft, static=False)
-    if active().cpu_matmul != "blas":
-        use_linear_kernels(draft, in_place=False)
+    adapt_whole(draft)
     if sharder.group.size() > 1:
         for layer in draft.layers:
             of_slots = dataclasses.replace(sharder, sequence_parallel=False)  # It keeps the same records.
