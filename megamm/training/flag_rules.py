@@ -146,13 +146,14 @@ def _conditions(args: Namespace) -> list[Condition]:
     ]  # fmt: skip
 
 
-def idle_flags(args: Namespace) -> list[str]:
+def idle_flags(args: Namespace, has_held_out: bool) -> list[str]:
     """Those that do nothing beside the others, but that scripts rely on being accepted."""
     tp, cp = args.tensor_model_parallel_size, args.context_parallel_size
     conditions = [
         ("--lr-warmup-init", args.lr_warmup_iters or args.lr_warmup_fraction, "without a warm-up"),
         ("--weight-decay", args.weight_decay_incr_style == "constant", "beside --start-weight-decay"),
         ("--start-eval-at-iter", args.eval_interval, "without --eval-interval"),
+        ("--eval-iters", has_held_out or not args.eval_iters, "without a validation or a test set"),
         ("--accumulate-allreduce-grads-in-fp32", not args.grad_reduce_in_bf16, "beside --grad-reduce-in-bf16"),
         ("--sequence-parallel", tp > 1, "without tensor parallelism"),
         ("--cp-comm-type", cp > 1, "without context parallelism"),

@@ -51,14 +51,14 @@ class Recipe:
         collator, distillation = teaching(args, collator, architecture, self.teacher)
         return collator, Objective(loss_coefficients(args, architecture), distillation)
 
-    def remarks(self) -> list[str]:
+    def remarks(self, has_held_out: bool) -> list[str]:
         """Lines that follow the summary."""
         args, resumed, lines = self.args, self.start.resumed, []
         if isinstance(self.on_top, DraftOrigin):
             lines.append(describe_draft(args, self.architecture, self.on_top))
         if resumed is not None and (notice := changes.teacher_notice(args, self.architecture, resumed)):
             lines.append(f"  notice   {notice}")
-        return lines + [f"  notice   {idle}" for idle in idle_flags(args)]
+        return lines + [f"  notice   {idle}" for idle in idle_flags(args, has_held_out)]
 
 
 def read_recipe(args: Namespace) -> Recipe:

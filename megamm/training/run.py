@@ -113,7 +113,7 @@ class Run:
 
         template = collator.encoder.template
         job.say(summary(args, job, recipe.start, architecture, template, feed, recipe.stages, log.name))
-        for remark in recipe.remarks():
+        for remark in recipe.remarks(has_held_out=len(collator.datasets) > 1):
             job.say(remark)
 
     def finish(self) -> None:

@@ -52,7 +52,7 @@ def test_the_flags_of_adam_its_schedules_validation_and_logging(tmp_path, tiny, 
     assert (seen[0]["betas"], seen[0]["collects"], seen[0]["queue"]) == ([0.8, 0.9], False, 7)
     assert [one["collections"] for one in seen] == [0, 0, 1, 1, 2, 2]
     validated = {line["iteration"]: line["valid_loss"] for line in run.lines if "valid_loss" in line}
-    assert list(validated) == [4, 6]
+    assert list(validated) == [4, 6] and "has no effect" not in run.outputs[0]
     assert re.findall(r"step (\d)/6", run.outputs[0]) == ["4", "6"]
     board = EventAccumulator(str(tmp_path / "board")).Reload()
     assert [[event.step for event in board.Scalars(tag)] for tag in ("mfu", "world-size")] == [[3, 6]] * 2

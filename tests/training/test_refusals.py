@@ -167,6 +167,7 @@ def test_a_dead_data_worker_ends_the_run(tmp_path, tiny, data):
 
 
 def test_flags_that_earlier_scripts_may_hold_get_a_notice_where_they_do_nothing():
-    idle = "--lr-warmup-init 1e-4 --start-eval-at-iter 2 --accumulate-allreduce-grads-in-fp32 --sequence-parallel"
-    check_flags(args := parse_flags(words(BASE, idle, "--bf16 --grad-reduce-in-bf16")))
-    assert [notice.split()[0] for notice in idle_flags(args)] == [word for word in idle.split() if word[0] == "-"]
+    idle = "--lr-warmup-init 1e-4 --start-eval-at-iter 2 --eval-iters 3 --accumulate-allreduce-grads-in-fp32"
+    check_flags(args := parse_flags(words(BASE, idle, "--sequence-parallel --bf16 --grad-reduce-in-bf16")))
+    noticed = [notice.split()[0] for notice in idle_flags(args, has_held_out=False)]
+    assert noticed == [*idle.split()[::2], "--sequence-parallel"]
