@@ -74,6 +74,16 @@ def loss_of_280_rows(batch, token_losses):
     return pretrain_vlm.loss_func(batch, token_losses)
 
 
+def test_fp8_pads_so_that_each_tensor_parallel_rank_has_a_multiple_of_32_rows(tmp_path, tiny, data):
+    inputs = ("--hf-model", tiny("llava"), "--train-data-path", data, BASE, "--train-iters 1 --bf16 --fp8-format e4m3")
+    train(tmp_path, *inputs, tp(2), SP, UNPACKED, ranks=2, loss_func=loss_of_a_multiple_of_64_rows).succeeded()
+
+
+def loss_of_a_multiple_of_64_rows(batch, token_losses):
+    assert len(batch.input_ids) % 64 == 0
+    return pretrain_vlm.loss_func(batch, token_losses)
+
+
 def test_fp8_moves_the_gradients_a_little(tmp_path, tiny, data):
     model = tiny("qwen2_5_vl", dtype=torch.bfloat16)
     inputs = ("--hf-model", model, "--train-data-path", data, BASE, "--train-iters 1 --bf16 --clip-grad 0")

@@ -52,6 +52,9 @@ def test_a_resumed_run_continues_every_curve_in_all_three(tmp_path, tiny, data):
     assert values[0] | values[1] == wanted
     assert (starts[0].id, starts[0].project, starts[0].name) == (starts[1].id, "tests", "mine")
 
+    uploads = [*tmp_path.rglob("*.wandb"), *tmp_path.rglob("*.swanlab")]
+    assert [path.name for path in uploads if b"step 4/4" in path.read_bytes()] == []  # the console stays private
+
 
 class BreaksTheTrackers(Callback):
     """Kills W&B's service, ends SwanLab's run and closes TensorBoard's file."""
