@@ -48,11 +48,6 @@ class TopK:
     def __getitem__(self, tokens: slice | torch.Tensor) -> "TopK":
         return TopK(self.ids[tokens], self.logprobs[tokens], self.tail[tokens])
 
-    @property
-    def known(self) -> torch.Tensor:
-        """[n] bool: the tokens that have a teacher."""
-        return (self.ids >= 0).any(1)
-
 
 @torch.no_grad()
 def linear_top_k(

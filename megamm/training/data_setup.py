@@ -26,7 +26,7 @@ from megamm.models.flops import FlopCounter
 from megamm.training.datasets import given_cache
 from megamm.training.model_setup import compute_dtype
 from megamm.training.outputs import append_text
-from megamm.training.tower_flags import tower_options
+from megamm.training.tower_setup import tower_options
 
 _LIST_VERSION = 1
 

@@ -145,8 +145,8 @@ class TestEasyDistill:
         (tmp_path / "windows.gz").write_bytes(gzip.compress(text.replace("\n", "\r\n\r\n").encode("utf-8-sig")))
         for name in ("logits.json", "windows.gz"):
             (top, _), count = student.read(tmp_path / name), len(lines[0])
-            assert top.known.tolist() == [False] * (len(top) - count) + [True] * count and len(top) > count
-            assert torch.equal(top.ids[top.known, 0], student.targets(0)[-count:])
+            assert (top.ids >= 0).any(1).tolist() == [False] * (len(top) - count) + [True] * count and len(top) > count
+            assert torch.equal(top.ids[(top.ids >= 0).any(1), 0], student.targets(0)[-count:])
             torch.testing.assert_close(top.logprobs[-1].exp(), torch.tensor([0.5, 0.25]))
             torch.testing.assert_close(top.tail[-count:].exp(), torch.tensor([0] + [0.25] * (count - 1)))
         cut = student.open(tmp_path / "logits.json").lookup(student.dataset[0], student.targets(0)[:-2], 0)
@@ -159,7 +159,7 @@ class TestEasyDistill:
 
     def test_a_reply_may_lack_its_end_token_but_not_its_first(self, student, lines, tmp_path):
         top = student.read(write_rows(tmp_path / "logits.json", [lines[0], lines[1][:-1]]))[1]
-        assert top.known.tolist() == [True] * (len(top) - 1) + [False]
+        assert (top.ids >= 0).any(1).tolist() == [True] * (len(top) - 1) + [False]
         with pytest.raises(BadSample, match=f"last reply of {len(top)} tokens, and line 2 .* has {len(top) - 1}"):
             student.read(write_rows(tmp_path / "logits.json", [lines[0], lines[1][1:]]))
 

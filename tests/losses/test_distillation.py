@@ -88,7 +88,7 @@ def test_tokens_with_fewer_entries_or_none(kind):
     case = Case(6, 50, 50)
     wide, narrow = (linear_top_k(*case.teacher, k) for k in (7, 3))
     top = TopK.join([wide[:2], TopK.with_remainder(narrow.ids, narrow.logprobs)[2:4], TopK.unknown(2)])
-    assert top.known.tolist() == [True] * 4 + [False] * 2
+    assert (top.ids >= 0).any(1).tolist() == [True] * 4 + [False] * 2
     (cross_entropy, first), (_, second) = (case.exact(kind, 1.0, one.ids) for one in (wide, narrow))
     wanted = cross_entropy, torch.cat([first[:2], second[2:4], torch.zeros(2)])
     case.assert_equal(offline_distillation(*case.student, top, shared=50, kind=kind), wanted)

@@ -10,7 +10,8 @@ from megamm.data.items import TowerOptions
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
 from megamm.models.lora import Factors, Lora
-from megamm.training.tower_flags import add_tower_flags, check_tower_flags, describe_towers, tower_options
+from megamm.training.tower_flags import add_tower_flags, check_tower_flags, describe_towers
+from megamm.training.tower_setup import tower_options
 
 SEEN = frozenset(["image", "video"])
 CACHED = "--tower-cache-gib 2"

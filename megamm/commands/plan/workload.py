@@ -15,7 +15,7 @@ from megamm.training.model_setup import architecture_for
 from megamm.training.optimizer_groups import check_components
 from megamm.training.start import Start, find_start
 from megamm.training.teacher_setup import open_teacher, sizes_to_lay_out
-from megamm.training.tower_flags import tower_options
+from megamm.training.tower_setup import tower_options
 
 _SAMPLES_A_PACK = 4
 _SHORTEST_SAMPLE = 3  # a token of prompt, and two of reply for a draft's block
