@@ -12,7 +12,7 @@ from megamm.commands.plan.layouts import Candidate, changed
 from megamm.commands.plan.meta_batch import batch_for
 from megamm.commands.plan.meta_device import fake_rank, megatron_on_meta
 from megamm.commands.plan.meta_stages import (
-    build_chunks,
+    build_chunk,
     give_gradient_buffers,
     keep_one_layer_of_each_kind,
     megatron_config,
@@ -46,8 +46,9 @@ def dry_run(workload: Workload, layout: Candidate) -> DryRun:
         config = megatron_config(workload, layout)
         for rank in ranks:
             with fake_rank(rank, layout.args.world_size, config) as groups:
-                for chunk in build_chunks(workload, layout, config, groups).values():
-                    for held, stage in zip(boxes, with_teacher(chunk), strict=True):
+                for chunk in layout.chunks_of(groups.pp.rank()):
+                    stages = with_teacher(build_chunk(workload, layout, chunk, config, groups))
+                    for held, stage in zip(boxes, stages, strict=True):
                         _collect(stage, held)
         wholes = [dict(_wholes(model, workload.model.sizes.vocabulary, layout.tp)) for model in models]
         for shapes, held in zip(wholes, boxes, strict=True):
@@ -105,7 +106,7 @@ def _pass_a_batch(workload: Workload, layout: Candidate, config: Any) -> tuple[l
     in_stage, states, sent, towers = layout.args.world_size // layout.pp, None, [], {}
     for chunk in range(len(layout.stages)):
         with fake_rank((chunk % layout.pp + 1) * in_stage - 1, layout.args.world_size, config) as groups:
-            stage = build_chunks(workload, layout, config, groups)[chunk]
+            stage = build_chunk(workload, layout, chunk, config, groups)
             for one, whose in zip(with_teacher(stage), ("", "teacher's "), strict=False) if chunk == 0 else ():
                 towers |= run_towers(one, whose)
             try:

@@ -27,11 +27,12 @@ def megatron_config(workload: Workload, layout: Candidate) -> Any:
     return run.model.transformer
 
 
-def build_chunks(workload: Workload, layout: Candidate, config: Any, groups: Any) -> dict[int, Stage]:
-    """The current rank's, by their place in the pipeline."""
-    model, teacher = _Copied.of(workload.model), _Copied.of(workload.teacher) if workload.teacher else None
+def build_chunk(workload: Workload, layout: Candidate, chunk: int, config: Any, groups: Any) -> Stage:
+    """Of the current rank. `chunk` is its place in the pipeline."""
+    model = _Copied.of(workload.model, layout, chunk)
+    teacher = _Copied.of(workload.teacher, layout, chunk) if workload.teacher else None
     builder = StageBuilder(layout.args, model, teacher, _objective(workload, layout.args), layout.stages, META)
-    return {chunk: builder.build(chunk, config, groups) for chunk in layout.chunks_of(groups.pp.rank())}
+    return builder.build(chunk, config, groups)
 
 
 def with_teacher(stage: Stage) -> list[Stage]:
@@ -71,22 +72,28 @@ def _objective(workload: Workload, args: Any) -> Objective:
 class _Copied(Architecture):
     """Building or deep-copying the stock model for each of a hundred ranks would take minutes."""
 
+    unused: set[nn.Module]  # The chunk drops these layers, so they need no copy.
+
     @classmethod
-    def of(cls, model: Architecture) -> "_Copied":
+    def of(cls, model: Architecture, layout: Candidate, chunk: int) -> "_Copied":
+        layers = model.skeleton.get_submodule(model.family.decoder).layers
+        unused = set(layers) - {layers[index] for index in layout.layers_of(chunk, model.sizes.layers)}
         twin = object.__new__(cls)
-        vars(twin).update(vars(model), skeleton=model.skeleton)
+        vars(twin).update(vars(model), skeleton=model.skeleton, unused=unused)
         return twin
 
     def build(self) -> Any:
-        return _copy_of(self.skeleton, {})
+        return _copy_of(self.skeleton, {}, self.unused)
 
 
-def _copy_of(module: nn.Module, parameters: dict[int, nn.Parameter]) -> nn.Module:
+def _copy_of(module: nn.Module, parameters: dict[int, nn.Parameter], unused: set[nn.Module]) -> nn.Module:
     """Ties are kept."""
     twin = object.__new__(type(module))
     vars(twin).update({name: x.copy() if isinstance(x, dict | set) else x for name, x in vars(module).items()})
     for name, x in module._parameters.items():
         if x is not None:
             twin._parameters[name] = parameters.setdefault(id(x), nn.Parameter(x.detach()))
-    twin._modules = {name: None if x is None else _copy_of(x, parameters) for name, x in module._modules.items()}
+    twin._modules = {
+        name: x if x is None or x in unused else _copy_of(x, parameters, unused) for name, x in module._modules.items()
+    }
     return twin

@@ -15,7 +15,7 @@ from megamm.commands.plan.layouts import Candidate
 from megamm.commands.plan.meta_batch import batch_for
 from megamm.commands.plan.meta_device import fake_rank, megatron_on_meta
 from megamm.commands.plan.meta_stages import (
-    build_chunks,
+    build_chunk,
     give_gradient_buffers,
     keep_one_layer_of_each_kind,
     megatron_config,
@@ -58,7 +58,7 @@ def probe(workload: Workload, like: Candidate, recomputed: bool) -> list[Probed]
     with megatron_on_meta(like.tp):
         config = megatron_config(workload, layout)
         with fake_rank(0, like.tp, config) as groups:
-            stage = build_chunks(workload, layout, config, groups)[0]
+            stage = build_chunk(workload, layout, 0, config, groups)
             return _probe_stages(stage, _short_batch(workload, stage))
 
 
