@@ -89,7 +89,8 @@ class TimeModel:
             sums *= 2 - model.sizes.expert_layers / model.sizes.layers
             sums += first * (1 + model.sizes.deepstack * bool(batch.media)) + last
             sends = (2 * layout.chunks_a_rank - first - last) * (1 if trains else 0.5)
-            sent.append(_traffic(layout, model, batch.tokens, passes, sums, sends))
+            attended_again = layers * (trains and layout.recomputes_attention)
+            sent.append(_traffic(layout, model, batch.tokens, passes, attended_again, sums, sends))
         return seconds, Traffic(*map(sum, zip(*sent, strict=True)))
 
     def _flops(self, model: Architecture, frozen: list[str]) -> _Flops:
@@ -106,15 +107,22 @@ class TimeModel:
         return _Flops(count(in_layers) / layers, forward(in_layers) / layers, batch.samples * count(in_towers), head)
 
 
-def _traffic(layout: Candidate, model: Architecture, tokens: int, passes: int, sums: float, sends: float) -> Traffic:
-    """Of one micro-batch: with so many passes over a layer, sums of states over TP, and sends to another stage."""
+def _traffic(
+    layout: Candidate, model: Architecture, tokens: int, passes: int, attended_again: int, sums: float, sends: float
+) -> Traffic:
+    """Of one micro-batch: so many passes over a layer and over attention alone, sums over TP, and sends onward."""
     sizes, tp, cp, width = model.sizes, layout.tp, layout.cp, layout.value_bytes
     states, with_experts = tokens / cp * sizes.hidden * width, sizes.expert_layers / sizes.layers
     queries, keys = (-(-heads // tp) * sizes.head_dim for heads in (sizes.heads, sizes.kv_heads))
-    exchanged = 2 * keys if layout.args.cp_comm_type == ["all_gather"] else 2 * (queries + keys) / cp
+    entering, leaving = (
+        (2 * keys, 0) if layout.args.cp_comm_type == ["all_gather"] else ((queries + 2 * keys) / cp, queries / cp)
+    )
+    exchanged = passes * (entering + leaving) + attended_again * entering
+    # Ranks that share a KV head gather all keys and values.
+    shared = 2 * sizes.kv_heads * sizes.head_dim * bool(-(-sizes.heads // tp) % (sizes.heads // sizes.kv_heads))
     return Traffic(
-        tensor=sums * 2 * states * _away(tp),
-        context=passes * tokens * exchanged * width * _away(cp),
+        tensor=(sums * 2 * states + passes * tokens / cp * shared * width) * _away(tp),
+        context=tokens * exchanged * width * _away(cp),
         expert=passes * with_experts * 2 * states / tp * sizes.experts_per_token * _away(layout.ep),
         pipeline=sends * states * cp / layout.token_parts,
     )
