@@ -151,6 +151,21 @@ class Meter(Callback):
         (self._folder / f"measured{dist.get_rank()}.json").write_text(json.dumps(report))
 
 
+class _AsPlanned(Callback):
+    """Stops a run whose samples are not those that the plan was told of."""
+
+    def __init__(self, model: Model) -> None:
+        self._planned = model.length, model.media
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        unwrap_model(context.model[0]).register_forward_pre_hook(self._check)
+
+    def _check(self, stage: Any, args: Any) -> None:
+        work = args[0].work
+        if (found := (work.tokens / work.samples, work.media_tokens / work.samples)) != self._planned:
+            raise ValueError(f"a sample has {found} tokens and media tokens, not {self._planned}")
+
+
 def measured(folder: Path) -> list[dict[str, int]]:
     """By pipeline rank, the most of each figure."""
     reports = [json.loads(path.read_text()) for path in folder.glob("measured*.json")]
@@ -167,7 +182,7 @@ def train(model: Model, flags: list[str], folder: Path) -> None:
     main = pretrain_draft.main if "--draft-layers" in flags else pretrain_vlm.main
     outputs = ["--num-workers", "0", "--megatron-log", str(folder / "megatron.log")]
     rows = [row_for(model)] * 16 * model.samples
-    main([*flags, *outputs], dataset_provider=lambda _: [rows], callbacks=[Meter(folder, watched=2)])
+    main([*flags, *outputs], dataset_provider=lambda _: [rows], callbacks=[Meter(folder, watched=2), _AsPlanned(model)])
 
 
 def predict(model: Model, flags: list[str], ranks: int, folder: Path) -> None:

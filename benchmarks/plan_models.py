@@ -86,7 +86,7 @@ _TEMPLATE = (
 def write_model(model: Model, folder: Path) -> Path:
     config = true_config(model.name)
     text, tower = config.text_config, config.vision_config
-    vars(text).update(model.text)
+    text.update(model.text | {"bos_token_id": None, "eos_token_id": 0})
     vars(tower).update(model.tower)
     if hasattr(text, "layer_types"):
         text.layer_types = text.layer_types[: text.num_hidden_layers]
@@ -112,7 +112,7 @@ def write_model(model: Model, folder: Path) -> Path:
 def row_for(model: Model) -> dict[str, Any]:
     """A conversation of exactly `model.length` tokens."""
     framing = 4 if model.rope else 5  # around the image, and after each message
-    reply = {"role": "assistant", "content": "word " * (model.length - model.media - framing)}
+    reply = {"role": "assistant", "content": "word" * (model.length - model.media - framing)}
     return {"messages": [{"role": "user", "content": "<image>"}, reply], "images": [Image.new("RGB", model.image)]}
 
 
@@ -127,6 +127,6 @@ def _grid_processor(tower: Any) -> Any:
 def _tokenizer(special: tuple[str, ...]) -> Any:
     numbers = {word: number for number, word in enumerate(("<|im_end|>", "word", *special))}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, "word"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.add_tokens(["word"])  # Some model types get their own tokenizer class, which keeps only added tokens.
     words.add_special_tokens(["<|im_end|>", *special])
     return tf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<|im_end|>")
