@@ -103,7 +103,8 @@ def _meet(one: list[tuple[int, int]], other: list[tuple[int, int]]) -> bool:
 
 def _pass_a_batch(workload: Workload, layout: Candidate, config: Any) -> tuple[list[tuple[int, ...]], dict[str, bool]]:
     """Each chunk runs forward and backward on its stage's last rank, which is the one that has any padding."""
-    in_stage, states, sent, towers = layout.args.world_size // layout.pp, None, [], {}
+    in_stage, states, sent = layout.args.world_size // layout.pp, None, []
+    towers: dict[str, bool] = {}
     for chunk in range(len(layout.stages)):
         with fake_rank((chunk % layout.pp + 1) * in_stage - 1, layout.args.world_size, config) as groups:
             stage = build_chunk(workload, layout, chunk, config, groups)
