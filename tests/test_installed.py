@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from megamm.commands.check.local_ranks import reserved_port
 from tests.support.launch import words
 from tests.support.parity import BASE, expect
 
@@ -62,12 +62,15 @@ def test_from_a_git_url_it_trains_under_plain_python(tmp_path, repository, tiny,
     assert (tmp_path / "site/pretrain_draft.py").exists()
 
 
-def test_from_a_wheel_two_torchrun_agents_train_as_one_job(tmp_path, repository, tiny, data):
+@pytest.fixture
+def port():
+    with reserved_port() as number:
+        yield number
+
+
+def test_from_a_wheel_two_torchrun_agents_train_as_one_job(tmp_path, repository, tiny, data, port):
     subprocess.run([find_uv_bin(), "build", "-q", "--python", sys.executable, "-o", tmp_path, repository], check=True)
     environment = install(next(tmp_path.glob("*.whl")), tmp_path / "site")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     torchrun = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --master-addr 127.0.0.1 --master-port {port}"
     flags = words("--hf-model", tiny("llava"), "--train-data-path", data, BASE, "--metrics-file metrics.jsonl")
     flags += ["--tensor-model-parallel-size", "2"]
