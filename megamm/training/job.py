@@ -18,6 +18,7 @@ from megamm.errors import UserError
 from megamm.parallel.agreement import host_group
 
 _POLL_SECONDS = 1.0
+_PATIENCE_SECONDS = 6.0  # with a rank that is slow to learn of a failure, or dead
 _WORKER_DIED = "a data worker was killed, most often for want of memory. Lower --num-workers or --max-pixels."
 
 
@@ -112,5 +113,13 @@ class Job:
             action()
         if self._alarm is None:
             sys.exit(1)
-        time.sleep(2 * _POLL_SECONDS)  # lets the others read it before the launcher ends them
+        self._wait_until_all_have_spoken(self._alarm)
         os._exit(1)  # A normal exit would wait for collectives that will never finish.
+
+    def _wait_until_all_have_spoken(self, alarm: dist.Store) -> None:
+        """Once one rank exits, the launcher ends the others, and the store may be gone."""
+        key, deadline = f"{self._key}/spoken", time.monotonic() + _PATIENCE_SECONDS
+        with contextlib.suppress(dist.DistError):
+            alarm.add(key, 1)
+            while alarm.add(key, 0) < self.size and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS / 4)
