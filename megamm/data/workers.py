@@ -1,6 +1,5 @@
 """The processes that tokenise and decode, so that the training thread does neither."""
 
-import ctypes
 import multiprocessing
 import os
 import signal
@@ -14,8 +13,8 @@ import torch
 
 from megamm.data.collate import Collator
 from megamm.data.parcel import Parcel
+from megamm.kernels.host_memory import reuse_freed_pages
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _collator: Collator  # in a worker
 
 
@@ -62,18 +61,11 @@ def _start_worker(collator: Collator, parent: int) -> None:
     _collator = collator
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     torch.set_num_threads(1)
-    _reuse_freed_memory()
+    reuse_freed_pages(2**28)  # for an image's large temporaries
     # A signal to the whole job is the trainer's to handle: it may want to finish its step and save.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-
-
-def _reuse_freed_memory() -> None:
-    """glibc would map each of an image's large temporaries anew, and fault in every page of it."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it takes
-        mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
 def _exit_with(parent: int) -> None:

@@ -1,4 +1,4 @@
-"""Keeps glibc's heap from costing a run on a CPU its memory or its time. Other C libraries are left alone."""
+"""Keeps glibc's heap from costing a run its memory or its time. Other C libraries are left alone."""
 
 import ctypes
 from collections.abc import Sequence
@@ -27,11 +27,11 @@ def keep_tensors_off_heap() -> None:
         libc.mallopt(_MMAP_THRESHOLD, 2**17)
 
 
-def reuse_freed_pages() -> None:
-    """Compiled kernels leave few holes, so it pays to keep the pages that the next step would fault in again."""
+def reuse_freed_pages(most: int = 2**31 - 1) -> None:
+    """Keeps up to `most` bytes. glibc would map each large tensor anew, and fault in every page of it."""
     if libc := _glibc():
-        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_TRIM_THRESHOLD, most)
+        libc.mallopt(_MMAP_THRESHOLD, 2**25)  # the most that it takes
 
 
 def _glibc() -> ctypes.CDLL | None:

@@ -19,4 +19,4 @@ def start_heap(args: Namespace, device: torch.device) -> list[Callback]:
 
 class _ReuseAfterFirstStep(Callback):
     def on_train_step_end(self, context: CallbackContext) -> None:
-        reuse_freed_pages()  # Adam's state exists by now.
+        reuse_freed_pages()  # Adam's state exists by now, and compiled kernels leave few holes.
