@@ -126,6 +126,7 @@ def test_random_weights_follow_the_models_rules_and_not_the_layout(tmp_path, tin
     ours = AutoModelForImageTextToText.from_pretrained(tmp_path / "alone")
     samples = oracle.load_samples(tiny(family), data)[: run.steps[0]["samples"]]
     assert run.steps[0]["loss"] == pytest.approx(oracle.evaluate(ours, samples), rel=1e-5)
+    torch.manual_seed(0)
     fresh = AutoModelForImageTextToText.from_config(ours.config).state_dict()
     for name, value in ours.state_dict().items():
         noise = 5 / value.numel() ** 0.5  # of the ratio of two sample deviations

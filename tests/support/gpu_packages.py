@@ -145,6 +145,7 @@ def installed(*packages):
     with (
         mock.patch.object(varlen, "varlen_attn", mock.create_autospec(varlen.varlen_attn, side_effect=torch_varlen)),
         mock.patch.object(kernel_setup, "_capability", lambda device: (9, 0)),
+        mock.patch.object(kernel_setup, "_has_triton", lambda: True),
     ):
         sys.modules.update(modules)
         try:

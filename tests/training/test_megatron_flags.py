@@ -61,7 +61,8 @@ def test_the_flags_of_adam_its_schedules_validation_and_logging(tmp_path, tiny, 
 
 def test_the_flags_of_sgd_and_of_the_gpus_cache(tmp_path, tiny, data):
     flags = "--train-iters 2 --optimizer sgd --sgd-momentum 0.5 --empty-unused-memory-level 2"
-    _, seen = watched(tmp_path, tiny, data, flags)
+    run, seen = watched(tmp_path, tiny, data, flags, "--eval-iters 3")
+    assert "--eval-iters has no effect without a validation or a test set" in run.outputs[0]
     assert [(one["momentum"], one["emptyings"], one["collects"]) for one in seen] == [(0.5, 2, True), (0.5, 4, True)]
 
 

@@ -35,12 +35,12 @@ def case(tmp_path_factory):
 @pytest.mark.parametrize(
     ("ranks", "steps", "flags"),
     [
-        (1, 3, PACKED),
-        (2, 2, f"{UNPACKED} --use-distributed-optimizer"),
-        (2, 2, f"{PACKED} --tensor-model-parallel-size 2"),
-        (3, 2, f"{PACKED} --tensor-model-parallel-size 3 --sequence-parallel"),
-        (2, 2, f"{UNPACKED} --pipeline-model-parallel-size 2"),
-        (2, 2, f"{PACKED} --context-parallel-size 2"),
+        (1, 3, f"{PACKED} --cpu-matmul mixed"),
+        (2, 2, f"{UNPACKED} --use-distributed-optimizer --cpu-matmul mixed"),
+        (2, 2, f"{PACKED} --tensor-model-parallel-size 2 --cpu-matmul blas"),
+        (3, 2, f"{PACKED} --tensor-model-parallel-size 3 --sequence-parallel --cpu-matmul mixed"),
+        (2, 2, f"{UNPACKED} --pipeline-model-parallel-size 2 --cpu-matmul onednn"),
+        (2, 2, f"{PACKED} --context-parallel-size 2 --cpu-matmul blas"),
     ],
     ids=["packed", "dp2-with-a-text-only-rank", "tp2", "tp3", "pp2", "cp2"],
 )
