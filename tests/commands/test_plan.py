@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 from transformers import AutoConfig
+from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionMLP
 
 from benchmarks import plan_accuracy
 from benchmarks.plan_accuracy import CP, EP, FULL, PP, SHARDED, TP, Meter, measured
@@ -35,13 +36,8 @@ REAL = {  # model, ranks, flags
     "fsdp": ("qwen3_vl", 2, "--use-torch-fsdp2 --bf16 --freeze vision --teacher-model {qwen3_vl}"),
     "lora": ("qwen3_vl", 1, "--lora-rank 3 --optimizer sgd --bf16 --grad-reduce-in-bf16"),
 }
-# One for each kind of input but the grid's, which the other dry runs have.
-TOWERS = {
-    "idefics3": ["vision"],
-    "llava_onevision": ["vision"],
-    "gemma3": ["vision"],
-    "qwen2_5_omni": ["vision", "audio"],
-}
+SEEING = ("idefics3", "smolvlm", "llava", "llava_onevision", "gemma3", "internvl", "qwen2_vl", "glm4v", "hunyuan_vl")
+TOWERS = {name: ["vision"] for name in SEEING} | {"qwen2_5_omni": ["vision", "audio"]}
 ANSWERED = {
     "plain": ("qwen3_vl", f"--gpus 1 --gpu-memory 80 --seq-length 4096 --json {ONLY}"),
     "fixed": ("qwen3_vl", f"--gpus 1 --gpu-memory 80 --seq-length 4096 --json {ONLY} --fixed-shapes --loss-memory 1"),
@@ -78,6 +74,11 @@ FAULTS = {  # what is broken, and how the dry run must say so
     ),
     "states": (lambda: mock.patch.object(Stage, "input_shape", lambda *_: (1, 2, 3)), "expects states of (1, 2, 3)"),
 }
+READS_VALUES = {"item": lambda x: x.sum().item(), "nonzero": lambda x: x.nonzero()}
+
+
+def tower_that_reads(read):
+    return mock.patch.object(Qwen3VLVisionMLP, "forward", lambda self, x: (read(x), x)[1])
 
 
 def answer_all(commands, folder):
@@ -85,6 +86,7 @@ def answer_all(commands, folder):
     answers = {}
     for name, flags in commands.items():
         fault = FAULTS[name][0]() if name in FAULTS else contextlib.nullcontext()
+        fault = tower_that_reads(READS_VALUES[name]) if name in READS_VALUES else fault
         with contextlib.redirect_stdout(io.StringIO()) as output, fault:
             try:
                 ending = main(["plan", *flags])
@@ -117,6 +119,7 @@ def answers(tmp_path_factory, configs):
     }
     cases |= ANSWERED | {flags: ("qwen3_vl", flags) for flags in REFUSED}
     cases |= dict.fromkeys(FAULTS, ("qwen3_vl", f"--gpus 4 {TP} {PP} --dry-run"))
+    cases |= dict.fromkeys(READS_VALUES, ("qwen3_vl", "--gpus 1 --dry-run --json"))
     commands = {
         name: words("--hf-model", configs[model], "--seq-length 256", flags.format(**configs))
         for name, (model, flags) in cases.items()
@@ -229,6 +232,8 @@ def test_a_dry_run_runs_each_tower_or_says_that_it_did_not(answers):
         assert plan_of(answers, name)["dry_run"]["towers"] == dict.fromkeys(towers, True), name
     assert "The vision tower and its projector ran" in answers["table"][0]
     assert "The vision tower and its projector were built, and NOT run" in answers["inferred"][0]
+    for name in READS_VALUES:
+        assert plan_of(answers, name)["dry_run"]["towers"] == {"vision": False}, name
 
 
 def test_a_dry_run_finds_sizes_that_do_not_fit_in_a_tower_or_its_projector(answers):

@@ -20,6 +20,10 @@ _GRID_TOKENS = 6, 10  # rows and columns
 _SOUND_FRAMES = 250
 
 
+class _NeedsValues(Exception):
+    """The meta device cannot run an operation, which says nothing about the model's sizes."""
+
+
 def run_towers(stage: Stage, whose: str) -> dict[str, bool]:
     """Whether each could run. Raises a UserError if one fails, or its features do not fit the decoder."""
     family, ran = stage.architecture.family, {}
@@ -32,6 +36,8 @@ def run_towers(stage: Stage, whose: str) -> dict[str, bool]:
         try:
             if inputs is not None:
                 _forward_and_backward(backbone, modality, inputs, stage.architecture.sizes.hidden)
+        except _NeedsValues:
+            ran[tower] = False
         except (RuntimeError, ValueError, IndexError) as error:
             raise UserError(
                 f"the {tower} tower or its projector fails: {error}. Check their sizes in the model's config.json."
@@ -93,9 +99,15 @@ class _ValuesUntilWeights(TorchDispatchMode):
     """A tensor stays on the CPU until it meets one on the meta device."""
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(x.is_meta for x in _tensors((args, kwargs))):
-            args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(META), (args, kwargs))
-        return operation(*args, **(kwargs or {}))
+        if not any(x.is_meta for x in _tensors((args, kwargs))):
+            return operation(*args, **(kwargs or {}))
+        if torch.Tag.data_dependent_output in operation.tags:
+            raise _NeedsValues
+        args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(META), (args, kwargs))
+        try:
+            return operation(*args, **(kwargs or {}))
+        except NotImplementedError:
+            raise _NeedsValues from None
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

@@ -49,7 +49,7 @@ def dry_run_as_text(result: DryRun, layout: Candidate) -> str:
         "  Every stage ran forward and backward.",
     ]
     for tower, ran in result.towers.items():
-        not_run = "were built, and NOT run: only the processor knows the shapes of their inputs."
+        not_run = "were built, and NOT run: they need the processor's inputs, or real values."
         lines.append(f"  The {tower} tower and its projector {'ran, and fit the decoder.' if ran else not_run}")
     return "\n".join(lines)
 
