@@ -49,6 +49,11 @@ class ModelOptions:
     stage_class: type[Stage] = Stage
 
 
+def ends_accumulate_in_place(dtype: torch.dtype, fsdp: bool, overlaps_reduction: bool) -> bool:
+    """The head and the embedding may be one tensor, which no hook of a reduction can be told to pass over."""
+    return dtype == torch.float32 and not fsdp and not overlaps_reduction
+
+
 def build_stage(
     options: ModelOptions,
     config: Any,
@@ -101,8 +106,7 @@ def build_stage(
     if architecture.draft and post_process:
         adapt_draft(hf.draft, sharder, options.recompute)
     apply_adapters(hf)
-    # For the head and the embedding, which may be one tensor, so that no hook can be told to pass over it.
-    in_place = options.dtype == torch.float32 and not layout.fsdp and not options.overlaps_reduction
+    in_place = ends_accumulate_in_place(options.dtype, layout.fsdp, options.overlaps_reduction)
     if options.device.type == "cpu":
         if not active().compiled:
             trim_heap_between(own_layers)

@@ -13,6 +13,8 @@ from megamm.commands.plan.workload import Workload
 from megamm.families.family import COMPONENTS
 from megamm.losses.memory import LOGITS_AT_ONCE, loss_bytes
 from megamm.models.architecture import Architecture
+from megamm.models.build import ends_accumulate_in_place
+from megamm.training.model_setup import compute_dtype
 
 
 class Memory(NamedTuple):
@@ -55,7 +57,7 @@ class MemoryModel:
 
         # A head's gradient waits for that of an embedding that it is tied to, and under FSDP for the pass's end.
         inventory = self._inventory(layout, 0)
-        in_place = not (layout.args.bf16 or fsdp or layout.args.overlap_grad_reduce)
+        in_place = ends_accumulate_in_place(compute_dtype(layout.args), fsdp, layout.args.overlap_grad_reduce)
         of_head = inventory.head_gradient * (last and not in_place)
         waiting = of_head * (fsdp or (inventory.tied and first))
         unborn = state.gradients * (fsdp and layout.micro_batches == 1)  # FSDP makes them in the first backward pass.
