@@ -1,5 +1,6 @@
 """Tries the chosen kernels on a few numbers before a run relies on them: builds and drivers differ."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -12,21 +13,25 @@ from megamm.kernels.fusion import fused
 from megamm.kernels.linear import linear
 
 _BF16_ERROR, _FP8_ERROR = 0.03, 0.15  # relative; a wrong mask or layout is off by about 1
+_KEYS = [17, 31]
 
 
-def try_kernels(device: torch.device, dtype: torch.dtype) -> None:
+def try_kernels(device: torch.device, dtype: torch.dtype, context_parallel: bool) -> None:
     kernels, generator = active(), torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
     if kernels.compiled:
-        remedy = "torch.compile needs a C++ compiler, or Triton on a GPU. Install it, or use --fused-kernels off."
+        needs = "Triton, a C compiler and Python's headers" if device.type == "cuda" else "a C++ compiler"
+        remedy = f"torch.compile needs {needs}. Install what is missing, or use --fused-kernels off."
         _compare("the compiled kernel", remedy, fused(_doubled), _doubled, [draw(8, 8)], _BF16_ERROR)
-    if kernels.attention != "sdpa":
-        inputs = [draw(48, 4, 64), draw(48, 2, 64), draw(48, 2, 64)]
+    # A context-parallel rank has fewer queries than keys.
+    for queries in [_KEYS, *[[5, 9]] * context_parallel] if kernels.attention != "sdpa" else ():
+        inputs = [draw(sum(queries), 4, 64), draw(sum(_KEYS), 2, 64), draw(sum(_KEYS), 2, 64)]
+        at_once, in_turn = (functools.partial(attend, queries) for attend in (_attend_at_once, _attend_in_turn))
         remedy = "Choose another --attention-backend; unfused always works."
-        _compare(f"the attention of {kernels.attention}", remedy, _attend_at_once, _attend_in_turn, inputs, _BF16_ERROR)
+        _compare(f"the attention of {kernels.attention}", remedy, at_once, in_turn, inputs, _BF16_ERROR)
     if kernels.engine_linear or kernels.fp8:
         engine = EngineLinear(False, kernels.fp8)
 
@@ -44,12 +49,15 @@ def _doubled(x: torch.Tensor) -> torch.Tensor:
     return 2 * x
 
 
-def _attend_at_once(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    return attend_many(query, key, value, Sequences.of([17, 31], [17, 31], query.device), causal=True)
+def _attend_at_once(queries: list[int], query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    return attend_many(query, key, value, Sequences.of(queries, _KEYS, query.device), causal=True)
 
 
-def _attend_in_turn(*inputs: torch.Tensor) -> torch.Tensor:
-    return torch.cat([sdpa(*one, is_causal=True) for one in zip(*(x.split([17, 31]) for x in inputs), strict=True)])
+def _attend_in_turn(queries: list[int], query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return sdpa(q, k, v, attn_mask=q.new_ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q)))
+
+    return torch.cat(list(map(attend, query.split(queries), key.split(_KEYS), value.split(_KEYS))))
 
 
 def _compare(

@@ -27,7 +27,7 @@ _NARROW = 256  # Below this width the matmuls are too small for their library to
 
 def set_up_kernels(args: Namespace, device: torch.device, hidden: int) -> None:
     use_kernels(kernels := choose_kernels(args, device, hidden))
-    try_kernels(device, compute_dtype(args))
+    try_kernels(device, compute_dtype(args), args.context_parallel_size > 1)
     use_adam_of(kernels.adam)
 
 

@@ -8,7 +8,7 @@ from megamm.training.flag_parsing import check_conditions, first_group
 
 _HELP = {
     "--attention-backend": "fused: Transformer Engine. flash: flash-attn. local: torch's. unfused: SDPA, a sample at a "
-    "time. Default: the first of those that works here.",
+    "time. Default: the first of those that this machine has.",
     "--transformer-impl": "Whose linear layers the decoder runs. Default: transformer_engine if it is installed.",
     "--fp8-format": "Run the decoder's linear layers in FP8. hybrid has e5m2 for gradients.",
     "--fp8-recipe": "Default: tensorwise. blockwise and mxfp8 need Transformer Engine.",
@@ -37,7 +37,7 @@ def add_speed_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--adam-impl",
         choices=["transformer_engine", "apex", "torch"],
-        help="Whose fused Adam and clipping run. Default: the first that works here.",
+        help="Whose fused Adam and clipping run. Default: the first that is installed.",
     )
     add("--cpu-matmul", choices=["blas", "onednn", "mixed"], help="For fp32 on a CPU. Default: timed at start-up.")
     add("--loss-memory", type=int, metavar="MIB", help="The most that logits take. Default: by what is free.")

@@ -77,11 +77,24 @@ def test_asking_for_what_is_absent_is_an_error(flags, device, packages, message)
 
 def test_a_kernel_that_gives_wrong_numbers_or_fails_stops_the_run(monkeypatch):
     monkeypatch.setattr(choice, "_active", Kernels("torch"))
+    try_kernels, right = functools.partial(trial.try_kernels, torch.device("cpu"), torch.bfloat16), trial.attend_many
     with pytest.raises(UserError, match=r"fails here .* --attention-backend"):  # It has no kernel for a CPU.
-        trial.try_kernels(torch.device("cpu"), torch.bfloat16)
+        try_kernels(context_parallel=False)
     with installed():
-        trial.try_kernels(torch.device("cpu"), torch.bfloat16)
-        right = trial.attend_many
+        try_kernels(context_parallel=True)
         monkeypatch.setattr(trial, "attend_many", lambda *inputs, causal: right(*inputs, causal=False))
         with pytest.raises(UserError, match="gives wrong numbers"):
-            trial.try_kernels(torch.device("cpu"), torch.bfloat16)
+            try_kernels(context_parallel=False)
+
+
+def test_a_mask_that_starts_at_the_first_key_stops_only_a_context_parallel_run(monkeypatch):
+    def from_the_first_key(query, key, value, sequences, causal):
+        queries, keys = (starts.diff().tolist() for starts in sequences[:2])
+        samples = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
+        return torch.cat([trial.sdpa(*sample, is_causal=True) for sample in samples])
+
+    monkeypatch.setattr(choice, "_active", Kernels("torch"))
+    monkeypatch.setattr(trial, "attend_many", from_the_first_key)
+    trial.try_kernels(torch.device("cpu"), torch.bfloat16, context_parallel=False)
+    with pytest.raises(UserError, match="gives wrong numbers"):
+        trial.try_kernels(torch.device("cpu"), torch.bfloat16, context_parallel=True)
