@@ -9,7 +9,7 @@ import torch
 from torch.cuda._memory_viz import trace_plot
 
 from megamm.training.arguments import parse_flags
-from megamm.training.watching.profiling import left_to_megatron
+from megamm.training.watching.profiling import left_to_megatron, profilers
 from tests.support import oracle
 from tests.support.launch import train, words
 
@@ -38,6 +38,14 @@ def test_a_trace_holds_the_chosen_steps_and_ranks_also_after_a_resume(tmp_path, 
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     assert sorted(event["name"] for event in events if event["name"].startswith("mark ")) == ["mark 3", "mark 4"]
     assert any(event["args"].get("Input Dims") for event in events if event["name"] == "aten::embedding")
+
+
+def test_a_run_that_resumes_past_the_profiled_steps_says_so(capsys):
+    args = parse_flags(words("--profile --profile-step-start 2 --profile-step-end 4 --profile-ranks 1"))
+    args.rank = 0
+    for first, told in ((4, False), (5, True)):
+        profilers(args, on_gpu=False, steps=range(first, 9))
+        assert ("resumes past --profile-step-end 4" in capsys.readouterr().out) == told
 
 
 class PlainData(pickle.Unpickler):

@@ -36,6 +36,8 @@ def profilers(args: Namespace, on_gpu: bool, steps: range) -> list[Callback]:
         raise UserError(
             f"--profile-step-start is {args.profile_step_start}, and the run ends with step {steps.stop - 1}. Lower it."
         )
+    if args.profile and window.stop <= steps.start and args.rank == 0:  # No error: a requeued job keeps its flags.
+        print(f"notice: nothing is profiled, as the run resumes past --profile-step-end {args.profile_step_end}.")
     callbacks: list[Callback] = []
     if args.profile_ranks and args.rank not in args.profile_ranks:
         return callbacks
