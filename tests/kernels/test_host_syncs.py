@@ -10,6 +10,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import pretrain_draft
+import pretrain_vlm
 from tests.support import gpu_packages
 from tests.support.launch import launch, words
 from tests.support.parity import BASE
@@ -25,12 +27,13 @@ _GRID = """
     get_image_features
 """
 # None is megamm's. transformers reads the images' sizes once for each call of a tower, and Megatron's dispatcher reads
-# the tokens of each expert in every layer.
+# the tokens of each expert in every layer. A GPU's run keeps the grids on the host, so _GRID costs it no wait.
 REMAINING = {
     "smolvlm": {"transformers": "get_image_features _ignore_bidirectional_mask_sdpa"},
     "qwen3_vl": {"transformers": _GRID},
     "qwen3_vl_moe": {"transformers": _GRID, "megatron": "sort_chunks_by_idxs"},
 }
+JOBS = {"teacher": "--teacher-model {}", "draft": "--draft-layers 1 --draft-taps 2"}
 
 
 class Reads(TorchDispatchMode):
@@ -66,15 +69,17 @@ def train_and_list(flags, folder):
     reads = Reads()
     for name in ("forward_step", "backward_step"):
         setattr(schedules, name, functools.partial(reads.around, getattr(schedules, name)))
-    gpu_packages.main_with((), {"attention": "torch"}, [*flags, "--megatron-log", str(folder / "megatron.log")])
+    main = pretrain_draft.main if "--draft-layers" in flags else pretrain_vlm.main
+    gpu_packages.main_with((), {"attention": "torch"}, [*flags, "--megatron-log", f"{folder}/megatron.log"], main=main)
     (folder / "reads.json").write_text(json.dumps(list(reads.places)))
 
 
-@pytest.mark.parametrize("family", REMAINING)
-def test_only_the_listed_places_read_values(tmp_path, tiny, data, family):
+@pytest.mark.parametrize(("family", "job"), [*((name, "") for name in REMAINING), *(("qwen3_vl", x) for x in JOBS)])
+def test_only_the_listed_places_read_values(tmp_path, tiny, data, family, job):
     """As on a GPU: the experts' width suits the grouped matmul, and the embedding's gradient is dense."""
     model = tiny(family, moe_intermediate_size=16) if "moe" in family else tiny(family)
     flags = words("--hf-model", model, "--train-data-path", data, BASE, "--train-iters 1 --overlap-grad-reduce")
+    flags += words(JOBS.get(job, "").format(model))
     run = launch(functools.partial(train_and_list, flags), tmp_path).succeeded()
     found = set(map(tuple, json.loads((run.folder / "reads.json").read_text())))
     if family == "smolvlm":

@@ -155,9 +155,9 @@ def installed(*packages):
                 del sys.modules[name]
 
 
-def main_with(packages, chosen, *args, **hooks):
-    """`pretrain_vlm.main` with these packages, and `chosen` in place of the kernels that a CPU would get."""
+def main_with(packages, chosen, *args, main=pretrain_vlm.main, **hooks):
+    """`main` with these packages, and `chosen` in place of the kernels that a CPU would get."""
     choose = kernel_setup.choose_kernels
     kernel_setup.choose_kernels = lambda *given: dataclasses.replace(choose(*given), **chosen)
     with installed(*packages):
-        pretrain_vlm.main(*args, **hooks)
+        main(*args, **hooks)

@@ -62,7 +62,8 @@ def _run_draft(stage: Stage, batch: Batch, blocks: Blocks, tapped: Tapped) -> to
 
 def _quality(blocks: Blocks, right: torch.Tensor, size: int, cp_group: dist.ProcessGroup) -> dict[str, torch.Tensor]:
     grid = right.new_zeros(2, len(blocks.own) * size, dtype=torch.float32)
-    grid[0, blocks.predicting], grid[1, blocks.predicting] = right.float(), 1
+    grid[0].index_copy_(0, blocks.predicting, right.float())
+    grid[1].index_fill_(0, blocks.predicting, 1)
     grid = grid.view(2, -1, size)[..., 1:]  # [right or scored, n, B - 1]
     by_slot = grid.sum(1)
     accepted = torch.zeros_like(blocks.reach).index_copy_(0, blocks.own, grid[0].cumprod(1).sum(1).long())
