@@ -23,7 +23,8 @@ test: lint
 # Needs no network, but for the Liger that its opponents should have. With BIN=<a folder with python> it uses that environment.
 gpu: $(if $(filter .venv/bin,$(BIN)),install)
 	$(BIN)/python -c "import torch, sys; sys.exit(0 if torch.cuda.is_available() else 'make gpu needs a GPU.')"
-	-$(BIN)/python -c "import liger_kernel" || $(BIN)/uv pip install --python $(BIN)/python liger-kernel
+	-$(BIN)/python -c "import liger_kernel" || $(BIN)/uv pip install --python $(BIN)/python liger-kernel \
+		|| $(BIN)/python -m pip install liger-kernel
 	$(BIN)/python -m pytest --gpu tests/gpu
 	$(BIN)/python -m benchmarks.long_packs
 	for workload in frozen-tower full lora long-packs; do \

@@ -22,6 +22,12 @@ def fresh_processes(monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
 
 
+def gpus(ranks):
+    if ranks > max(1, torch.cuda.device_count()):
+        pytest.skip(f"needs {ranks} GPUs")
+    return ranks
+
+
 @pytest.mark.parametrize(
     ("family", "ranks", "flags"),
     [
@@ -34,13 +40,25 @@ def fresh_processes(monkeypatch):
         ("qwen3_vl", 2, pp(2)),
         ("qwen3_vl", 2, cp(2)),
         ("qwen3_vl", 2, FSDP),
+        ("qwen3_vl", 2, "--balance-towers"),
         ("qwen3_vl_moe", 2, ep(2)),
     ],
 )
 def test_fp32_matches_plain_hf(tmp_path, tiny, data, family, ranks, flags):
-    if ranks > max(1, torch.cuda.device_count()):
-        pytest.skip(f"needs {ranks} GPUs")
-    assert_parity(tmp_path, tiny(family), data, flags, ranks, steps=2)
+    assert_parity(tmp_path, tiny(family), data, flags, gpus(ranks), steps=2)
+
+
+def test_a_frozen_towers_cached_features_give_the_same_steps(tmp_path, tiny, data):
+    flags = "--freeze vision --tower-cache-gib 1"
+    assert_parity(tmp_path, tiny("qwen3_vl"), data, flags, frozen=("vision",))
+
+
+def test_a_resumed_run_goes_on_as_plain_hf(tmp_path, tiny, data):
+    model, saved = tiny("qwen3_vl"), tmp_path / "saved"
+    flags = ("--hf-model", model, "--train-data-path", data, BASE, SHARDED, "--save", saved, "--load", saved)
+    first, rest = (launch.train(tmp_path, *flags, more).succeeded().steps for more in ("--exit-interval 2", ""))
+    expected, _ = expect(model, data, tuple(line["samples"] for line in first + rest))
+    assert [line["loss"] for line in rest] == pytest.approx([step.loss for step in expected[2:]], rel=1e-5)
 
 
 @functools.cache
@@ -48,9 +66,9 @@ def has(package):
     return not package or importlib.util.find_spec(package)
 
 
-def error_beside_plain_bf16(tmp_path, model, data, flags):
+def error_beside_plain_bf16(tmp_path, model, data, flags, ranks=1):
     inputs = ("--hf-model", model, "--train-data-path", data, BASE, "--train-iters 1 --bf16 --clip-grad 0")
-    run = launch.train(tmp_path, *inputs, flags, record=[1]).succeeded()
+    run = launch.train(tmp_path, *inputs, flags, ranks=gpus(ranks), record=[1]).succeeded()
     counts = (run.steps[0]["samples"],)
     (truth,), (plain,) = (expect(model, data, counts, clip=0, dtype=x)[0] for x in (torch.float32, torch.bfloat16))
     ours, theirs = (
@@ -75,6 +93,17 @@ def test_bf16_is_as_exact_as_plain_hf_in_bf16(tmp_path, tiny, data, family, pack
     if not has(package):
         pytest.skip(f"needs {package}")
     ours, theirs = error_beside_plain_bf16(tmp_path, tiny(family, dtype=torch.bfloat16), data, flags)
+    assert 0 < ours <= 1.5 * theirs
+
+
+def test_the_experts_grouped_matmul_is_as_exact_as_plain_hf_in_bf16(tmp_path, tiny, data):
+    model = tiny("qwen3_vl_moe", dtype=torch.bfloat16, moe_intermediate_size=16)  # as the kernel needs
+    ours, theirs = error_beside_plain_bf16(tmp_path, model, data, TORCH_ONLY)
+    assert 0 < ours <= 1.5 * theirs
+
+
+def test_flash_attention_across_ranks_is_as_exact_as_plain_hf_in_bf16(tmp_path, tiny, data):
+    ours, theirs = error_beside_plain_bf16(tmp_path, tiny("qwen3_vl", dtype=torch.bfloat16), data, cp(2), ranks=2)
     assert 0 < ours <= 1.5 * theirs
 
 
