@@ -55,9 +55,9 @@ def start_run(
         if args.drafting:
             check_draft_flags(args)
         check_flags(args)
+        set_connection_limit(args)
         check_profiling_fits(args, job.device.type == "cuda")
         check_clients(args)
-        set_connection_limit(args)
         own_callbacks = load_callbacks(args.callbacks)
         job.meet(timedelta(minutes=args.distributed_timeout_minutes))
         heap_callbacks = start_heap(args, job.device)
