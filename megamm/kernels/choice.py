@@ -18,7 +18,7 @@ class Kernels:
 
     attention: Attention = "sdpa"  # one call a sample; the others take a whole pack
     engine_linear: bool = False  # Transformer Engine's, in the decoder
-    cpu_matmul: str = "blas"  # or onednn; or mixed, where that takes only operands that it need not transpose
+    cpu_matmul: str = "blas"  # or onednn; or mixed, where that takes only operands that it need not copy
     fp8: Fp8 | None = None
     compiled: bool = False
     fixed_shapes: bool = False

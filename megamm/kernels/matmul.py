@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +11,14 @@ import torch.nn.functional as F
 from megamm.kernels.choice import active
 
 _CLEARLY_FASTER = 1.25  # so that noise does not change the choice, and with it the rounding, from run to run
+# oneDNN adds all terms in one chain, so its error grows with their number: at 3,072 it is eight times MKL's.
+_MOST_TERMS = 1024
 
 
 def product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """[m, n], from [m, k] and [n, k]."""
-    library = active().cpu_matmul
-    onednn = library == "onednn" or (library == "mixed" and a.is_contiguous() and b.is_contiguous())
+    library, as_they_are = active().cpu_matmul, a.is_contiguous() and b.is_contiguous() and a.shape[1] <= _MOST_TERMS
+    onednn = library == "onednn" or (library == "mixed" and as_they_are)
     return _by_onednn(a, b, bias) if onednn and a.numel() and b.numel() else F.linear(a, b, bias)
 
 
@@ -30,7 +33,16 @@ def add_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
 
 
 def _by_onednn(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
+    def multiply(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        dense = right if right.T.is_contiguous() else right.contiguous()  # Other strides get its slowest kernel.
+        return torch.ops.mkldnn._linear_pointwise(left, dense, bias, "none", [], "")
+
+    count = -(-a.shape[1] // _MOST_TERMS)
+    first, *others = zip(a.chunk(count, 1), b.chunk(count, 1), strict=True)
+    total = multiply(*first, bias)
+    for operands in others:
+        total += multiply(*operands)
+    return total
 
 
 @functools.cache
@@ -48,10 +60,12 @@ def has_onednn() -> bool:
 
 
 def fastest_on_cpu() -> str:
-    """Times a linear layer's three products. torch's BLAS leaves AVX-512 unused on some CPUs.
+    """Times a linear layer's three products. MKL is ahead on Intel's CPUs, and leaves AVX-512 unused on others.
 
-    Where the two are close, oneDNN is a tenth ahead in the forward pass and behind in the backward pass.
+    Where the two are close on those, oneDNN is a tenth ahead in the forward pass and behind in the backward pass.
     """
+    if _has_mkl_on_intel():
+        return "blas"
     x, weight, grad = torch.ones(512, 768), torch.ones(1024, 768), torch.ones(512, 1024)
 
     def seconds(multiply: Callable[..., torch.Tensor], *operands: torch.Tensor) -> float:
@@ -67,3 +81,8 @@ def fastest_on_cpu() -> str:
         return "blas"
     blas, onednn = best_of_both(grad, weight.T) + best_of_both(grad.T, x.T)
     return "onednn" if blas > _CLEARLY_FASTER * onednn else "mixed"
+
+
+def _has_mkl_on_intel() -> bool:
+    processors = Path("/proc/cpuinfo")
+    return torch.backends.mkl.is_available() and processors.exists() and "GenuineIntel" in processors.read_text()

@@ -1,12 +1,13 @@
 """Which kernels the flags and the machine give, and what is refused."""
 
 import functools
+import types
 
 import pytest
 import torch
 
 from megamm import UserError
-from megamm.kernels import choice, trial
+from megamm.kernels import choice, matmul, trial
 from megamm.kernels.choice import Fp8, Kernels
 from megamm.training.arguments import parse_flags
 from megamm.training.flag_rules import check_flags
@@ -48,6 +49,22 @@ def chosen(flags, device, packages=""):
 )
 def test_what_is_installed_is_used_unless_a_flag_says_otherwise(flags, device, packages, wanted):
     assert chosen(flags, device, packages) == wanted
+
+
+@pytest.mark.parametrize(
+    ("intel", "slow", "wanted"), [(True, "blas", "blas"), (False, "blas", "onednn"), (False, "onednn", "blas")]
+)
+def test_a_cpus_matmul_is_the_clearly_faster_one_except_on_intel(monkeypatch, intel, slow, wanted):
+    clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+
+    def taking_time(library):
+        return lambda *_: setattr(clock, "now", clock.now + (2 if library == slow else 1))
+
+    monkeypatch.setattr(matmul, "time", clock)
+    monkeypatch.setattr(matmul, "F", types.SimpleNamespace(linear=taking_time("blas")))
+    monkeypatch.setattr(matmul, "_by_onednn", taking_time("onednn"))
+    monkeypatch.setattr(matmul, "_has_mkl_on_intel", lambda: intel)
+    assert matmul.fastest_on_cpu() == wanted
 
 
 def test_the_summary_names_each_package():

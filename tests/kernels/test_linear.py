@@ -6,6 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from megamm.kernels import choice
 from megamm.kernels.choice import Fp8, Kernels
 from megamm.kernels.linear import linear
+from megamm.kernels.matmul import product
 
 
 def operands(dtype=torch.float32, rows=37):
@@ -32,6 +33,20 @@ def test_outputs_and_gradients_are_torchs(monkeypatch, library, in_place, rows):
     inputs = operands(rows=rows)
     inputs[1].main_grad = torch.ones(70, 50)
     assert max(errors(inputs, in_place=in_place)) < 1e-6
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("library", ["onednn", "mixed"])
+def test_a_long_sum_is_as_exact_as_a_short_one(monkeypatch, library, transposed):
+    monkeypatch.setattr(choice, "_active", Kernels(cpu_matmul=library))
+    torch.manual_seed(0)
+
+    def error(terms):
+        a, b = (torch.rand(terms, 64).T if transposed else torch.rand(64, terms) for _ in range(2))
+        exact = a.double() @ b.double().T + 100
+        return (product(a, b, torch.full([64], 100.0)) - exact).norm() / exact.norm()
+
+    assert error(20_001) < 2 * error(1000) < 2e-6
 
 
 @pytest.mark.parametrize(("form", "of_gradients"), [("e4m3", 0.05), ("hybrid", 0.08)])
