@@ -29,6 +29,7 @@ import torch.distributed as dist
 from PIL import Image
 
 import pretrain_vlm
+from benchmarks import photo_set
 from megamm.checkpoint.processor import load_processor
 from megamm.checkpoint.source import open_source
 from megamm.commands.check.local_ranks import run_ranks
@@ -157,6 +158,7 @@ def report_fill(lengths: np.ndarray) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--hf-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--offline", action="store_true", help="Qwen3-VL's processor, in place of --hf-model's.")
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--containers", nargs="+", choices=["jsonl", "json", "parquet", "tar"], default=["jsonl"])
     parser.add_argument("--folder", type=Path, help="Keeps the generated sets for the next run.")
@@ -164,7 +166,8 @@ def main() -> None:
     torch.set_num_threads(1)  # The runs are forked, and OpenMP's threads do not survive that.
     with tempfile.TemporaryDirectory() as scratch:
         folder, cache = args.folder or Path(scratch), Path(scratch) / "cache"
-        source = open_source(args.hf_model)
+        model = photo_set.write_model(Path(scratch) / "shape", words=2 * WORDS) if args.offline else args.hf_model
+        source = open_source(str(model))
         processor = load_processor(source, max_pixels=512 * 512)
         write_model(folder / "model", source, processor, 1, 1)
         Image.effect_noise((640, 480), 50).save(folder / "image.jpg")

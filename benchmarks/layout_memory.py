@@ -16,11 +16,13 @@ from PIL import Image
 from torch.distributed.tensor import DTensor
 
 import pretrain_vlm
+from benchmarks import photo_set
 from megamm.commands.check.local_ranks import run_ranks
 
 from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback, CallbackContext
 
+_WORDS = "one two three four "
 LAYOUTS = {
     "1 rank": (1, ""),
     "1 rank, recomputed": (1, "--recompute-granularity full"),
@@ -88,16 +90,20 @@ def fullest(folder: Path) -> dict[str, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hf-model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="A SmolVLM model.")
-    model = parser.parse_args().hf_model
+    parser.add_argument("--offline", action="store_true", help="A shrunken Qwen3-VL-2B, with random weights.")
+    args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     small_images = {"do_image_splitting": False, "max_image_size": {"longest_edge": 64}, "image_seq_len": 1}
-    reply = {"role": "assistant", "content": "one two three four " * 55}
+    reply = {"role": "assistant", "content": _WORDS * 55}
     row = {"messages": [{"role": "user", "content": "Count."}, reply], "images": [Image.new("RGB", (64, 64))] * 6}
-    print(f"{'MiB, fullest rank':<30}{'parameters':>11}{'optimizer':>11}{'activations':>13}{'images encoded':>16}")
+    print(f"{'MiB, fullest rank':<30}{'parameters':>11}{'optimizer':>11}{'activations':>13}{'image tokens':>16}")
     for name, (ranks, layout) in LAYOUTS.items():
         with tempfile.TemporaryDirectory() as folder:
-            flags = ["--hf-model", model, "--processor-kwargs", json.dumps(small_images), "--no-packing"]
-            flags += f"--seq-length 512 --train-iters 1 --lr 1e-5 --num-workers 0 {layout}".split()
+            flags = ["--hf-model", args.hf_model, "--processor-kwargs", json.dumps(small_images)]
+            if args.offline:
+                shape = photo_set.write_model(Path(folder) / "model", 4, 7, words=2 * _WORDS.split())
+                flags = ["--hf-model", str(shape), "--random-init"]
+            flags += f"--no-packing --seq-length 512 --train-iters 1 --lr 1e-5 --num-workers 0 {layout}".split()
             probe = MemoryProbe(Path(folder))
             train = functools.partial(pretrain_vlm.main, flags, dataset_provider=lambda _: [[row]], callbacks=[probe])
             if set(run_ranks(train, ranks, Path(folder), multiprocessing.get_context("fork"))) != {0}:

@@ -5,6 +5,7 @@ import json
 import math
 import random
 import string
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,10 @@ _TEMPLATE = (
 _WORDS = ["".join(random.Random(word).choices(string.ascii_lowercase, k=2 + word % 6)) for word in range(500)]
 
 
-def write_model(folder: Path, narrower: int = 1, shallower: int = 1) -> Path:
-    """A config and a processor, for --random-init. Images are processed as for the published model."""
+def write_model(folder: Path, narrower: int = 1, shallower: int = 1, words: Sequence[str] = _WORDS) -> Path:
+    """A config and a processor, for --random-init. Each of `words` is a token. Images are as in the published model."""
     core = tokenizers.ByteLevelBPETokenizer()
-    core.train_from_iterator([" ".join(_WORDS)] * 2, vocab_size=2048, show_progress=False)
+    core.train_from_iterator([" ".join(words)] * 2, vocab_size=2048, show_progress=False)
     core.add_special_tokens(["<|im_start|>", "<|im_end|>", *_SPECIAL.values()])
     tokens = tf.PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, eos_token="<|im_end|>")
     size = {"shortest_edge": 256 * 256 // narrower, "longest_edge": MAX_PIXELS // narrower}
