@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.trainer_race import workload
+from benchmarks.trainer_race.peak import matmul_peak
 from benchmarks.trainer_race.protocol import Setting, Step, Task
 from benchmarks.trainer_race.runner import Runner, SideEnded
 
@@ -43,7 +44,7 @@ def run(task: Task, settings: list[Setting], warm_up: int, steps: int) -> Result
     """The steps after the warm-up, which the settings take in turn."""
     with contextlib.ExitStack() as stack:
         runners = []
-        for setting in settings:  # One starts at a time, or megamm would time the matmul peak on a busy machine.
+        for setting in settings:  # One starts at a time, or megamm would time its matmuls on a busy machine.
             runners.append(stack.enter_context(Runner(task, setting, warm_up + steps)))
             for _ in range(warm_up):
                 runners[-1].step()
@@ -69,7 +70,7 @@ def sweep(task: Task, settings: list[Setting], warm_up: int, steps: int) -> Resu
     return results
 
 
-def report_race(results: Results, tolerance: float) -> None:
+def report_race(results: Results, tolerance: float, peak: float) -> None:
     (ours, own), *others = results.items()
     for setting, steps in others:
         print(f"\n{ours} against {setting}")
@@ -81,9 +82,9 @@ def report_race(results: Results, tolerance: float) -> None:
                 sys.exit("the two did not train alike")
     best, steps = max(others, key=lambda pair: speed(pair[1]))
     ratios = [one.speed / other.speed for one, other in zip(own, steps, strict=True)]
-    ratio, mfu = statistics.median(ratios), statistics.median(step.mfu for step in own)
+    ratio, mfu = statistics.median(ratios), statistics.median(step.flops_a_second for step in own) / peak
     print(f"\nspeed: {ratio:.2f} times that of {best} (from {min(ratios):.2f} to {max(ratios):.2f})")
-    print(f"share of the matmul peak (MFU): megamm {mfu:.0%}, the other {mfu / ratio:.0%}")
+    print(f"share of the matmul peak of {peak / 1e9:,.0f} GFLOP/s (MFU): megamm {mfu:.0%}, the other {mfu / ratio:.0%}")
 
 
 def report_memory(swept: Results) -> None:
@@ -133,7 +134,7 @@ def main() -> None:
         winners = [ours[0], *theirs[: 1 if args.quick else 2]]
         groups = [[winner] for winner in winners] if on_gpu else [winners]  # A card does not hold several.
         raced = {key: steps for group in groups for key, steps in run(task, group, warm_up, args.steps).items()}
-    report_race(raced, 1e-2 if args.bf16 else 1e-4)
+    report_race(raced, 1e-2 if args.bf16 else 1e-4, matmul_peak(args.bf16))
     report_memory(swept)
 
 

@@ -3,10 +3,12 @@
 import json
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pretrain_vlm
 from benchmarks.trainer_race import workload
 from benchmarks.trainer_race.protocol import Side
+from megamm.training import hardware
 
 from megatron.training.callbacks import Callback, CallbackContext
 
@@ -32,7 +34,8 @@ def main() -> None:
         ]
         flags += ["--freeze", "vision"] * task.freezes_tower + ["--bf16"] * task.bf16
         flags += ["--lora-load", task.adapter] if task.adapter else []
-        pretrain_vlm.main(list(map(str, flags)), callbacks=[Reporter()])
+        with mock.patch.object(hardware, "peak_flops", return_value=1.0):  # so that `mfu` is FLOPs a second
+            pretrain_vlm.main(list(map(str, flags)), callbacks=[Reporter()])
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ class Step(NamedTuple):
     seconds: float
     loss: float
     peak_bytes: int
-    mfu: float = 0  # megamm's own figure
+    flops_a_second: float = 0  # useful ones, as megamm counts them
 
     @property
     def speed(self) -> float:
@@ -52,7 +52,7 @@ class Side:
         self.task, self.setting = Task(*task), Setting(*setting)
         self._wait()
 
-    def report(self, tokens: int, loss: float, mfu: float = 0, gpu_bytes: int = 0) -> None:
+    def report(self, tokens: int, loss: float, flops_a_second: float = 0, gpu_bytes: int = 0) -> None:
         """The time runs from one report to the next, so it holds all that a step costs, data loading included."""
         import torch
 
@@ -61,7 +61,8 @@ class Side:
             peak = max(gpu_bytes, torch.cuda.max_memory_allocated())
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        print(REPORT + json.dumps(Step(tokens, time.perf_counter() - self._start, loss, peak, mfu)), flush=True)
+        step = Step(tokens, time.perf_counter() - self._start, loss, peak, flops_a_second)
+        print(REPORT + json.dumps(step), flush=True)
         self._wait()
 
     def _wait(self) -> None:
