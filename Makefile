@@ -18,7 +18,7 @@ lint: install
 	$(BIN)/mypy
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # Needs no network, but for the Liger that its opponents should have. With BIN=<a folder with python> it uses that environment.
 gpu: $(if $(filter .venv/bin,$(BIN)),install)

@@ -24,6 +24,11 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="Leave the GPUs visible, for tests/gpu.")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest file starts first, or one worker would idle at the end while the other runs it."""
+    items.sort(key=lambda item: item.path.name != "test_real_model.py")
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny(name, **changes to the decoder) is the folder of that model. Do not write to it."""
