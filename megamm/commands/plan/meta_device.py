@@ -43,6 +43,7 @@ def megatron_on_meta(ranks: int) -> Iterator[None]:
         mock.patch.object(build, "shard_fully", _shard_over_cpus),
         mock.patch.object(torch, "zeros_like", functools.partial(_zeros_like, torch.zeros_like)),
         mock.patch.object(F, "scaled_dot_product_attention", _flash_attention),
+        mock.patch.object(F, "grouped_mm", functools.partial(_grouped_mm, F.grouped_mm)),
         mock.patch.object(MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", _even_routing),
         mock.patch.object(torch.Tensor, "__bool__", lambda x: not x.is_meta and torch._C.TensorBase.__bool__(x)),
         mock.patch.object(head_slices, "logits_at_once", lambda device: 2**40),  # Slices would only take time.
@@ -91,6 +92,16 @@ def _shard_over_cpus(stage: Any, groups: Any, layout: Any, device: torch.device,
 def _flash_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
     """On meta, torch would choose the kernel that keeps the whole matrix of scores."""
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
+
+
+def _grouped_mm(stock: Any, rows: torch.Tensor, weights: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    """torch 2.11's meta kernel takes only bf16, unlike its real ones. One expert's product has the same shape."""
+    try:
+        return stock(rows, weights, offs=offs)
+    except RuntimeError:
+        if rows.dtype == torch.bfloat16:
+            raise
+        return rows @ weights[0]
 
 
 def _even_routing(dispatcher: Any, point: str, tokens_per_expert: torch.Tensor) -> torch.Tensor:
