@@ -1,6 +1,7 @@
 """The omni models see, hear and train as plain Hugging Face does, and keep their talker."""
 
 import functools
+import inspect
 import json
 import random
 from typing import NamedTuple
@@ -60,6 +61,11 @@ def row_of(items, answer="a red cat"):
     return dialogue([*parts, {"type": "text", "text": "what is"}], [{"type": "text", "text": answer}])
 
 
+def hears_all_videos_or_none(processor):
+    """As in transformers 5.17."""
+    return "load_audio_from_video" not in inspect.getsource(type(processor))
+
+
 def stock_inputs(processor, items, answer="a red cat", **settings):
     """From the stock processor, for the stock thinker."""
     videos = [item for item in items if item.kind == "video"]
@@ -70,7 +76,10 @@ def stock_inputs(processor, items, answer="a red cat", **settings):
         frames, metadata = zip(*(load_video(str(item.path), backend="pyav") for item in videos), strict=True)
         media["videos"] = list(frames)
         media["videos_kwargs"] = {"video_metadata": list(metadata), "do_sample_frames": True, "fps": 2, **settings}
-    if heard := any(item.sound is not None for item in videos):
+    heard = any(item.sound is not None for item in videos)
+    if heard and hears_all_videos_or_none(processor):
+        media["videos_kwargs"]["use_audio_in_video"] = True
+    elif heard:
         paths = [item.path for item in videos]
         media["load_audio_from_video"] = True
         media["audio_from_video_indices"] = [paths.index(x.path) if x.kind == "video" else None for x in sounds]
@@ -107,7 +116,9 @@ def assert_as_processed(folder, encoder, items, wanted):
     assert torch.equal(sample.supervised, wanted["labels"][0] != -100)
     torch.testing.assert_close(encoder.positions(sample), stock_positions(folder, wanted), rtol=0, atol=0)
     for item in sample.media:
-        token = getattr(encoder.processor, f"{item.media.kind}_token_id")
+        token = encoder.processor.tokenizer.convert_tokens_to_ids(
+            getattr(encoder.processor, f"{item.media.kind}_token")
+        )
         assert torch.equal(item.tokens, (sample.input_ids == token).nonzero()[:, 0])
         for name, value in encoder.tower_inputs(item.media).items():  # A sound is padded less than by the processor.
             torch.testing.assert_close(value, wanted[name][..., : value.shape[-1]], rtol=0, atol=1e-6)
@@ -146,6 +157,8 @@ def test_frames_that_do_not_keep_the_rate_asked_for_keep_their_true_times(tmp_pa
 @pytest.mark.parametrize("name", OMNI)
 def test_videos_with_and_without_sound_in_one_row_are_each_placed_as_if_alone(tmp_path, tiny, name):
     encoder, stock = build(tiny(name)), AutoProcessor.from_pretrained(tiny(name))
+    if hears_all_videos_or_none(stock):
+        pytest.skip("this version's processor cannot make the reference")
     items = [video(tmp_path, 12), video(tmp_path, 18, 40_000), video(tmp_path, 24)]
     sample = encode_row(encoder, row_of(items))
     assert torch.equal(sample.input_ids, stock_inputs(stock, items, size=SMALL)["input_ids"][0])
