@@ -17,8 +17,8 @@ _MOST_TERMS = 1024
 
 def product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """[m, n], from [m, k] and [n, k]."""
-    library, as_they_are = active().cpu_matmul, a.is_contiguous() and b.is_contiguous() and a.shape[1] <= _MOST_TERMS
-    onednn = library == "onednn" or (library == "mixed" and as_they_are)
+    library = active().cpu_matmul
+    onednn = library == "onednn" or (library == "mixed" and _needs_no_copy(a, b))
     return _by_onednn(a, b, bias) if onednn and a.numel() and b.numel() else F.linear(a, b, bias)
 
 
@@ -30,6 +30,10 @@ def add_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
         torch.addmm(total, a, b.T, out_dtype=total.dtype, out=total)
     else:
         total.add_(product(a, b))
+
+
+def _needs_no_copy(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.is_contiguous() and b.is_contiguous() and a.shape[1] <= _MOST_TERMS
 
 
 def _by_onednn(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
