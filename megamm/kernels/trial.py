@@ -26,12 +26,10 @@ def try_kernels(device: torch.device, dtype: torch.dtype, context_parallel: bool
         needs = "Triton, a C compiler and Python's headers" if device.type == "cuda" else "a C++ compiler"
         remedy = f"torch.compile needs {needs}. Install what is missing, or use --fused-kernels off."
         _compare("the compiled kernel", remedy, fused(_doubled), _doubled, [draw(8, 8)], _BF16_ERROR)
-    # A context-parallel rank has fewer queries than keys.
-    for queries in [_KEYS, *[[5, 9]] * context_parallel] if kernels.attention != "sdpa" else ():
-        inputs = [draw(sum(queries), 4, 64), draw(sum(_KEYS), 2, 64), draw(sum(_KEYS), 2, 64)]
-        at_once, in_turn = (functools.partial(attend, queries) for attend in (_attend_at_once, _attend_in_turn))
-        remedy = "Choose another --attention-backend; unfused always works."
-        _compare(f"the attention of {kernels.attention}", remedy, at_once, in_turn, inputs, _BF16_ERROR)
+    if kernels.attention != "sdpa":
+        _try_attention(_KEYS, draw)
+        if context_parallel:
+            _try_attention([5, 9], draw)  # Such a rank has fewer queries than keys.
     if kernels.engine_linear or kernels.fp8:
         engine = EngineLinear(False, kernels.fp8)
 
@@ -47,6 +45,13 @@ def try_kernels(device: torch.device, dtype: torch.dtype, context_parallel: bool
 
 def _doubled(x: torch.Tensor) -> torch.Tensor:
     return 2 * x
+
+
+def _try_attention(queries: list[int], draw: Callable[..., torch.Tensor]) -> None:
+    inputs = [draw(sum(queries), 4, 64), draw(sum(_KEYS), 2, 64), draw(sum(_KEYS), 2, 64)]
+    at_once, in_turn = functools.partial(_attend_at_once, queries), functools.partial(_attend_in_turn, queries)
+    remedy = "Choose another --attention-backend; unfused always works."
+    _compare(f"the attention of {active().attention}", remedy, at_once, in_turn, inputs, _BF16_ERROR)
 
 
 def _attend_at_once(queries: list[int], query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
