@@ -87,29 +87,35 @@ def fullest(folder: Path) -> dict[str, int]:
     return {key: max(report[key] for report in reports) for key in reports[0]}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hf-model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="A SmolVLM model.")
-    parser.add_argument("--offline", action="store_true", help="A shrunken Qwen3-VL-2B, with random weights.")
-    args = parser.parse_args()
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    small_images = {"do_image_splitting": False, "max_image_size": {"longest_edge": 64}, "image_seq_len": 1}
+def print_table(model: list[str]) -> None:
+    """`model` is the flags that name it."""
     reply = {"role": "assistant", "content": _WORDS * 55}
     row = {"messages": [{"role": "user", "content": "Count."}, reply], "images": [Image.new("RGB", (64, 64))] * 6}
     print(f"{'MiB, fullest rank':<30}{'parameters':>11}{'optimizer':>11}{'activations':>13}{'image tokens':>16}")
     for name, (ranks, layout) in LAYOUTS.items():
         with tempfile.TemporaryDirectory() as folder:
-            flags = ["--hf-model", args.hf_model, "--processor-kwargs", json.dumps(small_images)]
-            if args.offline:
-                shape = photo_set.write_model(Path(folder) / "model", 4, 7, words=2 * _WORDS.split())
-                flags = ["--hf-model", str(shape), "--random-init"]
-            flags += f"--no-packing --seq-length 512 --train-iters 1 --lr 1e-5 --num-workers 0 {layout}".split()
+            flags = model + f"--no-packing --seq-length 512 --train-iters 1 --lr 1e-5 --num-workers 0 {layout}".split()
             probe = MemoryProbe(Path(folder))
             train = functools.partial(pretrain_vlm.main, flags, dataset_provider=lambda _: [[row]], callbacks=[probe])
             if set(run_ranks(train, ranks, Path(folder), multiprocessing.get_context("fork"))) != {0}:
                 raise SystemExit((Path(folder) / "rank0.log").read_text())
             *sizes, images = fullest(Path(folder)).values()
         print(f"{name:<30}" + "{:>11.0f}{:>11.0f}{:>13.0f}".format(*(s / 2**20 for s in sizes)) + f"{images:>16}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hf-model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="A SmolVLM model.")
+    parser.add_argument("--offline", action="store_true", help="A shrunken Qwen3-VL-2B, with random weights.")
+    args = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if args.offline:
+        with tempfile.TemporaryDirectory() as folder:
+            shape = photo_set.write_model(Path(folder), 4, 7, words=2 * _WORDS.split())
+            print_table(["--hf-model", str(shape), "--random-init"])
+    else:
+        small_images = {"do_image_splitting": False, "max_image_size": {"longest_edge": 64}, "image_seq_len": 1}
+        print_table(["--hf-model", args.hf_model, "--processor-kwargs", json.dumps(small_images)])
 
 
 if __name__ == "__main__":
