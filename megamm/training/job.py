@@ -60,7 +60,6 @@ class Job:
             if device.index >= (count := torch.cuda.device_count()):
                 raise UserError(f"this node has {count} GPU(s). Start at most that many with --nproc-per-node.")
             torch.cuda.set_device(device)
-            torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length, and samples vary.
         store = dist.PrefixStore(f"{self._key}/groups", self._store)
         dist.init_process_group(fitting, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         return host_group(timeout)
