@@ -1,6 +1,10 @@
 BIN := .venv/bin
+# With BIN=<a folder with python>, a target uses that environment as it is, and installs nothing.
+ENVIRONMENT := $(if $(filter .venv/bin,$(BIN)),install)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
+ON_TWO_CORES := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install quickstart test lint gpu
+.PHONY: install quickstart lint quick quick-tests test gpu-emulated gpu gpu-wheels
 
 install: .venv/installed
 
@@ -8,24 +12,35 @@ install: .venv/installed
 	bash tools/install.sh
 	touch $@
 
-quickstart: install
+quickstart: $(ENVIRONMENT)
 	$(BIN)/python examples/quickstart/run.py
 
-lint: install
+lint: $(ENVIRONMENT)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+# Lint runs beside the tests, which are in one process, since each further worker would import torch twice more.
+quick: $(ENVIRONMENT)
+	$(MAKE) --no-print-directory -j 2 lint quick-tests
 
-# Needs no network, but for the Liger that its opponents should have. With BIN=<a folder with python> it uses that environment.
-gpu: $(if $(filter .venv/bin,$(BIN)),install)
-	$(BIN)/python -c "import torch, sys; sys.exit(0 if torch.cuda.is_available() else 'make gpu needs a GPU.')"
-	-$(BIN)/python -c "import liger_kernel" || $(BIN)/uv pip install --python $(BIN)/python liger-kernel \
-		|| $(BIN)/python -m pip install liger-kernel
-	$(BIN)/python -m pytest --gpu tests/gpu
-	$(BIN)/python -m benchmarks.long_packs
-	for workload in frozen-tower full lora long-packs; do \
-		$(BIN)/python -m benchmarks.vs_hf_trainer --offline --bf16 --quick --workload $$workload || exit; done
+# tests/quick.txt has a file or a test on each line. pytest refuses to start if one of them no longer exists.
+quick-tests: $(ENVIRONMENT)
+	$(PYTEST) -q @tests/quick.txt
+
+# This includes gpu-emulated's tests.
+test: lint
+	$(PYTEST) $(ON_TWO_CORES)
+
+# Without --gpu, these tests run on an emulated GPU.
+gpu-emulated: $(ENVIRONMENT)
+	$(PYTEST) $(ON_TWO_CORES) tests/gpu
+
+# STAGES chooses among the stages. The default is all of them.
+gpu: $(ENVIRONMENT)
+	$(BIN)/python -m benchmarks.gpu $(STAGES)
+
+# Gathers the wheels that a GPU machine without a network lacks.
+gpu-wheels: $(ENVIRONMENT)
+	$(BIN)/python -m benchmarks.gpu.wheels
