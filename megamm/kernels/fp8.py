@@ -15,7 +15,7 @@ def fp8_product(a: torch.Tensor, b: torch.Tensor, a_type: torch.dtype = torch.fl
     return torch._scaled_mm(left, right.T, left_scale, right_scale, out_dtype=a.dtype)[: len(a), : len(b)]
 
 
-@fused
+@fused(slice(None))
 def _quantized(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     largest = torch.finfo(dtype).max
     scale = x.abs().amax().float().clamp(min=1e-12) / largest

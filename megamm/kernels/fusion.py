@@ -1,29 +1,45 @@
 """Runs a few element-wise operations as one kernel, by `torch.compile`, where the run asks for that."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental import _config as shape_config
 
 from megamm.kernels.choice import active
 
 _VARIANTS = 64  # of one function: by width, rank, and what needs a gradient. torch stops compiling after 8.
 
+Varying = int | slice | None  # the dimensions of one argument whose sizes change from call to call
 
-def fused[F: Callable[..., Any]](function: F, static: bool = False) -> F:
-    """`static` compiles for each shape anew, which pays only if there are few."""
 
-    @functools.wraps(function)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return (_compiled(function, static) if active().compiled else function)(*args, **kwargs)
+def fused[F: Callable[..., Any]](*varying: Varying) -> Callable[[F], F]:
+    """A decorator. `varying` names the token dimensions of each positional argument in turn.
 
-    return run  # type: ignore[return-value]
+    All other sizes are constants in the kernel, which is what lets it load vectors and avoid divisions. A change in
+    one of them compiles the function again.
+    """
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not active().compiled:
+                return function(*args, **kwargs)
+            _mark_varying(args, varying)
+            return _compiled(function)(*args, **kwargs)
+
+        return run  # type: ignore[return-value]
+
+    return decorate
+
+
+def _mark_varying(args: Sequence[Any], varying: Sequence[Varying]) -> None:
+    for argument, dimensions in zip(args, varying, strict=False):
+        if dimensions is not None and isinstance(argument, torch.Tensor):
+            torch._dynamo.maybe_mark_dynamic(argument, list(range(argument.ndim))[dimensions])
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any], static: bool) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _VARIANTS)
-    shape_config.use_duck_shape = False  # or sizes that happen to be equal in the first call must stay so
-    return torch.compile(function, dynamic=not static)
+    return torch.compile(function, dynamic=False)

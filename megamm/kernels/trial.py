@@ -25,7 +25,7 @@ def try_kernels(device: torch.device, dtype: torch.dtype, context_parallel: bool
     if kernels.compiled:
         needs = "Triton, a C compiler and Python's headers" if device.type == "cuda" else "a C++ compiler"
         remedy = f"torch.compile needs {needs}. Install what is missing, or use --fused-kernels off."
-        _compare("the compiled kernel", remedy, fused(_doubled), _doubled, [draw(8, 8)], _BF16_ERROR)
+        _compare("the compiled kernel", remedy, fused(0)(_doubled), _doubled, [draw(8, 8)], _BF16_ERROR)
     if kernels.attention != "sdpa":
         _try_attention(_KEYS, draw)
         if context_parallel:

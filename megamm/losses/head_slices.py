@@ -30,7 +30,7 @@ def logits_of(hidden: torch.Tensor, weight: torch.Tensor, part: slice) -> torch.
     return product(hidden, weight[part]).float()  # [n, slice]
 
 
-@fused
+@fused(slice(None))
 def log_sum(logits: torch.Tensor) -> torch.Tensor:
     """[n], in fp64: a small divergence is a difference of such sums, and fp32 would round it away."""
     top = logits.amax(1).float().clamp(min=NOTHING)
@@ -76,7 +76,7 @@ class RunningCrossEntropy:
         return clamped, clamped == column
 
 
-@fused
+@fused(slice(None), 0, 0)
 def _scaled_softmax(logits: torch.Tensor, total: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return (logits - total).exp_().mul_(scale).to(logits.dtype)
 

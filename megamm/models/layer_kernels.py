@@ -1,8 +1,6 @@
 """Gives stock layers the run's kernels, and makes them keep less. The arithmetic stays theirs."""
 
 import functools
-import re
-import sys
 from typing import Any
 
 import torch
@@ -14,8 +12,8 @@ from megamm.kernels.choice import Fp8, active
 from megamm.kernels.engine import FP8_MULTIPLE, EngineLinear
 from megamm.kernels.fusion import fused
 from megamm.kernels.linear import linear
+from megamm.models.stock_fusion import fuse_norms_and_rope
 
-_ROPE = re.compile(r"apply_\w*rotary_pos_emb\w*")
 # Only element-wise work is repeated: recomputation stops at the last saved tensor, before any matmul.
 _cheap_again = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
@@ -23,7 +21,7 @@ _cheap_again = functools.partial(checkpoint, use_reentrant=False, preserve_rng_s
 def adapt_decoder_layer(layer: nn.Module, plan: DecoderPlan, in_place: bool, lean: bool) -> None:
     """If `lean`, the norms keep only their input, and the MLP only its two projections: a third less in all."""
     kernels = active()
-    _fuse_elementwise(layer, kernels.fixed_shapes)
+    fuse_norms_and_rope(layer, kernels.fixed_shapes)
     if lean and not kernels.compiled:  # A compiled norm keeps no more than that anyway.
         for norm in (module for name, module in layer.named_children() if name.endswith("norm")):
             norm.forward = functools.partial(_cheap_again, norm.forward)
@@ -32,14 +30,15 @@ def adapt_decoder_layer(layer: nn.Module, plan: DecoderPlan, in_place: bool, lea
         gate, up, act, down = map(mlp.get_submodule, (*plan.mlp_inputs, plan.mlp_activation, plan.mlp_output))
         if not (kernels.engine_linear and kernels.fp8):  # Recomputation would repeat Transformer Engine's matmul.
             _use_linear_kernels(down, in_place, kernels.fp8)
-        gating = functools.partial(fused(_gate, kernels.fixed_shapes), act)
+        tokens = None if kernels.fixed_shapes else 1
+        gating = functools.partial(fused(None, tokens, tokens)(_gate), act)
         mlp.forward = functools.partial(_gated_mlp, gate, up, gating, down, lean and "forward" in vars(down))
     _use_linear_kernels(layer, in_place, kernels.fp8, kernels.engine_linear)
 
 
 def adapt_whole(root: nn.Module) -> None:
     """For a tower or a draft, whose shapes vary and whose gradients reach Megatron's buffer through its hooks."""
-    _fuse_elementwise(root, static=False)
+    fuse_norms_and_rope(root, fixed_shapes=False)
     if active().cpu_matmul != "blas":
         _use_linear_kernels(root, in_place=False)
 
@@ -54,26 +53,6 @@ def _use_linear_kernels(root: nn.Module, in_place: bool, fp8: Fp8 | None = None,
         if engine and not needs_padding:  # Only torch's FP8 pads.
             run = EngineLinear(in_place, fp8)
         vars(module)["forward"] = functools.partial(_linear, module, run)
-
-
-def _fuse_elementwise(root: nn.Module, static: bool) -> None:
-    """Compiles the stock RMS norms and RoPE. torch's own LayerNorm is one kernel already."""
-    for module in root.modules() if active().compiled else ():
-        kind = type(module)
-        if "RMSNorm" in kind.__name__:
-            per_sample = "Gated" in kind.__name__  # linear attention's
-            vars(module)["forward"] = functools.partial(fused(kind.forward, static and not per_sample), module)
-        elif kind.__name__.endswith("Attention"):
-            _fuse_rope(kind.__module__)
-
-
-def _fuse_rope(modeling: str) -> None:
-    """Attention finds the function by its name in the model's file. A tower may share it, so no shape is fixed."""
-    names = vars(sys.modules[modeling])
-    for name in filter(_ROPE.fullmatch, list(names)):
-        if not hasattr(names[name], "is_fused"):
-            names[name] = fused(names[name])
-            vars(names[name])["is_fused"] = True
 
 
 def _linear(module: Any, run: Any, x: torch.Tensor) -> torch.Tensor:
