@@ -1,0 +1,92 @@
+"""What earlier releases wrote still gives the numbers with which they themselves went on from it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import pretrain_draft
+import pretrain_vlm
+from megamm.checkpoint.series import Series
+from tests.support.launch import command, train
+from tests.support.layouts import SP, pp, tp
+from tests.support.tensors import assert_identical
+
+SCRIPTS = {"pretrain_vlm": pretrain_vlm, "pretrain_draft": pretrain_draft}
+TOLERANCES = {"lr": 1e-9, "loss": 1e-5, "grad_norm": 1e-4}  # Every other field is a count.
+RELEASES = ["0.1.0"]
+
+
+@pytest.fixture(params=RELEASES)
+def stored(request, tmp_path):
+    """A copy, so that no fault can change the originals."""
+    return shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "stored")
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def inputs(stored):
+    return "--hf-model", stored / "model", "--train-data-path", stored / "data/rows.jsonl"
+
+
+def assert_same_steps(run, expected):
+    assert expected
+    for line, step in zip(run.succeeded().steps, expected, strict=True):
+        for field, value in step.items():
+            wanted = pytest.approx(value, rel=TOLERANCES[field]) if field in TOLERANCES else value
+            assert line[field] == wanted, f"{field} of step {step['iteration']}"
+
+
+def assert_resumes(parent, stored, kind, layout="", ranks=None):
+    expected = read_json(stored / "expected.json")[kind]
+    flags = (*inputs(stored), expected["flags"], layout, "--load", stored / kind)
+    run = train(parent, *flags, ranks=ranks or expected["ranks"], main=SCRIPTS[expected["script"]].main)
+    assert_same_steps(run, expected["steps"])
+
+
+@pytest.mark.parametrize("kind", ["full", "lora", "draft"])
+def test_a_checkpoint_resumes_to_the_same_steps(tmp_path, stored, kind):
+    assert_resumes(tmp_path, stored, kind)
+
+
+@pytest.mark.parametrize(("kind", "layout"), [("full", f"{tp(2)} {SP}"), ("lora", pp(2))], ids=["full-tp2", "lora-pp2"])
+def test_a_checkpoint_resumes_to_the_same_steps_in_another_layout(tmp_path, stored, kind, layout):
+    assert_resumes(tmp_path, stored, kind, layout, ranks=2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"), [("full", "config.json"), ("lora", "adapter_config.json"), ("draft", "config.json")]
+)
+def test_a_checkpoint_exports_the_same_model(tmp_path, stored, kind, config):
+    earlier, export = stored / "exports" / kind, tmp_path / "export"
+    command(tmp_path, "export --load", stored / kind, "--output", export).succeeded()
+    assert_identical(export, earlier)
+    assert {path.name for path in export.iterdir()} >= {path.name for path in earlier.iterdir()}
+    settings = read_json(earlier / config)
+    settings.pop("transformers_version", None)
+    assert read_json(export / config).items() >= settings.items()
+
+
+def test_an_export_replaces_all_the_files_of_an_earlier_one(tmp_path, stored):
+    export = stored / "exports/lora"
+    command(tmp_path, "export --load", stored / "full", "--output", export).succeeded()
+    assert not list(export.glob("adapter_*"))
+    assert_identical(export, stored / "exports/full")
+
+
+def test_teacher_logits_distil_to_the_same_steps_and_list_the_same_skipped_row(tmp_path, stored):
+    expected, skipped = read_json(stored / "expected.json")["logits"], tmp_path / "skipped.jsonl"
+    flags = (*inputs(stored), expected["flags"], "--teacher-logits", stored / "logits", "--skipped-file", skipped)
+    assert_same_steps(train(tmp_path, *flags), expected["steps"])
+    earlier, now = read_json(stored / "skipped-samples.jsonl"), read_json(skipped)
+    assert now.keys() >= earlier.keys()
+    assert now["row"] == f"{stored}/{earlier['row']}"
+    assert all(now[field] == earlier[field] for field in ("version", "set", "action"))
+
+
+def test_the_best_checkpoint_is_still_known(stored):
+    best = read_json(stored / "full/best_checkpoint.json")
+    assert Series(stored / "full").best() == (best["iteration"], best["valid_loss"])
