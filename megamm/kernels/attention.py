@@ -28,7 +28,9 @@ class Sequences(NamedTuple):
     @classmethod
     def of(cls, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> "Sequences":
         def starts(lengths: Sequence[int]) -> torch.Tensor:
-            on_host = torch.tensor([*itertools.accumulate(lengths, initial=0)], dtype=torch.int32)
+            places = [*itertools.accumulate(lengths, initial=0)]
+            # A copy from pageable memory may wait for the device.
+            on_host = torch.tensor(places, dtype=torch.int32, pin_memory=device.type == "cuda")
             return on_host.to(device, non_blocking=True)
 
         query_starts = starts(queries)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface
 
 from megamm.kernels.attention import Sequences, attend_many, sdpa, takes_many
@@ -13,6 +14,7 @@ from megamm.kernels.linear import linear
 from megamm.models.layer_kernels import adapt_whole
 
 _NAME = "megamm_flash"  # With "flash" in it, a tower passes all its items in one call, and does not read their lengths.
+_COPIES = WeakIdKeyDictionary()  # of the items' starts, which all blocks of a tower's call share
 
 
 def adapt_tower(tower: nn.Module) -> None:
@@ -40,12 +42,21 @@ def _attend_within_items(
 ) -> tuple[torch.Tensor, None]:
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     if takes_many(query.shape[-1], dropout):
-        starts = cu_seq_lens_q.to(query.device, torch.int32, non_blocking=True)
+        starts = _on_device(cu_seq_lens_q, query.device)
         sequences = Sequences(starts, starts, int(max_length_q), int(max_length_q))
         return attend_many(query, key, value, sequences, causal=False, scale=scaling, dropout=dropout)[None], None
     lengths = cu_seq_lens_q.diff().tolist()
     items = zip(*(x.split(lengths) for x in (query, key, value)), strict=True)
     return torch.cat([sdpa(*item, scale=scaling, dropout_p=dropout) for item in items])[None], None
+
+
+def _on_device(starts: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """As int32. Starts that are on the host are copied once, and from pinned memory, so that nothing waits."""
+    if starts.is_cuda or device.type != "cuda":
+        return starts.to(device, torch.int32)
+    if starts not in _COPIES:
+        _COPIES[starts] = starts.int().pin_memory().to(device, non_blocking=True)
+    return _COPIES[starts]
 
 
 def _embed_patches(convolution: Any, stock: Any, patches: torch.Tensor) -> torch.Tensor:
