@@ -12,18 +12,18 @@ from megatron.core import utils
 
 
 def use_adam_of(package: str) -> None:
+    """`package` is "torch", "apex" or "transformer_engine". All can clip by a norm that stays on the device."""
     optimizers.USING_PYTORCH_OPTIMIZER = package == "torch"
     if package == "torch":
         optimizers.Adam, optimizers.SGD = torch.optim.AdamW, torch.optim.SGD
-        _clip_with(utils.local_multi_tensor_applier, grad_norm.l2_norm, grad_norm.scale_in_place)
+        applier, norm = utils.local_multi_tensor_applier, grad_norm.l2_norm
     elif package == "apex":
-        kernels = importlib.import_module("amp_C")
         optimizers.Adam = importlib.import_module("apex.optimizers").FusedAdam
         applier = importlib.import_module("apex.multi_tensor_apply").multi_tensor_applier
-        _clip_with(applier, kernels.multi_tensor_l2norm, kernels.multi_tensor_scale)
-    # Transformer Engine's are Megatron's first choice already.
-
-
-def _clip_with(applier: object, norm: object, scale: object) -> None:
-    clip_grads.multi_tensor_applier, clip_grads.l2_norm_impl, clip_grads.multi_tensor_scale_impl = applier, norm, scale
-    clip_grads.multi_tensor_scale_tensor_impl = None
+        norm = importlib.import_module("amp_C").multi_tensor_l2norm
+    else:
+        engine = importlib.import_module("transformer_engine.pytorch.optimizers")
+        optimizers.Adam, applier, norm = engine.FusedAdam, engine.multi_tensor_applier, engine.multi_tensor_l2norm
+    clip_grads.multi_tensor_applier, clip_grads.l2_norm_impl = applier, norm
+    # Apex has no kernel that scales by a tensor, and torch's serves all three.
+    clip_grads.multi_tensor_scale_impl = clip_grads.multi_tensor_scale_tensor_impl = grad_norm.scale_in_place

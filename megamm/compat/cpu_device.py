@@ -29,6 +29,7 @@ class _Stream:
         self.record_event = lambda: self
 
 
+@functools.cache  # once in a process, as these wrap what they replace
 def run_megatron_on_cpu() -> None:
     _redirect_tensors()
     _answer_cuda_calls()

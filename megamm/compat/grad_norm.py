@@ -25,5 +25,9 @@ def _row_norms(tensor: torch.Tensor) -> torch.Tensor:
     return torch.cat([flat[:whole].view(-1, _ROW).norm(dim=1), flat[whole:].norm().reshape(1)]).float()
 
 
-def scale_in_place(chunk: int, flag: torch.Tensor, lists: list[list[torch.Tensor]], scale: float) -> None:
-    torch._foreach_mul_(lists[0], scale)
+def scale_in_place(
+    chunk: int, flag: torch.Tensor, lists: list[list[torch.Tensor]], scale: float | torch.Tensor
+) -> None:
+    """A `scale` that is a tensor has no dimension."""
+    if lists[0]:
+        torch._foreach_mul_(lists[0], scale)

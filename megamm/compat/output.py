@@ -31,7 +31,7 @@ def send_megatron_output_to(log: TextIO) -> None:
         if name.startswith("megatron."):
             vars(module)["print"] = functools.partial(print, file=log)
     logger = logging.getLogger("megatron")
-    logger.addHandler(logging.StreamHandler(log))
+    logger.handlers[:] = [logging.StreamHandler(log)]
     logger.setLevel(logging.INFO)
     logger.propagate = False
     for category in (UserWarning, FutureWarning):

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import megatron.training.training as megatron_training
-from megatron.core.optimizer import ParamKey
+from megatron.core.optimizer import ParamKey, get_standard_config_overrides
 
 
 def add_group_overrides(overrides: Mapping[ParamKey, dict[str, Any]]) -> None:
-    standard = megatron_training.get_standard_config_overrides
+    """Replaces those of an earlier call."""
+    standard = get_standard_config_overrides
     megatron_training.get_standard_config_overrides = lambda config: {**standard(config), **overrides}

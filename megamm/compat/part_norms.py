@@ -29,8 +29,8 @@ class PartNorms:
     def _whole_norm(self) -> float | torch.Tensor:
         self._squares = torch.stack([_squares(*member) for member in self._members]).sum(0)
         norm = self._squares.sum().sqrt()
-        # Megatron clips by a tensor only where it has the kernel for that.
-        return norm.item() if clip_grads.multi_tensor_scale_tensor_impl is None else norm.float().reshape(1)
+        # Given a number, Megatron leaves gradients alone that need no clipping. On a GPU, reading it would wait.
+        return norm if norm.is_cuda else norm.item()
 
 
 def _master(optimizer: Any, parameter: torch.nn.Parameter) -> torch.Tensor:
