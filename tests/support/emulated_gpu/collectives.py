@@ -1,0 +1,64 @@
+"""NCCL's groups, which gloo carries, and NCCL's rules."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.distributed import device_mesh, distributed_c10d
+
+from tests.support.emulated_gpu import streams
+from tests.support.emulated_gpu.places import DEVICE, HOST, PINNED, place_of
+from tests.support.emulated_gpu.tally import GLOO, LAUNCH, caller, record
+
+_host_groups = set()  # the names of those that were asked for as gloo's
+
+
+def install():
+    start, new_group = dist.init_process_group, dist.new_group
+
+    def init_process_group(backend=None, *args, device_id=None, pg_options=None, **kwargs):
+        start("gloo", *args, **kwargs)
+        _host_groups.clear()
+        if backend == "gloo":
+            _host_groups.add(dist.group.WORLD.group_name)
+
+    def new_emulated_group(*args, backend=None, device_id=None, pg_options=None, **kwargs):
+        group = new_group(*args, backend="gloo", **kwargs)
+        if isinstance(group, dist.ProcessGroup) and (backend or _backend_of()) == "gloo":
+            _host_groups.add(group.group_name)
+        return group
+
+    dist.init_process_group, dist.get_backend = init_process_group, _backend_of
+    dist.new_group = device_mesh.new_group = new_emulated_group
+
+
+def _backend_of(group=None):
+    return "gloo" if (group or dist.group.WORLD).group_name in _host_groups else "nccl"
+
+
+def check(name, args, tensors):
+    """Counts a c10d operator, and raises where NCCL would."""
+    group = dist.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject)))
+    places = {place_of(tensor) for tensor in tensors}
+    if _backend_of(group) == "gloo":
+        record(GLOO, name)
+        if DEVICE in places:
+            streams.wait(f"gloo {name}")
+        return
+    if name == "barrier" or _sends_objects():  # torch places these tensors itself, and reads them at once
+        streams.wait(f"nccl {name}")
+    elif places & {HOST, PINNED}:
+        raise RuntimeError(f"No backend type associated with device type cpu: {name} at {caller()}")
+    elif name != "allgather_" and not all(tensor.is_contiguous() for tensor in tensors):
+        raise ValueError(f"Tensors must be contiguous: {name} at {caller()}")
+    if group.size() > 1:
+        record(LAUNCH, f"nccl {name}")
+
+
+def _sends_objects():
+    frame = sys._getframe()
+    while frame:
+        if frame.f_globals is vars(distributed_c10d) and "object" in frame.f_code.co_name:
+            return True
+        frame = frame.f_back
+    return False
