@@ -1,9 +1,9 @@
 """`torch.compile`, without Inductor.
 
 With `trace`, the real Dynamo and AOTAutograd make the graphs, so graph breaks, guards and recompilations are real. That
-takes about a second a graph, and they see CPU tensors. A graph's operators then run one by one on the emulator, and count
-as the kernels that `count_kernels(dynamo's graph, its example inputs)` gives for its forward and its backward pass: by
-default, one each. Without `trace` the function runs as it is written, and each of its operators counts.
+takes about a second a graph, and they see CPU tensors. A graph's operators then run one by one on the emulator. They
+count as the kernels that `count_kernels(dynamo's graph, its example inputs)` gives for its forward and backward pass:
+by default, one each. Without `trace` the function runs as it is written, and each of its operators counts.
 """
 
 import functools

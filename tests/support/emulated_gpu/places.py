@@ -14,7 +14,7 @@ def storage_of(tensor):
     """None for a tensor without values, such as one on the meta device."""
     if type(tensor) is not torch.Tensor:
         for wrapped in ("_local_tensor", "elem"):  # of a DTensor, and of a collective's result
-            tensor = vars(tensor).get(wrapped, tensor)
+            tensor = getattr(tensor, wrapped, tensor)
     if not torch._C._has_storage(tensor):
         functorch = torch._C._functorch
         return storage_of(functorch.get_unwrapped(tensor)) if functorch.is_functorch_wrapped_tensor(tensor) else None
