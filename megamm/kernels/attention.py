@@ -9,12 +9,32 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import varlen
+from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
 from megamm.kernels.choice import active
 from megamm.kernels.engine import attention_module
 
+NAMES = {
+    "sdpa": "SDPA",
+    "torch": "torch",
+    "cudnn": "cuDNN",
+    "flash_attn": "flash-attn",
+    "flash_attn_3": "FlashAttention-3",
+    "transformer_engine": "Transformer Engine",
+}
+_WITH_DROPOUT = ("flash_attn", "transformer_engine")
 _WIDEST_HEAD = 256
+
+
+class AttentionShape(NamedTuple):
+    """One way in which a model calls attention, with one rank's heads."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    causal: bool
+    sliding: bool = False
+    dropout: float = 0.0
 
 
 class Sequences(NamedTuple):
@@ -33,8 +53,22 @@ class Sequences(NamedTuple):
             on_host = torch.tensor(places, dtype=torch.int32, pin_memory=device.type == "cuda")
             return on_host.to(device, non_blocking=True)
 
+        if active().attention == "cudnn" and queries == keys:
+            # It builds a plan for each count of sequences and each greatest length, so both are rounded up.
+            shared = starts([*queries, *[0] * (_next_power_of_two(len(queries)) - len(queries))])
+            longest = min(_next_power_of_two(max(queries)), sum(queries))
+            return cls(shared, shared, longest, longest)
         query_starts = starts(queries)
         return cls(query_starts, query_starts if queries == keys else starts(keys), max(queries), max(keys))
+
+
+def _next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def keep_sdpa_off_cudnn() -> None:
+    """For the whole process. cuDNN builds a plan for each new length, and samples vary."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -48,9 +82,9 @@ def sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options:
 
 
 def takes_many(head_dim: int, dropout: float) -> bool:
-    """Whether `attend_many` can run. torch's kernel has no dropout."""
+    """Whether `attend_many` can run."""
     kind = active().attention
-    return kind != "sdpa" and head_dim % 8 == 0 and head_dim <= _WIDEST_HEAD and not (dropout and kind == "torch")
+    return kind != "sdpa" and head_dim % 8 == 0 and head_dim <= _WIDEST_HEAD and (kind in _WITH_DROPOUT or not dropout)
 
 
 def attend_many(
@@ -66,8 +100,7 @@ def attend_many(
 ) -> torch.Tensor:
     """A sequence's last query stands at its last key. A causal `window` counts the query's own place."""
     sides = (-1 if window is None else window - 1, 0) if causal else (-1, -1)
-    run = {"torch": _by_torch, "flash_attn": _by_flash_attn, "transformer_engine": _by_engine}[active().attention]
-    return run(query, key, value, sequences, sides, scale, dropout)
+    return _KERNELS[active().attention](query, key, value, sequences, sides, scale, dropout)
 
 
 def _by_torch(query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any, dropout: float) -> Any:
@@ -85,12 +118,38 @@ def _torch_groups_heads() -> bool:
     return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 
 
+def _by_cudnn(query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any, dropout: float) -> Any:
+    """Only for plain causal attention. It has no sliding window, and a tower's number of tokens varies."""
+    if sides != (-1, 0):
+        return _by_torch(query, key, value, sequences, sides, scale, dropout)
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]):  # The backward pass follows suit.
+        return _by_torch(query, key, value, sequences, sides, scale, dropout)
+
+
 def _by_flash_attn(
     query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any, dropout: float
 ) -> Any:
     return importlib.import_module("flash_attn").flash_attn_varlen_func(
         query, key, value, *sequences, dropout_p=dropout, softmax_scale=scale, causal=sides[1] == 0, window_size=sides
     )
+
+
+def _by_flash_attn_3(
+    query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any, dropout: float
+) -> Any:
+    output = importlib.import_module("flash_attn_interface").flash_attn_varlen_func(
+        query,
+        key,
+        value,
+        cu_seqlens_q=sequences.query_starts,
+        cu_seqlens_k=sequences.key_starts,
+        max_seqlen_q=sequences.most_queries,
+        max_seqlen_k=sequences.most_keys,
+        softmax_scale=scale,
+        causal=sides[1] == 0,
+        window_size=sides,
+    )
+    return output[0] if isinstance(output, tuple) else output  # Early builds also return the log-sum-exp.
 
 
 def _by_engine(query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any, dropout: float) -> Any:
@@ -105,3 +164,12 @@ def _by_engine(query: Any, key: Any, value: Any, sequences: Sequences, sides: An
         window_size=sides,
     )
     return output.view(query.shape)
+
+
+_KERNELS = {
+    "torch": _by_torch,
+    "cudnn": _by_cudnn,
+    "flash_attn": _by_flash_attn,
+    "flash_attn_3": _by_flash_attn_3,
+    "transformer_engine": _by_engine,
+}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Attention = Literal["sdpa", "torch", "flash_attn", "transformer_engine"]
+Attention = Literal["sdpa", "torch", "cudnn", "flash_attn", "flash_attn_3", "transformer_engine"]
 
 
 @dataclass(frozen=True)

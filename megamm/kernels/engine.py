@@ -6,6 +6,7 @@ import importlib
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from megamm.kernels.choice import Fp8
 
@@ -27,7 +28,7 @@ class EngineLinear:
                 weight.shape[1],
                 weight.shape[0],
                 bias=False,
-                fuse_wgrad_accumulation=self._in_place and weight.requires_grad,
+                fuse_wgrad_accumulation=self._in_place and weight.requires_grad and _accumulates_in_place(),
                 init_method=lambda unused: unused,  # which draws no random number
                 params_dtype=weight.dtype,
                 device=weight.device,
@@ -55,6 +56,14 @@ def attention_module(heads: int, kv_heads: int, head_dim: int, scale: float | No
 
 def _engine() -> Any:
     return importlib.import_module("transformer_engine.pytorch")
+
+
+def _accumulates_in_place() -> bool:
+    """Before 2.15 it looks for Megatron's mark on the saved weight, which recomputation strips of its attributes.
+
+    It then returns no gradient, and overlapped reduction fails. Such a release leaves the adding to Megatron's hook.
+    """
+    return TorchVersion(importlib.import_module("transformer_engine").__version__) >= "2.15"
 
 
 def _autocast(fp8: Fp8) -> Any:

@@ -20,11 +20,16 @@ _COPIES = WeakIdKeyDictionary()  # of the items' starts, which all blocks of a t
 def adapt_tower(tower: nn.Module) -> None:
     AttentionInterface.register(_NAME, _attend_within_items)
     for module in tower.modules():
-        if type(module).__name__.endswith("Attention") and "cu_seqlens" in inspect.signature(module.forward).parameters:
+        if joins_items(module):
             vars(module)["config"]._attn_implementation = _NAME
         elif type(module) is nn.Conv3d and module.groups == 1 and not any(module.padding):
             vars(module)["forward"] = functools.partial(_embed_patches, module, module.forward)
     adapt_whole(tower)
+
+
+def joins_items(module: nn.Module) -> bool:
+    """Whether this is an attention that takes all of a tower's items as one sequence."""
+    return type(module).__name__.endswith("Attention") and "cu_seqlens" in inspect.signature(module.forward).parameters
 
 
 def _attend_within_items(

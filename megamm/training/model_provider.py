@@ -41,7 +41,7 @@ class ModelProvider(Callback):
         device: torch.device,
         group: dist.ProcessGroup,
     ) -> None:
-        set_up_kernels(args, device, model.architecture.sizes.hidden)
+        set_up_kernels(args, device, [one.architecture for one in (model, teacher) if one], group)
         self.stages: list[Stage] = []
         self.architecture, self.objective = model.architecture, objective
         self._args, self._model, self._teacher, self._group = args, model, teacher, group

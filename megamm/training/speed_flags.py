@@ -8,8 +8,9 @@ from megamm.training.flag_parsing import check_conditions, first_group
 
 _HELP = {
     "--attention-backend": "fused: Transformer Engine. flash: flash-attn. local: torch's. unfused: SDPA, a sample at a "
-    "time. Default: the first of those that this machine has.",
-    "--transformer-impl": "Whose linear layers the decoder runs. Default: transformer_engine if it is installed.",
+    "time. Default: the fastest that this machine has, and that passes its trial.",
+    "--flash-attention-version": "2: flash-attn's or torch's. 3: FlashAttention-3. Default: 3 on Hopper, if installed.",
+    "--transformer-impl": "Whose linear layers the decoder runs. Default: transformer_engine for FP8, if installed.",
     "--fp8-format": "Run the decoder's linear layers in FP8. hybrid has e5m2 for gradients.",
     "--fp8-recipe": "Default: tensorwise. blockwise and mxfp8 need Transformer Engine.",
     "--optimizer-cpu-offload": "Keep the master weights and Adam's state on the host, and update them there.",
@@ -26,6 +27,7 @@ def add_speed_flags(parser: argparse.ArgumentParser) -> None:
         parser._option_string_actions[flag].help = text
     parser._option_string_actions["--fp8-recipe"].metavar = f"{{{','.join(RECIPES)}}}"
     parser._option_string_actions["--transformer-impl"].metavar = "{local,transformer_engine}"
+    parser._option_string_actions["--flash-attention-version"].metavar = "{2,3}"
     add = first_group(parser, "kernels")
     add(
         "--fused-kernels",
@@ -44,19 +46,22 @@ def add_speed_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def check_speed_flags(args: argparse.Namespace) -> None:
-    """What holds on any machine. kernel_setup.py checks what this one has."""
+    """What holds on any machine. kernel_choices.py checks what this one has."""
     if args.loss_memory is not None and args.loss_memory < 1:
         raise UserError(f"--loss-memory is {args.loss_memory}. It must be above 0.")
     if not 0 < args.optimizer_offload_fraction <= 1:
         raise UserError(f"--optimizer-offload-fraction is {args.optimizer_offload_fraction}. Give up to 1, above 0.")
     offload, engine = args.optimizer_cpu_offload, args.transformer_impl == "transformer_engine"
+    backend, version = args.attention_backend.name, args.flash_attention_version
     conditions = [
         ("--transformer-impl", args.transformer_impl in ("local", "transformer_engine"),
          "takes local or transformer_engine"),
         ("--transformer-impl", args.bf16 or not engine, "transformer_engine needs --bf16"),
-        ("--attention-backend", args.bf16 or args.attention_backend.name not in ("flash", "fused"),
-         f"{args.attention_backend.name} needs --bf16"),
-        ("--fp8-format", args.bf16, "needs --bf16"),
+        ("--attention-backend", args.bf16 or backend not in ("flash", "fused"), f"{backend} needs --bf16"),
+        ("--flash-attention-version", version in (2, 3), "takes 2 or 3"),
+        ("--flash-attention-version", backend in ("auto", "flash") or (backend, version) == ("local", 2),
+         f"{version} contradicts --attention-backend {backend}. Remove one"),
+        ("--flash-attention-version --fp8-format", args.bf16, "needs --bf16"),
         ("--fp8-recipe", args.fp8, "needs --fp8-format"),
         ("--fp8-recipe", args.fp8_recipe in RECIPES,
          f"{args.fp8_recipe} is not supported: no checkpoint holds its state. Use {', '.join(RECIPES)}"),

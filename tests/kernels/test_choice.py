@@ -1,17 +1,22 @@
 """Which kernels the flags and the machine give, and what is refused."""
 
+import dataclasses
 import functools
 import types
+from unittest import mock
 
 import pytest
 import torch
 
 from megamm import UserError
-from megamm.kernels import choice, matmul, trial
+from megamm.kernels import machine, matmul
+from megamm.kernels.attention import AttentionShape
 from megamm.kernels.choice import Fp8, Kernels
 from megamm.training.arguments import parse_flags
+from megamm.training.attention_choice import attention_choice
 from megamm.training.flag_rules import check_flags
-from megamm.training.kernel_setup import choose_kernels, describe_kernels
+from megamm.training.kernel_choices import kernel_choices
+from megamm.training.kernel_setup import describe_kernels, kernel_settings
 from tests.support.gpu_packages import installed
 
 ENGINE = "transformer_engine"
@@ -25,8 +30,11 @@ def parsed(flags):
 
 
 def chosen(flags, device, packages=""):
+    """What runs if every trial passes."""
+    args, device = parsed(flags), torch.device(device)
     with installed(*packages.split()):
-        return choose_kernels(parsed(flags), torch.device(device), hidden=64)
+        best = {choice.field: next(iter(choice.candidates)) for choice in kernel_choices(args, device, [])}
+        return dataclasses.replace(kernel_settings(args, device, hidden=64), **best)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +44,14 @@ def chosen(flags, device, packages=""):
         ("", "cuda", "flash_attn", Kernels(compiled=True)),
         ("--bf16", "cuda", "", Kernels("torch", compiled=True)),
         ("--bf16", "cuda", "flash_attn apex", Kernels("flash_attn", compiled=True, adam="apex")),
-        ("--bf16", "cuda", f"{ENGINE} flash_attn apex", Kernels(ENGINE, True, compiled=True, adam=ENGINE)),
+        ("--bf16", "cuda", f"{ENGINE} flash_attn apex", Kernels(ENGINE, compiled=True, adam=ENGINE)),
+        (f"--bf16 --transformer-impl {ENGINE}", "cuda", ENGINE, Kernels(ENGINE, True, compiled=True, adam=ENGINE)),
+        (
+            "--bf16 --fp8-format e4m3",
+            "cuda",
+            ENGINE,
+            Kernels(ENGINE, True, fp8=Fp8("e4m3"), compiled=True, adam=ENGINE),
+        ),
         ("--bf16 --use-torch-fsdp2", "cuda", "apex", Kernels("torch", compiled=True)),
         (
             "--bf16 --attention-backend local --transformer-impl local --adam-impl torch --fused-kernels off "
@@ -49,6 +64,38 @@ def chosen(flags, device, packages=""):
 )
 def test_what_is_installed_is_used_unless_a_flag_says_otherwise(flags, device, packages, wanted):
     assert chosen(flags, device, packages) == wanted
+
+
+HOPPER, AMPERE, TURING = (9, 0), (8, 0), (7, 5)
+DECODER = AttentionShape(16, 8, 128, causal=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "card", "shape", "wanted"),
+    [
+        ("", HOPPER, DECODER, f"flash_attn_3 {ENGINE} flash_attn torch sdpa"),
+        ("", AMPERE, DECODER, f"{ENGINE} flash_attn torch sdpa"),
+        ("", TURING, DECODER, "sdpa"),
+        ("", HOPPER, DECODER._replace(dropout=0.1), f"{ENGINE} flash_attn torch sdpa"),
+        ("--fixed-shapes", HOPPER, DECODER, f"flash_attn_3 {ENGINE} cudnn flash_attn torch sdpa"),
+        ("--attention-backend flash", HOPPER, DECODER, "flash_attn_3 flash_attn"),
+        ("--attention-backend fused", HOPPER, DECODER, ENGINE),
+        ("--attention-backend unfused", HOPPER, DECODER, "sdpa"),
+        ("--attention-backend local", HOPPER, DECODER, "torch"),
+        ("--attention-backend local", TURING, DECODER, "sdpa"),
+        ("--attention-backend local --fixed-shapes", HOPPER, DECODER, "cudnn torch"),
+        ("--attention-backend local --fixed-shapes", HOPPER, DECODER._replace(head_dim=256), "torch"),
+        ("--attention-backend local --fixed-shapes", HOPPER, DECODER._replace(sliding=True), "torch"),
+        ("--attention-backend local --fixed-shapes --flash-attention-version 2", HOPPER, DECODER, "torch"),
+        ("--flash-attention-version 2", HOPPER, DECODER, "flash_attn torch"),
+        ("--flash-attention-version 3", AMPERE, DECODER, "flash_attn_3"),
+    ],
+)
+def test_attention_is_ordered_by_the_card_and_narrowed_by_the_flags(flags, card, shape, wanted):
+    cudnn = mock.patch.object(machine, "has_cudnn_attention", return_value=card == HOPPER)
+    with installed(ENGINE, "flash_attn", "flash_attn_3", capability=card), cudnn:
+        choice = attention_choice(parsed(f"--bf16 {flags}"), torch.device("cuda"), [shape])
+    assert list(choice.candidates) == wanted.split()
 
 
 @pytest.mark.parametrize(
@@ -81,6 +128,11 @@ def test_the_summary_names_each_package():
         (f"--bf16 --transformer-impl {ENGINE}", "cuda", "", "needs Transformer Engine"),
         ("--bf16 --fp8-format e4m3 --fp8-recipe blockwise", "cuda", "", "needs Transformer Engine"),
         ("--bf16 --fp8-format e4m3 --fp8-recipe delayed", "cuda", ENGINE, "Use tensorwise"),
+        ("--bf16 --flash-attention-version 3", "cuda", "flash_attn", "needs FlashAttention-3"),
+        ("--bf16 --flash-attention-version 2", "cpu", "flash_attn", "needs a GPU"),
+        ("--bf16 --flash-attention-version 4", "cuda", "", "takes 2 or 3"),
+        ("--bf16 --flash-attention-version 3 --attention-backend local", "cuda", "flash_attn_3", "contradicts"),
+        ("--flash-attention-version 2", "cuda", "flash_attn", "needs --bf16"),
         ("--adam-impl apex", "cuda", "", "needs Apex"),
         ("--fp8-format e4m3", "cuda", "", "needs --bf16"),
         ("--cpu-matmul onednn", "cuda", "", "needs a run on a CPU"),
@@ -90,28 +142,3 @@ def test_the_summary_names_each_package():
 def test_asking_for_what_is_absent_is_an_error(flags, device, packages, message):
     with pytest.raises(UserError, match=message):
         chosen(flags, device, packages)
-
-
-def test_a_kernel_that_gives_wrong_numbers_or_fails_stops_the_run(monkeypatch):
-    monkeypatch.setattr(choice, "_active", Kernels("torch"))
-    try_kernels, right = functools.partial(trial.try_kernels, torch.device("cpu"), torch.bfloat16), trial.attend_many
-    with pytest.raises(UserError, match=r"fails here .* --attention-backend"):  # It has no kernel for a CPU.
-        try_kernels(context_parallel=False)
-    with installed():
-        try_kernels(context_parallel=True)
-        monkeypatch.setattr(trial, "attend_many", lambda *inputs, causal: right(*inputs, causal=False))
-        with pytest.raises(UserError, match="gives wrong numbers"):
-            try_kernels(context_parallel=False)
-
-
-def test_a_mask_that_starts_at_the_first_key_stops_only_a_context_parallel_run(monkeypatch):
-    def from_the_first_key(query, key, value, sequences, causal):
-        queries, keys = (starts.diff().tolist() for starts in sequences[:2])
-        samples = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
-        return torch.cat([trial.sdpa(*sample, is_causal=True) for sample in samples])
-
-    monkeypatch.setattr(choice, "_active", Kernels("torch"))
-    monkeypatch.setattr(trial, "attend_many", from_the_first_key)
-    trial.try_kernels(torch.device("cpu"), torch.bfloat16, context_parallel=False)
-    with pytest.raises(UserError, match="gives wrong numbers"):
-        trial.try_kernels(torch.device("cpu"), torch.bfloat16, context_parallel=True)

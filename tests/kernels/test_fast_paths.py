@@ -9,7 +9,7 @@ import pretrain_vlm
 from tests.support import gpu_packages, parity
 from tests.support.conversations import TEXT_ONLY, write_conversations
 from tests.support.launch import train
-from tests.support.layouts import FULL, SHARDED, SP, UNPACKED, cp, tp
+from tests.support.layouts import FULL, OVERLAPPED, SHARDED, SP, UNPACKED, cp, tp
 from tests.support.parity import BASE, assert_parity, expect, norm_of_all
 
 
@@ -19,7 +19,21 @@ def training_with(*packages, **chosen):
 
 ENGINE = "transformer_engine"
 STAND_INS = {  # qwen2_5_vl has a sliding window, and windows in its tower
-    "torch-cp2": ("qwen2_5_vl", 2, f"{cp(2)} {FULL}", training_with(attention="torch"), ["varlen_attn"]),
+    "torch-cp2": ("qwen2_5_vl", 2, f"{cp(2)} {FULL}", training_with(attention="torch"), ["varlen_attn on flash"]),
+    "cudnn": (
+        "qwen3_vl",
+        1,
+        "--fixed-shapes",
+        training_with(attention="cudnn"),
+        ["varlen_attn on cuDNN", "varlen_attn on flash"],
+    ),
+    "flash-attn-3-cp2": (
+        "qwen2_5_vl",
+        2,
+        cp(2),
+        training_with("flash_attn_3", attention="flash_attn_3"),
+        ["flash_attn_3_varlen_func"],
+    ),
     "flash-attn-apex": (
         "qwen3_vl",
         1,
@@ -37,7 +51,7 @@ STAND_INS = {  # qwen2_5_vl has a sliding window, and windows in its tower
     "engine-cp2": (
         "qwen2_5_vl",
         2,
-        cp(2),
+        f"{cp(2)} {FULL} {OVERLAPPED}",
         training_with(ENGINE, attention=ENGINE, engine_linear=True),
         ["DotProductAttention", "Linear under None"],
     ),
@@ -100,6 +114,17 @@ def test_transformer_engine_runs_under_the_recipe_of_the_flags(tmp_path, tiny, d
     run = trainer(tmp_path, "--hf-model", model, "--train-data-path", text_rows(tmp_path), BASE, flags, FULL)
     calls = {line for line in run.succeeded().outputs[0].splitlines() if line.startswith("called")}
     assert calls == {"called Linear under Float8CurrentScaling HYBRID"}
+
+
+def main_with_engine_2_12(*args, **hooks):
+    gpu_packages.PACKAGES[ENGINE][ENGINE]["__version__"] = "2.12.0"
+    gpu_packages.main_with([ENGINE], {"engine_linear": True}, *args, **hooks)
+
+
+def test_an_old_transformer_engine_trains_with_recomputation_and_overlap(tmp_path, monkeypatch, tiny, data):
+    monkeypatch.setattr(parity, "train", functools.partial(train, main=main_with_engine_2_12))
+    run = assert_parity(tmp_path, tiny("llava"), data, f"{FULL} {OVERLAPPED}", steps=2)
+    assert "linear: Transformer Engine" in run.outputs[0]
 
 
 def text_rows(folder):

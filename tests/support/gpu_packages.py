@@ -1,6 +1,7 @@
 """Stand-ins for the packages that need a GPU. They take the real ones' arguments and compute by a dense mask.
 
-The signatures are those of Transformer Engine 2.21, flash-attn 2.8 and Apex, as far as a caller may rely on them.
+The signatures are those of Transformer Engine 2.21, flash-attn 2.8, FlashAttention-3 and Apex, as far as a caller may
+rely on them.
 """
 
 import contextlib
@@ -13,8 +14,10 @@ from unittest import mock
 
 import torch
 from torch.nn.attention import varlen
+from torch.torch_version import TorchVersion
 
 import pretrain_vlm
+from megamm.kernels import machine
 from megamm.training import kernel_setup
 
 
@@ -39,7 +42,7 @@ def dense(query, key, value, query_starts, key_starts, most_queries, most_keys, 
 
 def torch_varlen(query, key, value, *sequences, scale=None, window_size=(-1, -1), enable_gqa=False):
     assert enable_gqa or query.shape[1] == key.shape[1]
-    note("varlen_attn")
+    note("varlen_attn on cuDNN" if torch.backends.cuda.cudnn_sdp_enabled() else "varlen_attn on flash")
     return dense(query, key, value, *sequences, scale, window_size)
 
 
@@ -48,6 +51,17 @@ def flash_attn_varlen_func(
     dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1),
 ):  # fmt: skip
     note("flash_attn_varlen_func")
+    window = (window_size[0], 0 if causal else window_size[1])
+    return dense(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window)
+
+
+def flash_attn_3_varlen_func(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+    seqused_q=None, seqused_k=None, softmax_scale=None, causal=False, qv=None,
+    q_descale=None, k_descale=None, v_descale=None, window_size=(-1, -1),
+):  # fmt: skip
+    note("flash_attn_3_varlen_func")
+    assert seqused_q is seqused_k is qv is q_descale is k_descale is v_descale is None
     window = (window_size[0], 0 if causal else window_size[1])
     return dense(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window)
 
@@ -83,9 +97,28 @@ class Linear(torch.nn.Module):
 
     def forward(self, inp):
         note(f"Linear under {Linear.recipe}")
-        if self.fuses:
-            assert self.weight.main_grad.shape == self.weight.shape
-        return torch.nn.functional.linear(inp, self.weight)
+        return _Accumulating.apply(inp, self.weight) if self.fuses else torch.nn.functional.linear(inp, self.weight)
+
+
+class _Accumulating(torch.autograd.Function):
+    """Adds to `main_grad`. Releases before 2.15 then look for Megatron's mark on the weight that autograd saved."""
+
+    @staticmethod
+    def forward(ctx, inp, weight):
+        ctx.save_for_backward(inp, weight)
+        ctx.weight = weight
+        return torch.nn.functional.linear(inp, weight)
+
+    @staticmethod
+    def backward(ctx, grad):
+        inp, saved = ctx.saved_tensors
+        ctx.weight.main_grad.add_(grad.flatten(0, -2).float().T @ inp.flatten(0, -2).float())
+        is_old = TorchVersion(sys.modules["transformer_engine"].__version__) < "2.15"
+        marked = saved if is_old else ctx.weight
+        if not hasattr(marked, "grad_added_to_main_grad"):
+            return grad @ saved, None
+        marked.grad_added_to_main_grad = True
+        return grad @ saved, torch.full_like(saved, torch.nan)  # for the hook, which must not read it
 
 
 @contextlib.contextmanager
@@ -110,13 +143,20 @@ def _recipe(name):
     return lambda fp8_format: f"{name} {fp8_format}"
 
 
+_CLIPPING = {
+    "multi_tensor_l2norm": _l2_norm,
+    "multi_tensor_scale": lambda chunk, flag, lists, scale: torch._foreach_mul_(lists[0], scale),
+}
+_APPLIER = {"multi_tensor_applier": lambda op, *args: op(2048 * 32, *args)}
 PACKAGES = {
+    "flash_attn_3": {"flash_attn_interface": {"flash_attn_varlen_func": flash_attn_3_varlen_func}},
     "flash_attn": {
         "flash_attn": {"flash_attn_varlen_func": flash_attn_varlen_func},
         "flash_attn.flash_attn_interface": {},
     },
     "transformer_engine": {
-        "transformer_engine": {},
+        "transformer_engine": {"__version__": "2.21.0"},
+        "transformer_engine.pytorch.optimizers": {"FusedAdam": FusedAdam, **_CLIPPING, **_APPLIER},
         "transformer_engine.pytorch": {
             "Linear": Linear,
             "DotProductAttention": DotProductAttention,
@@ -128,24 +168,21 @@ PACKAGES = {
         },
     },
     "apex": {
-        "amp_C": {
-            "multi_tensor_l2norm": _l2_norm,
-            "multi_tensor_scale": lambda chunk, flag, lists, scale: torch._foreach_mul_(lists[0], scale),
-        },
+        "amp_C": _CLIPPING,
         "apex.optimizers": {"FusedAdam": FusedAdam},
-        "apex.multi_tensor_apply": {"multi_tensor_applier": lambda op, *args: op(2048 * 32, *args)},
+        "apex.multi_tensor_apply": _APPLIER,
     },
 }
 
 
 @contextlib.contextmanager
-def installed(*packages):
+def installed(*packages, capability=(9, 0)):
     """And torch's own kernel, behind its real signature."""
     modules = {name: types.SimpleNamespace(**held) for one in packages for name, held in PACKAGES[one].items()}
     with (
         mock.patch.object(varlen, "varlen_attn", mock.create_autospec(varlen.varlen_attn, side_effect=torch_varlen)),
-        mock.patch.object(kernel_setup, "_capability", lambda device: (9, 0)),
-        mock.patch.object(kernel_setup, "_has_triton", lambda: True),
+        mock.patch.object(machine, "capability", lambda device: capability if device.type == "cuda" else (0, 0)),
+        mock.patch.object(machine, "has_triton", lambda: True),
     ):
         sys.modules.update(modules)
         try:
@@ -157,7 +194,17 @@ def installed(*packages):
 
 def main_with(packages, chosen, *args, main=pretrain_vlm.main, **hooks):
     """`main` with these packages, and `chosen` in place of the kernels that a CPU would get."""
-    choose = kernel_setup.choose_kernels
-    kernel_setup.choose_kernels = lambda *given: dataclasses.replace(choose(*given), **chosen)
-    with installed(*packages):
+    listed = kernel_setup.kernel_choices
+
+    def only_the_chosen(choice):
+        if choice.field not in chosen:
+            return choice
+        return dataclasses.replace(choice, candidates={chosen[choice.field]: f"{choice.field} {chosen[choice.field]}"})
+
+    def choices(*given):
+        found = listed(*given)
+        assert chosen.keys() <= {choice.field for choice in found}
+        return [only_the_chosen(choice) for choice in found]
+
+    with installed(*packages), mock.patch.object(kernel_setup, "kernel_choices", choices):
         main(*args, **hooks)

@@ -25,7 +25,7 @@ PASSED_ON = """
 # These shape it too, but change the objective or choose a GPU's kernels. By how they begin.
 NOT_CHECKED = (
     *("--lora-", "--teacher-", "--kd-", "--mtp-", "--moe-aux-", "--task"),
-    *("--attention-backend", "--transformer-impl", "--fp8-", "--fused-kernels", "--adam-impl"),
+    *("--attention-backend", "--flash-", "--transformer-impl", "--fp8-", "--fused-kernels", "--adam-impl"),
 )
 _KEEP_FLAGS = {"--keep-last-checkpoints", "--keep-best-checkpoint"}
 

@@ -14,6 +14,7 @@ from megamm.checkpoint.safetensors_folder import SafetensorsFolder
 from megamm.checkpoint.source import HFSource
 from megamm.checkpoint.weights import Weights
 from megamm.data.encode import Encoder
+from megamm.kernels.attention import keep_sdpa_off_cudnn
 from megamm.parallel.pieces import piece_of
 from megamm.parallel.transfer import fill
 
@@ -28,6 +29,7 @@ def open_weights(source: HFSource) -> tuple[Weights, str]:
 
 def load_model(source: HFSource, weights: Weights, device: torch.device, dtype: torch.dtype, sharded: bool) -> Any:
     """Every rank keeps the towers, the embedding and the head, so that ranks need not agree on their rows' media."""
+    keep_sdpa_off_cudnn()
     model = source.architecture.build().eval().requires_grad_(False)
     if device.type == "cpu":  # There the grouped product is no faster, and refuses odd widths.
         model.set_experts_implementation("eager")

@@ -1,0 +1,31 @@
+"""The ways in which a run's models call a flash kernel, so that its trial can call it the same."""
+
+from collections.abc import Iterator, Sequence
+
+from megamm.kernels.attention import AttentionShape
+from megamm.models.architecture import Architecture
+from megamm.models.tower_kernels import joins_items
+
+
+def attention_shapes(models: Sequence[Architecture], tensor_ranks: int) -> list[AttentionShape]:
+    """Returns each distinct shape, of all pipeline stages."""
+    return sorted({shape for model in models for shape in (*_of_decoder(model, tensor_ranks), *_of_towers(model))})
+
+
+def _of_decoder(model: Architecture, tensor_ranks: int) -> Iterator[AttentionShape]:
+    text, sizes = model.config.get_text_config(), model.sizes
+    kv_heads = -(-sizes.kv_heads // tensor_ranks)
+    heads = kv_heads * (sizes.heads // sizes.kv_heads)
+    dropout = getattr(text, "attention_dropout", None) or 0.0
+    for kind in set(getattr(text, "layer_types", None) or ["sliding_attention"]) - {"linear_attention"}:
+        sliding = kind == "sliding_attention" and bool(getattr(text, "sliding_window", None))
+        yield AttentionShape(heads, kv_heads, sizes.head_dim, causal=True, sliding=sliding, dropout=dropout)
+
+
+def _of_towers(model: Architecture) -> Iterator[AttentionShape]:
+    if model.family.inferred:  # Such a tower keeps its stock attention.
+        return
+    for name, module in model.skeleton.named_modules():
+        if joins_items(module) and model.family.component_of(name) in ("vision", "audio"):
+            dropout = getattr(module, "attention_dropout", 0.0)
+            yield AttentionShape(module.num_heads, module.num_heads, module.head_dim, causal=False, dropout=dropout)

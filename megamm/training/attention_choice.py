@@ -1,0 +1,73 @@
+"""Which attention kernels the flags allow, in the order of their expected speed on this card."""
+
+import functools
+from argparse import Namespace
+from collections.abc import Sequence
+
+import torch
+
+from megamm.errors import UserError
+from megamm.kernels import machine
+from megamm.kernels.attention import NAMES, AttentionShape
+from megamm.kernels.choice import Attention
+from megamm.kernels.machine import PACKAGES
+from megamm.kernels.trial.attention import try_attention
+from megamm.kernels.trial.fallback import Choice
+
+# Best first. FlashAttention-3 and cuDNN use Hopper's asynchronous instructions, and FlashAttention-2 does not.
+_BY_BACKEND: dict[str, list[Attention]] = {
+    "auto": ["flash_attn_3", "transformer_engine", "cudnn", "flash_attn", "torch", "sdpa"],
+    "fused": ["transformer_engine"],
+    "flash": ["flash_attn_3", "flash_attn"],
+    "local": ["cudnn", "torch"],
+    "unfused": ["sdpa"],
+}
+_BY_VERSION = {2: ("flash_attn", "torch"), 3: ("flash_attn_3",)}
+_WIDEST_CUDNN_HEAD = 128
+
+
+def attention_choice(args: Namespace, device: torch.device, shapes: Sequence[AttentionShape]) -> Choice:
+    backend, version = args.attention_backend.name, args.flash_attention_version
+    flags = [] if backend == "auto" else [f"--attention-backend {backend}"]
+    allowed = _BY_BACKEND[backend]
+    if version:
+        flags.append(f"--flash-attention-version {version}")
+        allowed = [kind for kind in allowed if kind in _BY_VERSION[version]]
+    flag = " ".join(flags)
+
+    kinds = [kind for kind in allowed if _fits(kind, args, device, shapes)]
+    if not kinds and backend == "local" and not version:
+        kinds = ["sdpa"]
+    elif not kinds:  # The flag has named it, so it is tried even on a card that it is not made for.
+        if allowed[-1] not in PACKAGES:
+            raise UserError(f"{flag} needs a GPU of compute capability 8.0 or more, such as an A100. Remove it.")
+        PACKAGES[allowed[-1]].require(flag, device)
+        kinds = allowed[-1:]
+
+    gathers_keys = args.context_parallel_size > 1 and args.cp_comm_type[0] == "all_gather"
+    return Choice(
+        "attention",
+        {kind: f"{NAMES[kind]} attention" for kind in kinds},
+        functools.partial(try_attention, shapes, gathers_keys),
+        "Choose another --attention-backend; unfused always works.",
+        flag or None,
+    )
+
+
+def _fits(kind: Attention, args: Namespace, device: torch.device, shapes: Sequence[AttentionShape]) -> bool:
+    if kind == "sdpa":
+        return True
+    if not args.bf16 or machine.capability(device) < (8, 0):
+        return False
+    if kind in PACKAGES and not PACKAGES[kind].usable_on(device):
+        return False
+    if kind in ("flash_attn_3", "cudnn") and any(shape.dropout for shape in shapes):
+        return False  # They have none, and a later candidate may.
+    if kind == "flash_attn_3":
+        return machine.capability(device)[0] == 9
+    if kind == "cudnn":
+        # It builds a plan for each number of tokens, which takes longer than a micro-batch's attention.
+        same_tokens = args.fixed_shapes and args.context_parallel_size == 1
+        serves = any(x.causal and not x.sliding and x.head_dim <= _WIDEST_CUDNN_HEAD for x in shapes)
+        return same_tokens and serves and machine.has_cudnn_attention(device)
+    return True
