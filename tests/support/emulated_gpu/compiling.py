@@ -33,7 +33,8 @@ def install(trace, count_kernels):
             return _real_compile(function, **options)
         name = getattr(function, "__name__", type(function).__name__)
         # torch names a backend for an operator that exists only in a graph, such as FlexAttention.
-        if trace or count_kernels or "backend" in options:
+        only_as_graph = "backend" in options and function.__module__.startswith("torch.")
+        if trace or count_kernels or only_as_graph:
             function = _traced(function, name, count_kernels or _one_kernel_each, options)
 
         @functools.wraps(function, updated=())
