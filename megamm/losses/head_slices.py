@@ -13,6 +13,8 @@ from megamm.losses.memory import logits_at_once
 # The logarithm of no mass. Finite, so that the difference of two is no NaN.
 NOTHING = -1e30
 _SMALLEST_SLICE = 256
+_VECTOR = 16  # logits
+_ALL_BUT_WIDTH = slice(0, 2)
 
 
 def slices(hidden: torch.Tensor, rows: int, shared: int) -> Iterator[slice]:
@@ -30,9 +32,20 @@ def logits_of(hidden: torch.Tensor, weight: torch.Tensor, part: slice) -> torch.
     return product(hidden, weight[part]).float()  # [n, slice]
 
 
-@fused(slice(None))
 def log_sum(logits: torch.Tensor) -> torch.Tensor:
     """[n], in fp64: a small divergence is a difference of such sums, and fp32 would round it away."""
+    return _log_sum(_in_vectors(logits))
+
+
+def _in_vectors(logits: torch.Tensor) -> torch.Tensor:
+    """[n, vectors, width]. A slice's size varies, so only its shape can tell a compiler that its rows are aligned."""
+    aligned = logits.shape[1] % _VECTOR == 0 and logits.stride(0) % _VECTOR == 0
+    return logits.unflatten(1, (-1, _VECTOR if aligned else 1))
+
+
+@fused(_ALL_BUT_WIDTH)
+def _log_sum(vectors: torch.Tensor) -> torch.Tensor:
+    logits = vectors.flatten(1)
     top = logits.amax(1).float().clamp(min=NOTHING)
     return (top.double() + (logits - top[:, None]).exp_().sum(1).double().log()).clamp(min=NOTHING)
 
@@ -55,9 +68,8 @@ class RunningCrossEntropy:
         self._log_sum = torch.full_like(self._target_logit, NOTHING)
 
     def add(self, logits: torch.Tensor, part: slice) -> None:
-        column, inside = self._locate(part)
-        self._target_logit += logits.gather(1, column).where(inside, 0)[:, 0]
-        self._log_sum = torch.logaddexp(self._log_sum, log_sum(logits))
+        sums = self._log_sum, self._target_logit
+        self._log_sum, self._target_logit = _with_slice(_in_vectors(logits), self._targets - part.start, *sums)
 
     def finish(self, group: dist.ProcessGroup | None) -> torch.Tensor:
         log_sums, target_logits = of_all_ranks(torch.stack([self._log_sum, self._target_logit]), group).unbind(1)
@@ -65,20 +77,33 @@ class RunningCrossEntropy:
         return (self._log_sum - target_logits.sum(0)).float()
 
     def gradient(self, logits: torch.Tensor, part: slice, grad: torch.Tensor) -> torch.Tensor:
-        """In the dtype of `logits`. A target's own entry is rounded only after 1 is taken from it."""
-        (column, inside), total, grad = self._locate(part), self._log_sum.float()[:, None], grad[:, None]
-        at_column = ((logits.gather(1, column) - total).exp_() - inside.float()) * grad
-        return _scaled_softmax(logits, total, grad).scatter_(1, column, at_column.to(logits.dtype))
-
-    def _locate(self, part: slice) -> tuple[torch.Tensor, torch.Tensor]:
-        column = (self._targets - part.start)[:, None]
-        clamped = column.clamp(0, part.stop - part.start - 1)
-        return clamped, clamped == column
+        """In the dtype of `logits`."""
+        return _gradient(_in_vectors(logits), self._targets - part.start, self._log_sum.float(), grad.contiguous())
 
 
-@fused(slice(None), 0, 0)
-def _scaled_softmax(logits: torch.Tensor, total: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    return (logits - total).exp_().mul_(scale).to(logits.dtype)
+@fused(_ALL_BUT_WIDTH, 0, 0, 0)
+def _with_slice(
+    vectors: torch.Tensor, targets: torch.Tensor, log_sums: torch.Tensor, target_logits: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The two running sums, after one more slice. `targets` count from its first column."""
+    logits = vectors.flatten(1)
+    column, inside = _locate(targets, logits)
+    return torch.logaddexp(log_sums, _log_sum(vectors)), target_logits + logits.gather(1, column).where(inside, 0)[:, 0]
+
+
+@fused(_ALL_BUT_WIDTH, 0, 0, 0, tiled=True)
+def _gradient(vectors: torch.Tensor, targets: torch.Tensor, log_sums: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+    """A target's own entry is rounded only after 1 is taken from it."""
+    logits, total, scale = vectors.flatten(1), log_sums[:, None], grad[:, None]
+    column, inside = _locate(targets, logits)
+    at_column = ((logits.gather(1, column) - total).exp_() - inside.float()) * scale
+    return (logits - total).exp_().mul_(scale).to(logits.dtype).scatter_(1, column, at_column.to(logits.dtype))
+
+
+def _locate(targets: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """[n, 1] each: the column nearest to the target, and whether it is the target's."""
+    column = targets[:, None].clamp(0, logits.shape[1] - 1)
+    return column, column == targets[:, None]
 
 
 def head_gradients(
