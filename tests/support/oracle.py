@@ -1,8 +1,10 @@
 """Training in plain transformers and torch, one unpadded sample at a time. It imports nothing from megamm."""
 
 import functools
+import inspect
 import itertools
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,7 +45,21 @@ def load_model(folder, **options):
     auto = auto_class(config)
     if config.model_type == "qwen2_5_omni" and options.get("output_loading_info"):  # Its own loader fails on that.
         auto = super(Qwen2_5OmniForConditionalGeneration, Qwen2_5OmniForConditionalGeneration)
-    return auto.from_pretrained(folder, experts_implementation="eager", **options)
+    loaded = auto.from_pretrained(folder, experts_implementation="eager", **options)
+    with_torch_functions(loaded[0] if options.get("output_loading_info") else loaded)
+    return loaded
+
+
+def with_torch_functions(model):
+    """Linear attention as the model's file writes it. transformers would take `fla`'s, which megamm uses too."""
+    for net in (module for module in model.modules() if type(module).__name__.endswith("GatedDeltaNet")):
+        names = vars(sys.modules[type(net).__module__])
+        for name in [name for name in names if name.endswith(("_gated_delta_rule", "conv1d_fn", "conv1d_update"))]:
+            function = names[name].args[0] if isinstance(names[name], functools.partial) else names[name]
+            if isinstance(function, torch.nn.Module):  # as the `kernels` package wraps it
+                function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+            names[name] = inspect.unwrap(function)
+    return model
 
 
 def component(name):
