@@ -1,77 +1,127 @@
 """A gated delta net over a pack. Its convolution and its recurrent state both start afresh with each sample.
 
-The projections run once, on this rank's tokens. The stock code between them runs sample by sample, and under context
-parallelism on all the tokens of a share of the heads.
+The projections and the gated norm are the stock modules, and run on this rank's tokens. What lies between them runs
+once for the pack, and under context parallelism on all the tokens of a share of the heads.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.activations import ACT2FN
 
+from megamm.kernels.delta_rule import Samples, delta_rule
+from megamm.kernels.fusion import fused
 from megamm.models.packing import Packing
-from megamm.models.stand_in import stand_in
 from megamm.parallel.context import trade_for_heads, trade_for_tokens
 
 from megatron.core.utils import ensure_params_ready
 
 
 def keep_samples_apart(net: Any) -> None:
-    net.forward = functools.partial(_forward, net)
+    net.forward = functools.partial(_forward, net, ACT2FN[net.activation])
 
 
-def _forward(net: Any, hidden_states: torch.Tensor, *, packing: Packing, **_: Any) -> torch.Tensor:
+def _forward(net: Any, act: nn.Module, hidden_states: torch.Tensor, *, packing: Packing, **_: Any) -> torch.Tensor:
+    def mix(qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
+        if packing.cp_group is not None and packing.across_ranks:
+            mixed = _mix_across_ranks(net, act, packing, packing.cp_group, qkv, b, a)
+        else:
+            samples = _samples(packing, packing.lengths_with_padding, qkv.device)
+            mixed = _mix(net, act, samples, (net.conv1d.weight, net.A_log, net.dt_bias), qkv, b, a)
+        return net.norm(mixed.view(-1, net.head_v_dim), z.reshape(-1, net.head_v_dim)).view(z.shape)
+
     ensure_params_ready(list(net.conv1d.parameters()))  # It is read, not called, so no hook waits for it.
-    rows, qkv = hidden_states.squeeze(0), [net.key_dim, net.key_dim, net.value_dim]
-    projected = [*net.in_proj_qkv(rows).split(qkv, 1), net.in_proj_z(rows), net.in_proj_b(rows), net.in_proj_a(rows)]
-    by_head = [x.unflatten(1, (net.num_k_heads, -1)) for x in projected]  # value heads go with their key head
-    mix = functools.partial(_mix, net, packing, [x.shape[2] for x in by_head])
-    features = torch.cat(by_head, 2)  # [S, key heads, all that a head needs]
-    mixed = checkpoint(mix, features, use_reentrant=False) if packing.recompute else mix(features)
-    return net.out_proj(mixed.flatten(1))[None]
+    rows = hidden_states.squeeze(0)
+    projected = net.in_proj_qkv(rows), net.in_proj_b(rows), net.in_proj_a(rows), net.in_proj_z(rows)
+    mixed = checkpoint(mix, *projected, use_reentrant=False) if packing.recompute else mix(*projected)
+    return net.out_proj(mixed)[None]
 
 
-def _mix(net: Any, packing: Packing, widths: list[int], features: torch.Tensor) -> torch.Tensor:
-    group, split = packing.cp_group, packing.split
-    if group is None or not packing.across_ranks:
-        return _per_sample(_core(net, widths, 0, 1), features, packing.lengths_with_padding)
-    traded = trade_for_heads(F.pad(features, (0, 0, 0, -net.num_k_heads % group.size())), split, group)
-    mixed = _per_sample(_core(net, widths, group.rank(), group.size()), traded, list(split.lengths))
-    return trade_for_tokens(mixed, split, group)[:, : net.num_k_heads]
+def _samples(packing: Packing, lengths: Sequence[int], device: torch.device) -> Samples:
+    if Samples not in packing.masks:
+        packing.masks[Samples] = Samples(lengths, device)
+    return packing.masks[Samples]
 
 
-def _per_sample(core: Any, features: torch.Tensor, lengths: list[int]) -> torch.Tensor:
-    outputs = [core.forward(sample.flatten(1)[None]).squeeze(0) for sample in features.split(lengths)]
-    return torch.cat(outputs).unflatten(1, (core.num_k_heads, -1))
+def _mix(
+    net: Any,
+    act: nn.Module,
+    samples: Samples,
+    weights: tuple[torch.Tensor, torch.Tensor, torch.Tensor],  # the convolution's, A_log and dt_bias, of these heads
+    qkv: torch.Tensor,  # [T, all queries, then all keys, then all values]
+    b: torch.Tensor,  # [T, value heads]
+    a: torch.Tensor,
+) -> torch.Tensor:
+    inputs = _rule_inputs(qkv, b, a, samples.places, *weights, act, net.head_k_dim, net.head_v_dim)
+    return delta_rule(*inputs, samples)
 
 
-def _core(net: Any, widths: list[int], rank: int, ranks: int) -> Any:
-    """The net between its projections, for this rank's share of the heads. Heads beyond the last are zeros."""
-    heads, per_key = -(-net.num_k_heads // ranks), net.num_v_heads // net.num_k_heads
-
-    def share(parameter: torch.Tensor) -> torch.Tensor:
-        by_head = parameter.unflatten(0, (net.num_k_heads, -1))
-        zeros = by_head.new_zeros(heads * ranks - len(by_head), *by_head.shape[1:])
-        return torch.cat([by_head, zeros]).chunk(ranks)[rank].flatten(0, 1)
-
-    def pick(parts: slice, features: torch.Tensor) -> torch.Tensor:
-        return torch.cat([x.flatten(2) for x in features.unflatten(2, (heads, -1)).split(widths, 3)[parts]], 2)
-
-    kernel = torch.cat([share(part) for part in net.conv1d.weight.split([net.key_dim, net.key_dim, net.value_dim])])
-    return stand_in(
-        net,
-        in_proj_qkv=functools.partial(pick, slice(0, 3)),
-        in_proj_z=functools.partial(pick, slice(3, 4)),
-        in_proj_b=functools.partial(pick, slice(4, 5)),
-        in_proj_a=functools.partial(pick, slice(5, 6)),
-        out_proj=lambda mixed: mixed,
-        conv1d=stand_in(net.conv1d, weight=kernel, groups=len(kernel)),
-        A_log=share(net.A_log),
-        dt_bias=share(net.dt_bias),
-        num_k_heads=heads,
-        num_v_heads=heads * per_key,
-        key_dim=heads * net.head_k_dim,
-        value_dim=heads * per_key * net.head_v_dim,
+@fused(0, 0, 0, 0)
+def _rule_inputs(
+    qkv: torch.Tensor,
+    b: torch.Tensor,
+    a: torch.Tensor,
+    places: torch.Tensor,
+    kernel: torch.Tensor,
+    a_log: torch.Tensor,
+    dt_bias: torch.Tensor,
+    act: nn.Module,
+    key_width: int,
+    value_width: int,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Queries, keys, values, decay and beta. Each is contiguous, or fla would copy it."""
+    values = b.shape[1] * value_width
+    keys = (qkv.shape[1] - values) // 2
+    query, key, value = act(_convolve(qkv, kernel, places)).split([keys, keys, values], 1)
+    return (
+        query.contiguous().unflatten(1, (-1, key_width)),
+        key.contiguous().unflatten(1, (-1, key_width)),
+        value.contiguous().unflatten(1, (-1, value_width)),
+        -a_log.float().exp() * F.softplus(a.float() + dt_bias),
+        b.sigmoid(),
     )
+
+
+def _convolve(x: torch.Tensor, kernel: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """Causal, channel by channel, in fp32. `kernel` is [channels, 1, taps]. No token sees the sample before its own."""
+    *earlier, own = kernel.squeeze(1).float().unbind(1)
+    padded = F.pad(x, (0, 0, len(earlier), 0))
+    total = padded[len(earlier) :] * own
+    for tap, weight in enumerate(earlier):
+        in_sample = places[:, None] >= len(earlier) - tap
+        total = total + torch.where(in_sample, padded.narrow(0, tap, x.shape[0]) * weight, 0)
+    return total.to(x.dtype)
+
+
+def _mix_across_ranks(
+    net: Any,
+    act: nn.Module,
+    packing: Packing,
+    group: dist.ProcessGroup,
+    qkv: torch.Tensor,
+    b: torch.Tensor,
+    a: torch.Tensor,
+) -> torch.Tensor:
+    """Trades tokens for key heads, each with its value heads, and back. Heads beyond the last are zeros."""
+    blocks, extra = [net.key_dim, net.key_dim, net.value_dim], -net.num_k_heads % group.size()
+
+    def share(weight: torch.Tensor) -> torch.Tensor:
+        by_head = weight.unflatten(0, (net.num_k_heads, -1))
+        padded = torch.cat([by_head, by_head.new_zeros(extra, *by_head.shape[1:])])
+        return padded.chunk(group.size())[group.rank()].flatten(0, 1)
+
+    parts = [x.unflatten(1, (net.num_k_heads, -1)) for x in (*qkv.split(blocks, 1), b, a)]
+    features = torch.cat(parts, 2)  # [S, key heads, all that a head needs]
+    traded = trade_for_heads(F.pad(features, (0, 0, 0, extra)) if extra else features, packing.split, group)
+    *own_qkv, b, a = (x.flatten(1) for x in traded.split([part.shape[2] for part in parts], 2))
+    kernel = torch.cat([share(part) for part in net.conv1d.weight.split(blocks)])
+    weights = kernel, share(net.A_log), share(net.dt_bias)
+    samples = _samples(packing, packing.split.lengths, qkv.device)
+    mixed = _mix(net, act, samples, weights, torch.cat(own_qkv, 1), b.contiguous(), a.contiguous())
+    return trade_for_tokens(mixed, packing.split, group)[:, : net.num_v_heads].contiguous()

@@ -1,0 +1,137 @@
+"""The gated delta rule over a pack, by `fla` or by torch. The state starts at zero with each sample.
+
+For each token and value head, S = exp(decay) * S, then S += beta * k (v - S^T k)^T, and the output is S^T q. Queries
+and keys are scaled to length 1 first, and queries divided by the root of their width.
+"""
+
+import functools
+import importlib
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from megamm.kernels.choice import active
+
+CHUNK = 64  # tokens that are solved together; the state is carried from one chunk to the next
+_EPSILON = 1e-6  # under the root of a length, in fla and in transformers
+
+
+class Samples:
+    """The samples of a pack, in the forms that kernels take. Each is made on the host, once for all layers."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self.lengths, self.device = list(lengths), device
+        self.chunk_counts = [-(-length // CHUNK) for length in lengths]
+
+    @functools.cached_property
+    def places(self) -> torch.Tensor:
+        """[T]: how many tokens of its sample precede each token."""
+        return self._send(torch.cat([torch.arange(length, dtype=torch.int32) for length in self.lengths]))
+
+    @functools.cached_property
+    def starts_on_host(self) -> torch.Tensor:
+        """[samples + 1]"""
+        return torch.tensor([*itertools.accumulate(self.lengths, initial=0)])
+
+    @functools.cached_property
+    def starts(self) -> torch.Tensor:
+        return self._send(self.starts_on_host)
+
+    @functools.cached_property
+    def chunks(self) -> torch.Tensor:
+        """[chunks, 2]: each chunk's sample, and its number within that."""
+        return self._send(torch.tensor([(i, n) for i, count in enumerate(self.chunk_counts) for n in range(count)]))
+
+    @functools.cached_property
+    def padded_rows(self) -> torch.Tensor:
+        """[T]: each token's row, if every sample is padded to whole chunks."""
+        firsts = itertools.accumulate(self.chunk_counts[:-1], initial=0)
+        rows = [first * CHUNK + torch.arange(length) for first, length in zip(firsts, self.lengths, strict=True)]
+        return self._send(torch.cat(rows))
+
+    def _send(self, on_host: torch.Tensor) -> torch.Tensor:
+        return on_host.to(self.device, non_blocking=True)
+
+
+def delta_rule(
+    query: torch.Tensor,  # [T, key heads, key width]
+    key: torch.Tensor,
+    value: torch.Tensor,  # [T, value heads, value width]; each key head serves a run of value heads
+    decay: torch.Tensor,  # [T, value heads], a logarithm, in fp32
+    beta: torch.Tensor,  # [T, value heads]
+    samples: Samples,
+) -> torch.Tensor:
+    """Returns the outputs, in the shape and dtype of `value`."""
+    run = by_fla if active().delta_rule == "fla" else by_torch
+    return run(query, key, value, decay, beta, samples)
+
+
+def by_fla(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    decay: torch.Tensor,
+    beta: torch.Tensor,
+    samples: Samples,
+) -> torch.Tensor:
+    """One call for the pack."""
+    output, _ = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule(
+        *(x[None] for x in (query, key, value, decay, beta)),
+        use_qk_l2norm_in_kernel=True,
+        cu_seqlens=samples.starts,
+        cu_seqlens_cpu=samples.starts_on_host,
+        chunk_indices=samples.chunks,  # fla would copy its own to the device, and wait for that.
+        chunk_size=CHUNK,
+    )
+    return output.squeeze(0)
+
+
+def by_torch(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    decay: torch.Tensor,
+    beta: torch.Tensor,
+    samples: Samples,
+) -> torch.Tensor:
+    """In fp32, on all chunks at once. Only the state goes from chunk to chunk, by one matmul each."""
+    width, per_key = key.shape[2], value.shape[1] // key.shape[1]
+    q, k = (_unit(_in_chunks(x, samples)).repeat_interleave(per_key, 1) for x in (query, key))  # [N, heads, C, width]
+    v, beta = _in_chunks(value, samples), _in_chunks(beta[..., None], samples)
+    decayed = _in_chunks(decay[..., None], samples).cumsum(2)  # since the chunk began
+    ahead = torch.ones(CHUNK, CHUNK, dtype=torch.bool, device=key.device).triu(1)
+    between = (decayed - decayed.mT).masked_fill(ahead, -torch.inf).exp()  # what token i still sees of token j
+    since_start, until_end = decayed.exp(), (decayed[:, :, -1:] - decayed).exp()
+
+    # With the state S at the chunk's start, its tokens write `fresh - recalled @ S`. Each write depends on the earlier.
+    alone = torch.cat([k * (beta * since_start), v * beta], 3)
+    solved = torch.linalg.solve_triangular(k @ k.mT * (between * beta), alone, upper=False, unitriangular=True)
+    recalled, fresh = solved.split([width, v.shape[3]], 3)
+    erased, added = ((k * until_end).mT @ solved).split([width, v.shape[3]], 3)
+    kept = since_start[:, :, -1:] * torch.eye(width, device=key.device) - erased
+    states = _carry(kept, added.contiguous(), samples.chunk_counts)
+
+    output = (q @ states) * since_start + (q @ k.mT * between) @ (fresh - recalled @ states)
+    return (output * width**-0.5).to(value.dtype).transpose(1, 2).flatten(0, 1).index_select(0, samples.padded_rows)
+
+
+def _in_chunks(x: torch.Tensor, samples: Samples) -> torch.Tensor:
+    """[T, heads, width] -> [chunks, heads, CHUNK, width] in fp32. A token of zeros leaves the state as it is."""
+    padded = x.new_zeros(sum(samples.chunk_counts) * CHUNK, *x.shape[1:]).index_copy(0, samples.padded_rows, x)
+    return padded.unflatten(0, (-1, CHUNK)).transpose(1, 2).contiguous().float()
+
+
+def _unit(x: torch.Tensor) -> torch.Tensor:
+    return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + _EPSILON)
+
+
+def _carry(kept: torch.Tensor, added: torch.Tensor, chunk_counts: list[int]) -> torch.Tensor:
+    """The state at each chunk's start, where a chunk turns S into `kept @ S + added`."""
+    steps = zip(kept.unbind(), added.unbind(), strict=True)
+    zeros, states = added.new_zeros(added.shape[1:]), []
+    for count in chunk_counts:
+        states.append(zeros)
+        for factor, term in list(itertools.islice(steps, count))[:-1]:
+            states.append(torch.baddbmm(term, factor, states[-1]))
+    return torch.stack(states)
