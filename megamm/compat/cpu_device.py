@@ -14,7 +14,6 @@ import torch
 from torch.utils._device import _device_constructors
 
 import megatron.core.tensor_parallel.random as megatron_random
-import megatron.core.transformer.moe.token_dispatcher as token_dispatcher
 import megatron.training.training as megatron_training
 from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 
@@ -88,12 +87,6 @@ def _answer_cuda_calls() -> None:
         _get_cuda_rng_state=torch.cuda.get_rng_state,
         _set_cuda_rng_state=torch.cuda.set_rng_state,
     )
-    _replace(token_dispatcher, maybe_move_tensor_to_cpu=_as_if_from_device)
-
-
-def _as_if_from_device(counts: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
-    """The dispatcher turns its counts into what a collective takes only as it copies them from a GPU."""
-    return counts.numpy() if as_numpy and isinstance(counts, torch.Tensor) else counts
 
 
 def _skip_gpu_startup() -> None:

@@ -82,7 +82,7 @@ def build_stage(
     closing = decoder_layers[-1:] if post_process and _may_skip_rows(architecture, decoder_layers, layout) else []
     expert_cuts: dict[nn.Parameter, Cut] = {}
     for index, layer in enumerate(own_layers, layers.start):
-        expert_cuts |= _adapt_layer(layer, index, architecture, config, groups, layout, layer in closing)
+        expert_cuts |= _adapt_layer(layer, index, architecture, groups, layout, layer in closing)
     runs = options.recompute.groups(decoder_layers) + [[x] for x in further_layers if options.recompute.method]
     recomputed = {layer for run in runs for layer in run}
 
@@ -177,17 +177,17 @@ def _set_training_and_dtype(hf: nn.Module, options: ModelOptions, layout: Layout
 
 
 def _adapt_layer(
-    layer: nn.Module, index: int, architecture: Architecture, config: Any, groups: Any, layout: Layout, is_last: bool
+    layer: nn.Module, index: int, architecture: Architecture, groups: Any, layout: Layout, is_last: bool
 ) -> dict[nn.Parameter, Cut]:
     """Prepares the blocks that a pack or expert parallelism changes. Returns the cuts of the experts."""
-    plan, sizes, blocks, cuts = architecture.plan, architecture.sizes, [], {}
+    plan, blocks, cuts = architecture.plan, [], {}
     if (net := plan.linear_attention_of(layer)) is not None:
         keep_samples_apart(net)
         blocks.append(net)
     if (experts := plan.experts_of(layer)) is not None:
         blocks.append(block := layer.get_submodule(plan.mlp))
         watch_router(block, block.get_submodule(plan.router), index)
-        dispatch_tokens(experts, config, groups, sizes.experts, sizes.experts_per_token)
+        dispatch_tokens(experts, groups.ep, in_place=not layout.fsdp)
         if layout.ep.size * layout.tp.size > 1 and not layout.fsdp:
             cuts = shard_experts(experts, groups.ep)
     elif is_last:

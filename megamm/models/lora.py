@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from megamm.parallel.experts import grouped_linear
+from megamm.kernels.grouped import Groups, grouped_linear
 
 
 class Factors(NamedTuple):
@@ -51,13 +51,13 @@ class Adapter(nn.Module):
         self.A = nn.Parameter(torch.empty(rank * (experts or [1])[0], inputs, device="meta"))
         self.B = nn.Parameter(torch.empty(outputs, len(self.A), device="meta"))
 
-    def forward(self, x: torch.Tensor, counts: torch.Tensor | None = None) -> torch.Tensor:
-        """With `counts`, that many rows of `x` are each expert's."""
+    def forward(self, x: torch.Tensor, groups: Groups | None = None) -> torch.Tensor:
+        """`groups` says which rows of `x` are each expert's."""
         x = F.dropout(x, self.dropout, self.training) if self.dropout else x
-        if counts is None:
+        if groups is None:
             return F.linear(F.linear(x, self.A) * self.scale, self.B)
         down, up = by_expert(self.A, self.B, self.rank)
-        return grouped_linear(grouped_linear(x, down, counts) * self.scale, up.contiguous(), counts)
+        return grouped_linear(grouped_linear(x, down, groups) * self.scale, up.contiguous(), groups)
 
 
 def by_expert(a: torch.Tensor, b: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:

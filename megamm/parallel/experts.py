@@ -1,18 +1,18 @@
-"""Expert parallelism: Megatron's dispatcher takes each token to the ranks of its experts, and back."""
+"""Routed experts: each token's row goes to its experts, under expert parallelism on other ranks, and comes back."""
 
-import copy
 import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 
+from megamm.kernels.fusion import fused
+from megamm.kernels.grouped import Groups, grouped_linear
+from megamm.kernels.permutation import Permutation
 from megamm.parallel.pieces import Cut, cut_parameter
 
-from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+from megatron.core.tensor_parallel.mappings import all_to_all
 
 
 def shard_experts(experts: nn.Module, group: dist.ProcessGroup) -> dict[nn.Parameter, Cut]:
@@ -27,36 +27,57 @@ def shard_experts(experts: nn.Module, group: dist.ProcessGroup) -> dict[nn.Param
     return dict(cuts)
 
 
-def dispatch_tokens(experts: Any, config: Any, groups: ProcessGroupCollection, total: int, chosen: int) -> None:
-    config = copy.copy(config)
-    config.num_moe_experts, config.moe_router_topk = total, chosen
-    share, rank = total // groups.ep.size(), groups.ep.rank()
-    dispatcher = MoEAlltoAllTokenDispatcher(share, list(range(rank * share, (rank + 1) * share)), config, groups)
-    experts.forward = functools.partial(_forward, experts, dispatcher)
+def dispatch_tokens(experts: Any, group: dist.ProcessGroup, in_place: bool) -> None:
+    """With `in_place`, the weights' gradients are added to their `main_grad`."""
+    experts.forward = functools.partial(_forward, experts, group, in_place)
 
 
 def _forward(
-    experts: Any, dispatcher: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    experts: Any,
+    group: dist.ProcessGroup,
+    in_place: bool,
+    hidden_states: torch.Tensor,  # [S, H]
+    top_k_index: torch.Tensor,  # [S, k]
+    top_k_weights: torch.Tensor,
 ) -> torch.Tensor:
-    weights = top_k_weights.new_zeros(len(hidden_states), dispatcher.num_experts)  # [S, E]
-    routed = torch.zeros_like(weights, dtype=torch.bool).scatter_(1, top_k_index, True)
-    sent = dispatcher.dispatch_preprocess(hidden_states, routed, weights.scatter(1, top_k_index, top_k_weights))
-    rows, counts, weights = dispatcher.dispatch_postprocess(*dispatcher.token_dispatch(*sent))  # sorted by expert
-    gate, up = _project(experts, "gate_up_proj", rows, counts).chunk(2, -1)
-    # The router's weight is applied before the last matmul, where the rows are narrow.
-    rows = _project(experts, "down_proj", experts.act_fn(gate) * up * weights[:, None].to(up.dtype), counts)
-    return dispatcher.combine_postprocess(dispatcher.token_combine(dispatcher.combine_preprocess(rows)))
+    by_expert = Permutation.of(top_k_index, len(experts.down_proj) * group.size())
+    weights, groups = by_expert.sort(top_k_weights), Groups(by_expert.ends)
+    if group.size() == 1:
+        return by_expert.collect(_run(experts, in_place, by_expert.spread(hidden_states), weights, groups))
+
+    sent = groups.counts.view(group.size(), -1)  # [ranks, experts of a rank]
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    to_each, from_each = rows_by_rank(sent, received, len(weights))
+    # Rows arrive rank by rank, and the grouped matmul takes them expert by expert.
+    own = torch.arange(sent.shape[1], device=sent.device).repeat(group.size())
+    arrived = own.repeat_interleave(received.flatten(), output_size=sum(from_each))
+    by_own_expert = Permutation.of(arrived[:, None], sent.shape[1])
+
+    weights = by_own_expert.spread(all_to_all(group, weights, from_each, to_each))
+    rows = by_own_expert.spread(all_to_all(group, by_expert.spread(hidden_states), from_each, to_each))
+    rows = by_own_expert.collect(_run(experts, in_place, rows, weights, Groups(by_own_expert.ends)))
+    return by_expert.collect(all_to_all(group, rows, to_each, from_each))
 
 
-def _project(experts: nn.Module, name: str, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    output, adapter = grouped_linear(rows, getattr(experts, name), counts), getattr(experts, f"{name}_lora", None)
-    return output if adapter is None else output + adapter(rows, counts)
+def rows_by_rank(sent: torch.Tensor, received: torch.Tensor, total: int) -> list[list[int]]:
+    """How many of its `total` rows this rank sends to each rank, and how many it gets. It is the layer's one wait."""
+    return torch.stack([sent, received]).sum(2).tolist()
 
 
-def grouped_linear(rows: torch.Tensor, weights: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    """Each run of `counts[e]` rows times `weights[e].T`. An expert without rows gets a gradient of zeros."""
-    aligned = all(size * weights.element_size() % 16 == 0 for size in weights.shape[1:])
-    if aligned and weights.data_ptr() % 16 == 0:  # as the kernel needs
-        ends = counts.cumsum(0).to(rows.device, torch.int32, non_blocking=True)
-        return F.grouped_mm(rows, weights.transpose(1, 2), offs=ends)
-    return torch.cat(list(map(F.linear, rows.split(counts.tolist()), weights.unbind())))
+def _run(experts: Any, in_place: bool, rows: torch.Tensor, weights: torch.Tensor, groups: Groups) -> torch.Tensor:
+    """This rank's experts, on rows that are sorted by them."""
+
+    def project(name: str, x: torch.Tensor) -> torch.Tensor:
+        output = grouped_linear(x, getattr(experts, name), groups, in_place)
+        adapter = getattr(experts, f"{name}_lora", None)
+        return output if adapter is None else output + adapter(x, groups)
+
+    return project("down_proj", _gate(project("gate_up_proj", rows), weights, experts.act_fn))
+
+
+@fused(0, 0)
+def _gate(projected: torch.Tensor, weights: torch.Tensor, act: nn.Module) -> torch.Tensor:
+    """The router's weight is applied here, before the last matmul, where the rows are narrow."""
+    gate, up = projected.chunk(2, 1)
+    return act(gate) * up * weights[:, None].to(up.dtype)

@@ -26,7 +26,7 @@ STAGE_FLAGS = {
 
 def plan_stages(args: Namespace, sizes: DecoderSizes) -> list[int]:
     """The number of decoder layers in each chunk of the pipeline, in the order in which they run."""
-    # Megatron's dispatcher needs each tensor-parallel rank to route other tokens.
+    # Experts stay whole, so each tensor-parallel rank must route other tokens.
     args.sequence_parallel |= bool(sizes.experts) and args.tensor_model_parallel_size > 1
     try:
         return place_layers(args, sizes)

@@ -26,12 +26,12 @@ _GRID = """
     get_vision_interpolation_indices_and_weights get_vision_position_ids get_vision_cu_seqlens get_max_seqlen
     get_image_features
 """
-# None is megamm's. transformers reads the images' sizes once for each call of a tower, and Megatron's dispatcher reads
-# the tokens of each expert in every layer. A GPU's run keeps the grids on the host, so _GRID costs it no wait.
+# None is megamm's. transformers reads the images' sizes once for each call of a tower.
+# A GPU's run keeps the grids on the host, so _GRID costs it no wait.
 REMAINING = {
     "smolvlm": {"transformers": "get_image_features _ignore_bidirectional_mask_sdpa"},
     "qwen3_vl": {"transformers": _GRID},
-    "qwen3_vl_moe": {"transformers": _GRID, "megatron": "sort_chunks_by_idxs"},
+    "qwen3_vl_moe": {"transformers": _GRID},
 }
 JOBS = {"teacher": "--teacher-model {}", "draft": "--draft-layers 1 --draft-taps 2"}
 

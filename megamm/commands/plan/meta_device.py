@@ -19,11 +19,11 @@ from megamm.compat.cpu_device import run_megatron_on_cpu
 from megamm.compat.output import hidden_import_warnings
 from megamm.losses import head_slices
 from megamm.models import build
+from megamm.parallel import experts
 from megamm.parallel.fsdp import shard_fully
 
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from megatron.training.global_vars import unset_global_variables
 
 META = torch.device("meta")
@@ -44,7 +44,7 @@ def megatron_on_meta(ranks: int) -> Iterator[None]:
         mock.patch.object(torch, "zeros_like", functools.partial(_zeros_like, torch.zeros_like)),
         mock.patch.object(F, "scaled_dot_product_attention", _flash_attention),
         mock.patch.object(F, "grouped_mm", functools.partial(_grouped_mm, F.grouped_mm)),
-        mock.patch.object(MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", _even_routing),
+        mock.patch.object(experts, "rows_by_rank", _even_routing),
         mock.patch.object(torch.Tensor, "__bool__", lambda x: not x.is_meta and torch._C.TensorBase.__bool__(x)),
         mock.patch.object(head_slices, "logits_at_once", lambda device: 2**40),  # Slices would only take time.
     )
@@ -94,24 +94,17 @@ def _flash_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
 
 
-def _grouped_mm(stock: Any, rows: torch.Tensor, weights: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
-    """torch 2.11's meta kernel takes only bf16, unlike its real ones. One expert's product has the same shape."""
+def _grouped_mm(stock: Any, left: torch.Tensor, right: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    """torch 2.11's meta kernel takes only bf16, unlike its real ones."""
     try:
-        return stock(rows, weights, offs=offs)
+        return stock(left, right, offs=offs)
     except RuntimeError:
-        if rows.dtype == torch.bfloat16:
+        if left.dtype == torch.bfloat16:
             raise
-        return rows @ weights[0]
+        return left @ right[0] if right.ndim == 3 else left.new_empty(len(offs), len(left), right.shape[1])
 
 
-def _even_routing(dispatcher: Any, point: str, tokens_per_expert: torch.Tensor) -> torch.Tensor:
-    """Where the dispatcher would read its counts from the device, every expert gets the same."""
-
-    def shares(*shape: int) -> torch.Tensor:
-        parts = torch.Size(shape).numel()
-        return ((dispatcher.num_out_tokens + torch.arange(parts)) // parts).view(shape)
-
-    counts = shares(dispatcher.ep_size, dispatcher.num_local_experts)
-    dispatcher.num_global_tokens_per_local_expert = counts
-    dispatcher.input_splits = dispatcher.output_splits = counts.sum(1).tolist()
-    return counts.sum(0)
+def _even_routing(sent: torch.Tensor, received: torch.Tensor, total: int) -> list[list[int]]:
+    """Where a layer of experts would read its counts from the device, every rank gets the same."""
+    shares = [(total + rank) // len(sent) for rank in range(len(sent))]
+    return [shares, shares]
