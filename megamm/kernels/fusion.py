@@ -73,8 +73,9 @@ def inductor_for_similar_sizes(
     of a GPU idle on a large one. The guard is stored with the code on disk, so it protects later runs too.
     """
     inputs = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
-    sizes: list[Any] = [x.numel() for x in inputs if isinstance(x, torch.Tensor)]
-    if varying := [size for size in sizes if isinstance(size, torch.SymInt)]:
+    sizes = [x.numel() for x in inputs if isinstance(x, torch.Tensor)]
+    varying: list[Any] = [size for size in sizes if isinstance(size, torch.SymInt)]
+    if varying:
         largest = max(varying, key=lambda size: size.node.hint)
         bool(largest <= GROWTH * largest.node.hint)  # To decide a condition on a symbol is to guard on it.
     return torch._inductor.compile(graph, example_inputs, options)
