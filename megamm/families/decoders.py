@@ -1,5 +1,7 @@
 """The text decoders that the tests hold to plain Hugging Face. Any other must pass conventions.py."""
 
+from typing import Any, NamedTuple
+
 from megamm.families.decoder_plan import DecoderPlan
 
 _CONVENTIONAL = """
@@ -12,3 +14,29 @@ PLANS = (
     DecoderPlan(("glm4v_text",), mlp_inputs=("gate_up_proj",), mlp_activation="activation_fn"),
     DecoderPlan(("qwen3_5_text", "qwen3_5_moe_text"), gated_query=True, linear_attention="linear_attn"),
 )
+
+
+class LayerNorms(NamedTuple):
+    """The norms of a layer that computes `x + after(block(before(x)))` for its attention, and then for its MLP."""
+
+    before_attention: str = "input_layernorm"
+    after_attention: str | None = None
+    before_mlp: str = "post_attention_layernorm"
+    after_mlp: str | None = None
+
+
+_SANDWICHED = {
+    "gemma3_text": LayerNorms(
+        after_attention="post_attention_layernorm",
+        before_mlp="pre_feedforward_layernorm",
+        after_mlp="post_feedforward_layernorm",
+    ),
+    "glm4v_text": LayerNorms(after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm"),
+}
+
+
+def norms_of(layer: Any, plan: DecoderPlan, model_type: str) -> LayerNorms | None:
+    """None for a layer that the tests do not know: one of another plan, or of a model's own code."""
+    if plan not in PLANS or not type(layer).__module__.startswith("transformers.models."):
+        return None
+    return _SANDWICHED.get(model_type, LayerNorms())

@@ -1,5 +1,7 @@
 """A linear layer whose three matmuls are ours to choose, and whose gradient can go straight into Megatron's buffer."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,52 +16,98 @@ def linear(
 ) -> torch.Tensor:
     """With `in_place`, the weight's gradient is added to its `main_grad` and never exists as a tensor."""
     rows = x.reshape(-1, x.shape[-1])
-    kept = _Keep.apply(rows, weight)
-    output = _Linear.apply(kept, weight, bias, kept.grad_fn, rows.requires_grad, in_place, fp8)
-    return output.view(*x.shape[:-1], len(weight))
+    return joined_linear(rows, [weight], bias, in_place, fp8).view(*x.shape[:-1], len(weight))
+
+
+def joined_linear(
+    rows: torch.Tensor, weights: Sequence[torch.Tensor], bias: torch.Tensor | None, in_place: bool, fp8: Fp8 | None
+) -> torch.Tensor:
+    """`rows @ cat(weights).T + bias`, by one matmul. Either all of the weights train or none does.
+
+    Weights that follow each other in memory are read where they lie. Others are copied together for each pass.
+    """
+    kept = _Keep.apply(rows, *weights)
+    return _Linear.apply(kept, bias, kept.grad_fn, rows.requires_grad, in_place, fp8, *weights)
+
+
+def _as_one(matrices: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """A view of all their rows, if each starts where the one before it ends."""
+    first = matrices[0]
+    if len(matrices) == 1:
+        return first
+    for before, after in itertools.pairwise(matrices):
+        follows = after.storage_offset() == before.storage_offset() + before.numel()
+        if not (follows and after.untyped_storage().data_ptr() == before.untyped_storage().data_ptr()):
+            return None
+    return first.detach().as_strided((sum(map(len, matrices)), first.shape[1]), first.stride())
+
+
+def _joined(weights: Sequence[torch.Tensor]) -> torch.Tensor:
+    view = _as_one(weights)
+    return torch.cat(list(weights)) if view is None else view
 
 
 class _Keep(torch.autograd.Function):
     """Saves the operands before the matmul runs. Recomputation ends with the last saved tensor, and so skips it."""
 
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, rows: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, *weights)
         return rows.view_as(rows)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
-        return grad, None
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return grad, *(None for _ in ctx.needs_input_grad[1:])
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: torch.Tensor, weight: Any, bias: Any, keeper: Any, passes_back: bool, in_place: bool, fp8: Any
+        ctx: Any, rows: torch.Tensor, bias: Any, keeper: Any, passes_back: bool, in_place: bool, fp8: Any, *weights: Any
     ) -> torch.Tensor:
         ctx.keeper, ctx.passes_back, ctx.fp8 = keeper, passes_back, fp8
-        ctx.owner = weight if in_place else None
+        ctx.widths = [len(weight) for weight in weights]
+        ctx.owners = weights if in_place else None
         if fp8 is None:
-            return product(rows, weight, bias)
-        return fp8_product(rows, weight).contiguous() + (0 if bias is None else bias)
+            return product(rows, _joined(weights), bias)
+        output = fp8_product(rows, _joined(weights)).contiguous().detach()  # No view, so that callers may add to it.
+        return output if bias is None else output.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        def times(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-            return fp8_product(left, right, GRADIENT_TYPES[ctx.fp8.format]) if ctx.fp8 else product(left, right)
+        saved: Any = ctx.keeper.saved_tensors if ctx.keeper else [None]  # With no keeper, only the bias trains.
+        rows, *weights = saved
+        of_weights: Sequence[torch.Tensor | None]
+        if rows is None:
+            of_weights = [None] * len(ctx.widths)
+        elif ctx.owners is None:
+            of_weights = _times(grad.T, rows.T, ctx.fp8).split(ctx.widths)
+        else:
+            of_weights = _add_to_main_grads(ctx.owners, grad, rows, ctx.fp8)
+        of_rows = _times(grad, _joined(weights).T, ctx.fp8) if ctx.passes_back else None
+        of_bias = grad.sum(0) if ctx.needs_input_grad[1] else None
+        return of_rows, of_bias, None, None, None, None, *of_weights
 
-        saved: Any = ctx.keeper.saved_tensors if ctx.keeper else (None, None)  # with no keeper, only the bias trains
-        rows, weight = saved
-        of_weight = None
-        if rows is not None and ctx.owner is None:
-            of_weight = times(grad.T, rows.T)
-        elif rows is not None:
-            if ctx.fp8:
-                ctx.owner.main_grad.add_(times(grad.T, rows.T))
-            else:
-                add_product(ctx.owner.main_grad, grad.T, rows.T)
-            # Megatron's hook needs a tensor to start the bucket's reduction, and with this mark does not read it.
-            ctx.owner.grad_added_to_main_grad, of_weight = True, torch.empty_like(weight)
-        of_rows = times(grad, weight.T) if ctx.passes_back else None
-        return of_rows, of_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, None, None, None, None
+
+def _times(grad: torch.Tensor, other: torch.Tensor, fp8: Fp8 | None) -> torch.Tensor:
+    return fp8_product(grad, other, GRADIENT_TYPES[fp8.format]) if fp8 else product(grad, other)
+
+
+def _add_to_main_grads(
+    weights: Sequence[Any], grad: torch.Tensor, rows: torch.Tensor, fp8: Fp8 | None
+) -> list[torch.Tensor]:
+    """Returns tensors without values. Megatron's hook needs one to start a bucket's reduction, and does not read it."""
+    totals = [weight.main_grad for weight in weights]
+    if (together := _as_one(totals)) is not None:
+        totals = [together]
+    widths = [len(total) for total in totals]
+    if fp8:
+        for total, part in zip(totals, _times(grad.T, rows.T, fp8).split(widths), strict=True):
+            total.add_(part)
+    else:
+        for total, part in zip(totals, grad.split(widths, 1), strict=True):
+            add_product(total, part.T, rows.T)
+    for weight in weights:
+        weight.grad_added_to_main_grad = True
+    return [torch.empty_like(weight) for weight in weights]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from megamm.families.decoders import norms_of
 from megamm.families.family import Family
 from megamm.kernels.choice import active
 from megamm.kernels.host_memory import trim_heap_between
@@ -17,6 +18,7 @@ from megamm.models.attention import use_packed_attention
 from megamm.models.draft.sharding import adapt_draft
 from megamm.models.draft.spec import PATH as DRAFT
 from megamm.models.layer_kernels import adapt_decoder_layer
+from megamm.models.layers.residual import fuse_residuals, sum_before
 from megamm.models.linear_attention import keep_samples_apart
 from megamm.models.lora import apply_adapters
 from megamm.models.packing import follow_packing, skip_unscored_rows
@@ -77,10 +79,14 @@ def build_stage(
     predictors = [hf.mtp] if architecture.mtp_depths and post_process else []
     for stack in (decoder, *predictors):
         use_packed_attention(stack)
+        sum_before(stack.norm)
     decoder_layers, further_layers = [decoder.layers[i] for i in layers], [x for p in predictors for x in p.layers]
     own_layers = [*decoder_layers, *further_layers]
     closing = decoder_layers[-1:] if post_process and _may_skip_rows(architecture, decoder_layers, layout) else []
     expert_cuts: dict[nn.Parameter, Cut] = {}
+    known = {layer: norms for layer in own_layers if (norms := norms_of(layer, plan, decoder.config.model_type))}
+    for layer, norms in known.items():
+        fuse_residuals(layer, plan, norms)
     for index, layer in enumerate(own_layers, layers.start):
         expert_cuts |= _adapt_layer(layer, index, architecture, groups, layout, layer in closing)
     runs = options.recompute.groups(decoder_layers) + [[x] for x in further_layers if options.recompute.method]
@@ -95,9 +101,10 @@ def build_stage(
             vocabulary = sharder.shard_vocabulary(hf.get_submodule(path), options.vocabulary)
         for module in (decoder.norm, *predictors) if layout.sequence_parallel else ():
             sharder.sum_gradients_of(module)
+    joined = []
     for layer in own_layers:
         lean = layer not in recomputed and "mlp" not in options.recompute.modules
-        adapt_decoder_layer(layer, plan, in_place=not layout.fsdp, lean=lean)
+        joined += adapt_decoder_layer(layer, plan, layer in known, in_place=not layout.fsdp, lean=lean)
     for layer in closing:
         skip_unscored_rows(layer.get_submodule(plan.mlp))
     for path in _towers(family) if pre_process and not family.inferred else ():
@@ -130,6 +137,9 @@ def build_stage(
     )
     if layout.fsdp:
         shard_fully(stage, groups, layout, options.device, options.dtype, options.reshard_after_forward)
+    else:
+        for projections in joined:
+            projections.allocate(options.device)
     _materialize(stage, options.device)
     _describe_to_megatron(stage, {names[parameter] for parameter in sharder.summed})
     return stage

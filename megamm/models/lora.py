@@ -53,11 +53,18 @@ class Adapter(nn.Module):
 
     def forward(self, x: torch.Tensor, groups: Groups | None = None) -> torch.Tensor:
         """`groups` says which rows of `x` are each expert's."""
-        x = F.dropout(x, self.dropout, self.training) if self.dropout else x
         if groups is None:
-            return F.linear(F.linear(x, self.A) * self.scale, self.B)
+            return F.linear(self.narrowed(x), self.B)
+        x = self._dropped(x)
         down, up = by_expert(self.A, self.B, self.rank)
         return grouped_linear(grouped_linear(x, down, groups) * self.scale, up.contiguous(), groups)
+
+    def narrowed(self, x: torch.Tensor) -> torch.Tensor:
+        """What B multiplies, [..., r]."""
+        return F.linear(self._dropped(x), self.A) * self.scale
+
+    def _dropped(self, x: torch.Tensor) -> torch.Tensor:
+        return F.dropout(x, self.dropout, self.training) if self.dropout else x
 
 
 def by_expert(a: torch.Tensor, b: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from megamm.models.layers.residual import summed
 from megamm.parallel.token_split import Span, TokenSplit
 
 
@@ -49,7 +50,7 @@ def follow_packing(layer: nn.Module, index: int, blocks: Sequence[nn.Module]) ->
             hidden = stock(*args, packing=packing, **kwargs)
         finally:
             current.pop()
-        return hidden + packing.additions[index] if index in packing.additions else hidden
+        return summed(hidden) + packing.additions[index] if index in packing.additions else hidden
 
     def hand_on(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         return args, {**kwargs, "packing": current[-1]}

@@ -9,7 +9,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from megamm.models.layers.residual import summed
+
 SELECTIVE_MODULES = ("core_attn", "mlp")
+# Only element-wise work is repeated: recomputation stops at the last saved tensor, before any matmul.
+recompute_elementwise = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ def recompute_together(modules: Sequence[nn.Module]) -> None:
             return hidden_states
         calls = waiting.copy()
         waiting.clear()
-        return checkpoint(functools.partial(_run_in_turn, calls), hidden_states, use_reentrant=False)
+        return checkpoint(functools.partial(_run_in_turn, calls), summed(hidden_states), use_reentrant=False)
 
     for module in modules:
         module.forward = functools.partial(forward, module.forward, module is modules[-1])

@@ -23,6 +23,7 @@ from megamm.commands.plan.meta_stages import (
 )
 from megamm.commands.plan.state import Inventory
 from megamm.commands.plan.workload import MicroBatch, Workload
+from megamm.models.layers.residual import summed
 from megamm.models.stage import Stage
 from megamm.training.layout_rules import without_stage_flags
 
@@ -98,9 +99,9 @@ def _probe_stages(student: Stage, shape: MicroBatch) -> list[Probed]:
 def _replay(module: nn.Module, call: tuple[Any, Any, bool], rows: int) -> Footprint:
     """`call` is its arguments, of which the first is the hidden states, and whether a backward pass follows."""
     args, kwargs, trains = tree_map_only(torch.Tensor, torch.Tensor.detach, call)
-    args[0].requires_grad_(trains)
+    hidden = summed(args[0]).requires_grad_(trains)
     with _LiveBytes(module) as live, torch.set_grad_enabled(trains):
-        output = module(*args, **kwargs)
+        output = summed(module(hidden, *args[1:], **kwargs))
         kept = live.count() if trains else 0
         if trains:
             output.backward(torch.empty_like(output))

@@ -11,6 +11,7 @@ from torch import nn
 
 from megamm.data.batch import Batch
 from megamm.models.draft.spec import DraftSpec
+from megamm.models.layers.residual import summed
 from megamm.models.stage import Stage
 from megamm.parallel.regions import leave_region
 from megamm.parallel.tensor import look_up
@@ -29,7 +30,7 @@ def tapping(layers: Any, numbers: Iterable[int]) -> Iterator[dict[int, torch.Ten
     taps: dict[int, torch.Tensor] = {}
 
     def tap(number: int) -> Any:
-        return layers[number].register_forward_hook(lambda layer, args, output: taps.update({number: output}))
+        return layers[number].register_forward_hook(lambda layer, args, output: taps.update({number: summed(output)}))
 
     with contextlib.ExitStack() as hooks:
         for number in set(numbers):

@@ -1,0 +1,75 @@
+"""A decoder layer in which each residual sum shares a kernel with the norm that follows it.
+
+The second of a layer's two sums is followed by the next layer's norm, so the layer hands it on unadded.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from megamm.families.decoder_plan import DecoderPlan
+from megamm.families.decoders import LayerNorms
+from megamm.kernels.choice import active
+from megamm.kernels.fusion import fused
+
+from megatron.core.utils import ensure_params_ready
+
+
+class PendingSum(NamedTuple):
+    """Hidden states, as the two terms that they are the sum of."""
+
+    residual: torch.Tensor
+    update: torch.Tensor
+
+
+def summed(hidden: torch.Tensor | PendingSum) -> torch.Tensor:
+    """For whatever reads a layer's output, but the next such layer."""
+    return hidden.residual + hidden.update if isinstance(hidden, PendingSum) else hidden
+
+
+def fuse_residuals(layer: nn.Module, plan: DecoderPlan, norms: LayerNorms) -> None:
+    layer.forward = functools.partial(_forward, layer, plan, norms)
+
+
+def sum_before(norm: nn.Module) -> None:
+    """For what follows a decoder's last layer: its norm, or what stands for that on an earlier pipeline stage."""
+    norm.register_forward_pre_hook(lambda module, args: (summed(args[0]), *args[1:]))
+
+
+def _forward(
+    layer: nn.Module, plan: DecoderPlan, norms: LayerNorms, hidden: torch.Tensor | PendingSum, **kwargs: Any
+) -> PendingSum:
+    residual, normalized = _normalize(layer.get_submodule(norms.before_attention), hidden)
+    if (net := plan.linear_attention_of(layer)) is not None:
+        update = net(hidden_states=normalized, **kwargs)
+    else:
+        update, _ = layer.get_submodule(plan.attention)(hidden_states=normalized, **kwargs)
+    if norms.after_attention:
+        update = layer.get_submodule(norms.after_attention)(update)
+
+    residual, normalized = _normalize(layer.get_submodule(norms.before_mlp), PendingSum(residual, update))
+    update = layer.get_submodule(plan.mlp)(normalized)
+    if isinstance(update, tuple):  # A block of experts may return its router's logits too.
+        update = update[0]
+    if norms.after_mlp:
+        update = layer.get_submodule(norms.after_mlp)(update)
+    return PendingSum(residual, update)
+
+
+def _normalize(norm: nn.Module, hidden: torch.Tensor | PendingSum) -> tuple[torch.Tensor, torch.Tensor]:
+    """The hidden states, and their norm."""
+    if isinstance(hidden, PendingSum) and active().compiled:
+        ensure_params_ready(norm.parameters())  # The region runs it without its hooks.
+        return _add_and_normalize(norm, *hidden)
+    states = summed(hidden)
+    return states, norm(states)
+
+
+@fused(None, 1, 1, padded=True)
+def _add_and_normalize(
+    norm: nn.Module, residual: torch.Tensor, update: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    states = residual + update
+    return states, type(norm).forward(norm, states)
