@@ -29,6 +29,7 @@ LAYOUTS = {
     "TP 2": (2, "--tensor-model-parallel-size 2"),
     "TP 3": (3, "--tensor-model-parallel-size 3"),
     "TP 3, sequence parallel": (3, "--tensor-model-parallel-size 3 --sequence-parallel"),
+    "TP 3, sequence parallel, regathered": (3, "--tensor-model-parallel-size 3 --sequence-parallel --tp-regather"),
     "PP 2": (2, "--pipeline-model-parallel-size 2"),
     "CP 2, all_gather": (2, "--context-parallel-size 2"),
     "CP 3, a2a": (3, "--context-parallel-size 3 --cp-comm-type a2a"),

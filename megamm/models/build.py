@@ -96,7 +96,8 @@ def build_stage(
     vocabulary = range(sizes.vocabulary)
     if layout.tp.size > 1:
         for layer in own_layers:
-            sharder.shard_layer(layer, plan, sizes, recomputed=layer in recomputed)
+            # A recomputed layer keeps no input anyway.
+            sharder.shard_layer(layer, plan, sizes, regathers=options.recompute.regathers and layer not in recomputed)
         for path in ends - ({head} if architecture.labels else set()):
             vocabulary = sharder.shard_vocabulary(hf.get_submodule(path), options.vocabulary)
         for module in (decoder.norm, *predictors) if layout.sequence_parallel else ():

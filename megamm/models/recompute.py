@@ -21,6 +21,7 @@ class Recompute:
     method: str | None = None  # of whole layers: "uniform" or "block"
     num_layers: int = 1
     modules: tuple[str, ...] = ()  # of parts of every layer
+    regathers: bool = False  # the inputs that sequence parallelism has gathered
 
     def groups(self, layers: Sequence[nn.Module]) -> list[Sequence[nn.Module]]:
         """The runs of layers that keep only their input."""

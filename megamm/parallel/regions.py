@@ -24,12 +24,15 @@ def leave_region(part: torch.Tensor, group: dist.ProcessGroup, sequence_parallel
 
 
 class Region:
-    """Hooks that put one attention or MLP module between `enter_region` and `leave_region`."""
+    """Hooks that put one attention or MLP module between `enter_region` and `leave_region`.
 
-    def __init__(self, group: dist.ProcessGroup, sequence_parallel: bool, recomputed: bool) -> None:
+    With `regathers`, sequence parallelism keeps only this rank's rows of the input, at the price of one more gather.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, sequence_parallel: bool, regathers: bool) -> None:
         self.group = group
         self.sequence_parallel = sequence_parallel
-        self.frees_input = sequence_parallel and not recomputed  # a recomputed layer keeps nothing anyway
+        self.frees_input = sequence_parallel and regathers
         self.entered: tuple[torch.Tensor, ...] = ()
 
     def surround(self, block: nn.Module) -> None:

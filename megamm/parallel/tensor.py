@@ -33,7 +33,7 @@ class TensorSharder:
     cuts: dict[nn.Parameter, Cut] = field(default_factory=dict)
     summed: set[nn.Parameter] = field(default_factory=set)  # whole on every rank, with part of the gradient
 
-    def shard_layer(self, layer: nn.Module, plan: DecoderPlan, sizes: DecoderSizes, recomputed: bool) -> None:
+    def shard_layer(self, layer: nn.Module, plan: DecoderPlan, sizes: DecoderSizes, regathers: bool) -> None:
         """A block of experts stays whole: under sequence parallelism each rank gives it other tokens."""
         if (net := plan.linear_attention_of(layer)) is not None:
             blocks = [net]
@@ -45,7 +45,7 @@ class TensorSharder:
             blocks.append(layer.get_submodule(plan.mlp))
             self._shard_mlp(blocks[1], plan, sizes)
         for block in blocks:
-            Region(self.group, self.sequence_parallel, recomputed).surround(block)
+            Region(self.group, self.sequence_parallel, regathers).surround(block)
         # Inside a block a rank sees some of the heads; outside, under sequence parallelism, some of the tokens.
         for module in [layer] if self.sequence_parallel else blocks:
             self.sum_gradients_of(module)

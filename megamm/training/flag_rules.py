@@ -156,6 +156,7 @@ def idle_flags(args: Namespace, has_held_out: bool) -> list[str]:
         ("--eval-iters", has_held_out or not args.eval_iters, "without a validation or a test set"),
         ("--accumulate-allreduce-grads-in-fp32", not args.grad_reduce_in_bf16, "beside --grad-reduce-in-bf16"),
         ("--sequence-parallel", tp > 1, "without tensor parallelism"),
+        ("--tp-regather", tp > 1 and args.sequence_parallel, "without sequence parallelism"),
         ("--cp-comm-type", cp > 1, "without context parallelism"),
     ]
     return [f"{flag} has no effect {where}" for flag, holds, where in conditions if flag in args.given and not holds]

@@ -41,6 +41,11 @@ def add_speed_flags(parser: argparse.ArgumentParser) -> None:
         choices=["transformer_engine", "apex", "torch"],
         help="Whose fused Adam and clipping run. Default: the first that is installed.",
     )
+    add(
+        "--tp-regather",
+        action="store_true",
+        help="Under --sequence-parallel, gather each block's input again in the backward pass and do not keep it.",
+    )
     add("--cpu-matmul", choices=["blas", "onednn", "mixed"], help="For fp32 on a CPU. Default: by the CPU.")
     add("--loss-memory", type=int, metavar="MIB", help="The most that logits take. Default: by what is free.")
 

@@ -79,10 +79,10 @@ class StageBuilder:
 
 def recompute_of(args: Namespace) -> Recompute:
     if args.recompute_granularity == "full":
-        return Recompute(args.recompute_method or "uniform", args.recompute_num_layers or 1)
+        return Recompute(args.recompute_method or "uniform", args.recompute_num_layers or 1, regathers=args.tp_regather)
     if args.recompute_granularity == "selective" or args.recompute_activations:
-        return Recompute(modules=tuple(args.recompute_modules or ["core_attn"]))
-    return Recompute()
+        return Recompute(modules=tuple(args.recompute_modules or ["core_attn"]), regathers=args.tp_regather)
+    return Recompute(regathers=args.tp_regather)
 
 
 def _current_layout(args: Namespace) -> Layout:

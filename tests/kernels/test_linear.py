@@ -5,7 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megamm.kernels import choice
 from megamm.kernels.choice import Fp8, Kernels
-from megamm.kernels.linear import linear
+from megamm.kernels.linear import joined_linear, linear
 from megamm.kernels.matmul import product
 
 
@@ -62,3 +62,26 @@ def test_recomputation_stops_before_the_matmul():
     with FlopCounterMode(display=False) as counter:
         checkpoint(lambda x: linear(x.sin(), weight, bias), x, use_reentrant=False).sum().backward()
     assert counter.get_total_flops() == 3 * 2 * 37 * 50 * 70
+
+
+@pytest.mark.parametrize("gradients", ["returned", "side by side", "apart"])
+@pytest.mark.parametrize("side_by_side", [False, True])
+def test_joined_weights_give_what_each_gives_alone(side_by_side, gradients):
+    torch.manual_seed(0)
+    rows, widths = torch.randn(37, 50, requires_grad=True), [8, 8, 24]
+    weights = [torch.nn.Parameter(x if side_by_side else x.clone()) for x in torch.randn(41, 50)[1:].split(widths)]
+    for weight, total in zip(weights, torch.ones(40, 50).split(widths), strict=True):
+        weight.main_grad = total.clone() if gradients == "apart" else total
+    upstream = torch.randn(37, 40)
+    with torch.profiler.profile() as profile:
+        output = joined_linear(rows, weights, None, in_place=gradients != "returned", fp8=None)
+        of_rows, *of_weights = torch.autograd.grad(output, [rows, *weights], upstream)
+    if gradients != "returned":
+        of_weights = [weight.main_grad - 1 for weight in weights]
+
+    plain = torch.cat([torch.nn.functional.linear(rows, weight) for weight in weights], 1)
+    wanted = [plain, *torch.autograd.grad(plain, [rows, *weights], upstream)]
+    torch.testing.assert_close([output, of_rows, *of_weights], wanted, rtol=1e-5, atol=1e-5)
+    calls = [event.name for event in profile.events()]
+    assert calls.count("aten::mm") + calls.count("aten::addmm_") == (5 if gradients == "apart" else 3)
+    assert calls.count("aten::cat") == (0 if side_by_side else 2)

@@ -11,6 +11,7 @@ LAYOUTS = {
     "tp2-heads-not-divided": ("smolvlm", 2, f"{tp(2)} {UNPACKED}"),
     "tp2-one-kv-head-with-head-norms": ("llava_qwen3", 2, tp(2)),
     "tp3-sp": ("idefics3", 3, f"{tp(3)} {SP}"),
+    "tp2-sp-regathered": ("qwen3_vl", 2, f"{tp(2)} {SP} --tp-regather {SELECTIVE}"),
     "tp3-sp-one-rank-without-heads": ("qwen2_5_vl", 3, f"{tp(3)} {SP} {SELECTIVE}"),
     "tp2-sp-recomputed": ("smolvlm", 2, f"{tp(2)} {SP} {FULL} --recompute-method block --recompute-num-layers 2"),
     "tp2-dp2-overlapped": ("smolvlm", 4, f"{tp(2)} {SP} {OVERLAPPED} {UNPACKED}"),

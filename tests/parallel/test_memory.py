@@ -34,7 +34,7 @@ TP3 = "--tensor-model-parallel-size 3"
     ("ranks", "layout", "most"),
     [
         (3, TP3, {"parameters": 0.37, "optimizer": 0.37, "image tokens encoded": 1 / 3}),
-        (3, f"{TP3} --sequence-parallel", {"activations": 0.38}),
+        (3, f"{TP3} --sequence-parallel --tp-regather", {"activations": 0.38}),
         (2, "--pipeline-model-parallel-size 2", {"parameters": 0.52, "optimizer": 0.52}),
         (2, "--context-parallel-size 2", {"activations": 0.6, "image tokens encoded": 0.5}),
         (3, "--context-parallel-size 3 --cp-comm-type a2a", {"activations": 0.38}),
@@ -50,3 +50,8 @@ def test_the_fullest_rank_holds_its_share(measure, ranks, layout, most):
     whole, part = measure(1, ""), measure(ranks, layout)
     for what, share in most.items():
         assert 0 < part[what] <= share * whole[what], (what, part[what] / whole[what])
+
+
+def test_sequence_parallelism_keeps_each_blocks_gathered_input_unless_it_regathers(measure):
+    kept, regathered = (measure(3, f"{TP3} --sequence-parallel {flag}".strip()) for flag in ("", "--tp-regather"))
+    assert regathered["activations"] < kept["activations"] < measure(3, TP3)["activations"]

@@ -19,7 +19,7 @@ PASSED_ON = """
     --recompute-activations --recompute-granularity --recompute-method --recompute-num-layers --recompute-modules
     --freeze --loss-normalization --no-packing --trust-remote-code
     --balance-towers --no-balance-towers --tower-batch --tower-cache-gib
-    --fixed-shapes --loss-memory --cpu-matmul
+    --fixed-shapes --tp-regather --loss-memory --cpu-matmul
     --optimizer-cpu-offload --optimizer-offload-fraction --overlap-cpu-optimizer-d2h-h2d --use-precision-aware-optimizer
 """
 # These shape it too, but change the objective or choose a GPU's kernels. By how they begin.

@@ -127,7 +127,7 @@ class _LiveBytes(TorchDispatchMode):
         return output
 
     def count(self) -> int:
-        """Sizes are read anew, as sequence parallelism empties a storage in place."""
+        """Sizes are read anew, as --tp-regather empties a storage in place."""
         self._storages = {storage for storage in self._storages if not storage.expired()}
         return sum(torch.UntypedStorage._new_with_weak_ptr(one.cdata).nbytes() for one in self._storages)
 

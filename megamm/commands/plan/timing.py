@@ -84,8 +84,10 @@ class TimeModel:
             in_layers = (layers * flops.layer + again * flops.layer_forward) * share / speed
             seconds += max(in_layers, passes * LEAST_LAYER_SECONDS) + last * flops.head / sharing / speed
             seconds += first * flops.towers * batch.busiest_media(sharing) / max(1, batch.samples * batch.media) / speed
-            # Sequence parallelism gathers a kept layer's inputs again. Deepstack widens the embedding's sum.
-            sums = passes + (layers - again) / 2 * (trains and layout.args.sequence_parallel)
+            # --tp-regather gathers a kept layer's inputs again. Deepstack widens the embedding's sum.
+            sums = passes + (layers - again) / 2 * (
+                trains and layout.args.sequence_parallel and layout.args.tp_regather
+            )
             sums *= 2 - model.sizes.expert_layers / model.sizes.layers
             sums += first * (1 + model.sizes.deepstack * bool(batch.media)) + last
             sends = (2 * layout.chunks_a_rank - first - last) * (1 if trains else 0.5)

@@ -15,7 +15,7 @@ def adapt_draft(draft: Any, sharder: TensorSharder, recompute: Recompute) -> Non
     if sharder.group.size() > 1:
         for layer in draft.layers:
             of_slots = dataclasses.replace(sharder, sequence_parallel=False)  # It keeps the same records.
-            of_slots.shard_layer(layer, DecoderPlan(()), draft.spec.sizes, recomputed=False)
+            of_slots.shard_layer(layer, DecoderPlan(()), draft.spec.sizes, regathers=False)
         for module in (draft.fc, draft.hidden_norm) if sharder.sequence_parallel else ():
             sharder.sum_gradients_of(module)
     for group in recompute.groups(list(draft.layers)):

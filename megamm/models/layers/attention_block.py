@@ -42,7 +42,8 @@ class _Block:
         ensure_params_ready(parameter for norm in self.norms.values() for parameter in norm.parameters())
         heads, options, gate = _heads(self, projected, *position_embeddings)
         attend = AttentionInterface()[attention.config._attn_implementation]
-        attended = attend(attention, *heads, None, packing=packing, **options)[0].flatten(2)
+        query, key, value = (x.transpose(1, 2) for x in heads)
+        attended = attend(attention, query, key, value, None, packing=packing, **options)[0].flatten(2)
         output = attention.get_submodule(self.plan.attention_output)
         return output(attended if gate is None else attended * gate), None
 
@@ -51,14 +52,15 @@ class _Block:
 def _heads(
     block: _Block, projected: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
 ) -> tuple[tuple[torch.Tensor, ...], dict[str, Any], torch.Tensor | None]:
-    """Q, K and V, each [1, heads, S, head_dim]; the attention's options; and the factor of its output, if any."""
+    """Q, K and V, each [1, S, heads, head_dim]; the attention's options; and the factor of its output, if any."""
     module = _WithoutProjections(block, projected)
     stock = type(block.attention).forward
     gate, _ = stock(module, projected, position_embeddings=(cos, sin), attention_mask=None)
-    query, key, value = module.heads
+    # In the layout of the attention's gradients, which torch would otherwise copy before the backward region.
+    query, key, value = (x.transpose(1, 2) for x in module.heads)
     # As a view, V would keep all of `projected` alive, and its gradient would be padded and added outside the region.
-    value = value.transpose(1, 2).clone(memory_format=torch.contiguous_format).transpose(1, 2)
-    return (query, key, value), module.options, gate if block.plan.gated_query else None
+    heads = (query.contiguous(), key.contiguous(), value.clone(memory_format=torch.contiguous_format))
+    return heads, module.options, gate if block.plan.gated_query else None
 
 
 class _WithoutProjections:
