@@ -21,7 +21,7 @@ class Kernels:
     cpu_matmul: str = "blas"  # or onednn; or mixed, where that takes only operands that it need not copy
     fp8: Fp8 | None = None
     delta_rule: str = "torch"  # or fla, for linear attention
-    grouped_matmul: bool = True  # a rank's experts in one call, or else one by one
+    grouped_matmul: bool = False  # a rank's experts in one call, or else one by one
     compiled: bool = False
     fixed_shapes: bool = False
     adam: str = "torch"

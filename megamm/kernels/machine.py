@@ -39,6 +39,7 @@ PACKAGES = {
     ),
     "flash_attn": Package("flash_attn.flash_attn_interface", "flash-attn", "megamm's extra flash-attn"),
     "flash_attn_3": Package("flash_attn_interface", "FlashAttention-3", "it from flash-attention's hopper folder"),
+    "fla": Package("fla.ops.gated_delta_rule", "fla", "megamm's extra fla, which is the package fla-core"),
     "apex": Package(
         "amp_C", "Apex", "it from NVIDIA's repository with its CUDA extensions (PyPI's apex is another package)"
     ),

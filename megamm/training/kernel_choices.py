@@ -17,6 +17,7 @@ from megamm.kernels.trial.linear import try_engine_linear, try_torch_fp8
 from megamm.models.architecture import Architecture
 from megamm.models.attention_shapes import attention_shapes
 from megamm.training.attention_choice import attention_choice
+from megamm.training.mixer_choices import delta_rule_choice, experts_choice
 
 
 def kernel_choices(args: Namespace, device: torch.device, models: Sequence[Architecture]) -> list[Choice]:
@@ -25,6 +26,8 @@ def kernel_choices(args: Namespace, device: torch.device, models: Sequence[Archi
     return [
         _compilation(args, device),
         attention_choice(args, device, shapes),
+        delta_rule_choice(args, device, models),
+        experts_choice(args, device, models),
         _fp8(args, device),
         _linear_layers(args, device),
         _adam(args, device),

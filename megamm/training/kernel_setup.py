@@ -20,6 +20,7 @@ from megamm.models.architecture import Architecture
 from megamm.models.attention_shapes import attention_shapes
 from megamm.parallel.agreement import errors_shared
 from megamm.training.kernel_choices import kernel_choices
+from megamm.training.mixer_choices import without_fla
 from megamm.training.model_setup import compute_dtype
 
 _MATMULS = {"blas": "torch", "onednn": "oneDNN", "mixed": "oneDNN forward, BLAS backward"}
@@ -41,7 +42,7 @@ def set_up_kernels(
         settings = kernel_settings(args, device, models[0].sizes.hidden)
     settle(settings, choices, Bench(device, compute_dtype(args)), group, notice)
     use_adam_of(active().adam)
-    for text in _left_to_sdpa(models):
+    for text in (*_left_to_sdpa(models), *without_fla(args, device, models)):
         notice(text)
 
 
@@ -97,6 +98,10 @@ def describe_kernels(kernels: Kernels, args: Namespace) -> str:
         f"linear: {linear}",
         "norms, RoPE, gating and loss: " + ("compiled" if kernels.compiled else "eager"),
     ]
+    if kernels.delta_rule == "fla":
+        parts.append("linear attention: fla")
+    if kernels.grouped_matmul:
+        parts.append("experts: grouped matmul")
     if kernels.fixed_shapes:
         parts.append("fixed shapes")
     return "; ".join([*parts, f"{args.optimizer}: {optimizer}"])

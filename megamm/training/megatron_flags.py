@@ -97,7 +97,7 @@ _FLAGS = {
           --account-for-loss-in-pipeline-split          Count the loss as one layer of the last stage.
           --expert-tensor-parallel-size 1       Always 1: an expert stays whole.
           --moe-token-dispatcher-type alltoall  The only dispatcher.
-          --moe-grouped-gemm                    Always on.
+          --moe-grouped-gemm                    The same as --experts-impl grouped_mm.
     """,
     "data parallelism": """
         * --use-distributed-optimizer           Shard the optimizer's state over the data-parallel ranks.

@@ -46,6 +46,16 @@ def add_speed_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="Under --sequence-parallel, gather each block's input again in the backward pass and do not keep it.",
     )
+    add(
+        "--linear-attention-impl",
+        choices=["fla", "torch"],
+        help="Whose gated delta rule runs. Default: fla, with --bf16 on a GPU, if installed.",
+    )
+    add(
+        "--experts-impl",
+        choices=["grouped_mm", "eager"],
+        help="A rank's experts in one matmul, or in one each. Default: grouped_mm, except in fp32 on a GPU.",
+    )
     add("--cpu-matmul", choices=["blas", "onednn", "mixed"], help="For fp32 on a CPU. Default: by the CPU.")
     add("--loss-memory", type=int, metavar="MIB", help="The most that logits take. Default: by what is free.")
 
@@ -72,6 +82,8 @@ def check_speed_flags(args: argparse.Namespace) -> None:
          f"{args.fp8_recipe} is not supported: no checkpoint holds its state. Use {', '.join(RECIPES)}"),
         ("--fp8-recipe", args.fp8_recipe == "tensorwise" or args.transformer_impl != "local",
          f"{args.fp8_recipe} needs --transformer-impl transformer_engine"),
+        ("--linear-attention-impl", args.bf16 or args.linear_attention_impl != "fla", "fla needs --bf16"),
+        ("--moe-grouped-gemm", args.experts_impl != "eager", "contradicts --experts-impl eager. Remove one"),
         ("--cpu-matmul", not args.bf16, "is for fp32. Remove it or --bf16"),
         ("--adam-impl", args.optimizer == "adam", "needs --optimizer adam"),
         ("--adam-impl", args.adam_impl == "torch" or not args.use_torch_fsdp2, "must be torch under --use-torch-fsdp2"),

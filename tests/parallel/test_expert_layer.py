@@ -9,11 +9,18 @@ import torch
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
+from megamm.kernels import choice
+from megamm.kernels.choice import Kernels
 from megamm.parallel.experts import dispatch_tokens
 from tests.support.operators import Operators
 from tests.support.parity import assert_close_per_tensor
 
 ALONE = SimpleNamespace(size=lambda: 1)
+
+
+@pytest.fixture(autouse=True)
+def grouped_matmul(monkeypatch):
+    monkeypatch.setattr(choice, "_active", Kernels(grouped_matmul=True))
 
 
 def stock_layer(experts):

@@ -18,7 +18,7 @@ from tests.support.tensors import assert_identical
 from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback
 
-# Widths that the grouped matmul takes. Those of the other tests it does not.
+# Widths that the grouped matmul takes as they are. Those of the other tests are padded for it.
 ALIGNED = {"moe_intermediate_size": 8, "router_aux_loss_coef": 0.5}
 
 

@@ -26,6 +26,7 @@ PASSED_ON = """
 NOT_CHECKED = (
     *("--lora-", "--teacher-", "--kd-", "--mtp-", "--moe-aux-", "--task"),
     *("--attention-backend", "--flash-", "--transformer-impl", "--fp8-", "--fused-kernels", "--adam-impl"),
+    *("--linear-attention-impl", "--experts-impl", "--moe-grouped-gemm"),
 )
 _KEEP_FLAGS = {"--keep-last-checkpoints", "--keep-best-checkpoint"}
 

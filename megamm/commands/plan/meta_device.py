@@ -1,6 +1,7 @@
 """Lets a stage run on the meta device, where tensors have shapes and no values, among ranks that do not exist."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import os
@@ -17,6 +18,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from megamm.compat.cpu_device import run_megatron_on_cpu
 from megamm.compat.output import hidden_import_warnings
+from megamm.kernels import choice
 from megamm.losses import head_slices
 from megamm.models import build
 from megamm.parallel import experts
@@ -43,6 +45,7 @@ def megatron_on_meta(ranks: int) -> Iterator[None]:
         mock.patch.object(build, "shard_fully", _shard_over_cpus),
         mock.patch.object(torch, "zeros_like", functools.partial(_zeros_like, torch.zeros_like)),
         mock.patch.object(F, "scaled_dot_product_attention", _flash_attention),
+        mock.patch.object(choice, "_active", dataclasses.replace(choice.active(), grouped_matmul=True)),
         mock.patch.object(F, "grouped_mm", functools.partial(_grouped_mm, F.grouped_mm)),
         mock.patch.object(experts, "rows_by_rank", _even_routing),
         mock.patch.object(torch.Tensor, "__bool__", lambda x: not x.is_meta and torch._C.TensorBase.__bool__(x)),
