@@ -90,12 +90,11 @@ def _rule_inputs(
 
 def _convolve(x: torch.Tensor, kernel: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     """Causal, channel by channel, in fp32. `kernel` is [channels, 1, taps]. No token sees the sample before its own."""
-    *earlier, own = kernel.squeeze(1).float().unbind(1)
-    padded = F.pad(x, (0, 0, len(earlier), 0))
-    total = padded[len(earlier) :] * own
-    for tap, weight in enumerate(earlier):
-        in_sample = places[:, None] >= len(earlier) - tap
-        total = total + torch.where(in_sample, padded.narrow(0, tap, x.shape[0]) * weight, 0)
+    own, *earlier = reversed(kernel.squeeze(1).T.float().contiguous().unbind())
+    total = x * own
+    for back, weight in enumerate(earlier, 1):
+        shifted = F.pad(x * weight, (0, 0, back, 0))[:-back]  # The product comes first, so that only `x` is kept.
+        total = total + torch.where(places[:, None] >= back, shifted, 0)
     return total.to(x.dtype)
 
 
