@@ -49,10 +49,11 @@ def results(net, run, x):
     return {"output": output.detach(), "input": x.grad, **{name: p.grad for name, p in net.named_parameters()}}
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("rule", ["torch", "fla"])
-def test_a_pack_gives_the_outputs_and_gradients_of_its_samples_alone(stock, use, rule, recompute):
-    use(delta_rule=rule)
+@pytest.mark.parametrize(
+    ("rule", "recompute", "compiled"), [("torch", False, False), ("torch", True, False), ("fla", True, True)]
+)
+def test_a_pack_gives_the_outputs_and_gradients_of_its_samples_alone(stock, use, rule, recompute, compiled):
+    use(delta_rule=rule, compiled=compiled)
     x = torch.randn(1, sum(LENGTHS), 12)
     ours = results(*packed(stock, LENGTHS, recompute=recompute), x)
     wanted = results(stock, lambda x: torch.cat([stock(sample) for sample in x.split(LENGTHS, 1)], 1), x)

@@ -33,9 +33,9 @@ def stock_layer(experts):
     return layer
 
 
-def dispatching(stock):
+def dispatching(stock, in_place=False):
     layer = copy.deepcopy(stock)
-    dispatch_tokens(layer, ALONE, in_place=False)
+    dispatch_tokens(layer, ALONE, in_place)
     return layer
 
 
@@ -64,6 +64,17 @@ def test_outputs_and_gradients_are_the_stock_layers(experts, chosen):
     stock = stock_layer(experts)
     ours = results(dispatching(stock), *inputs(experts, chosen))
     assert_close_per_tensor(ours, results(stock, *inputs(experts, chosen)), 1e-6, 0)
+
+
+def test_compiled_a_layer_adds_the_stock_layers_gradients_to_megatrons_buffer(monkeypatch):
+    monkeypatch.setattr(choice, "_active", Kernels(grouped_matmul=True, compiled=True))
+    stock = stock_layer(64)
+    layer = dispatching(stock, in_place=True)
+    buffer = torch.ones(sum(parameter.numel() for parameter in layer.parameters()))
+    for parameter, part in zip(layer.parameters(), buffer.split(layer.gate_up_proj.numel()), strict=True):
+        parameter.main_grad = part.view_as(parameter)
+    ours = results(layer, *inputs(64, 3)) | {name: x.main_grad - 1 for name, x in layer.named_parameters()}
+    assert_close_per_tensor(ours, results(stock, *inputs(64, 3)), 1e-6, 0)
 
 
 def test_a_layer_runs_the_same_operators_whatever_the_number_of_experts():

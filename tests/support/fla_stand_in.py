@@ -13,8 +13,8 @@ import types
 import torch
 from torch import Tensor
 
-# Triton kernels of the real package for megamm's call, counted under Triton's interpreter.
-LAUNCHES = {"fla_stand_in::forward": 0, "fla_stand_in::backward": 0}
+# The real package's for megamm's call, counted under Triton's interpreter. The first layer of a pack has 5 more.
+LAUNCHES = {"fla_stand_in::forward": 7, "fla_stand_in::backward": 10}
 
 
 def _per_value_head(x, heads, normalises):

@@ -32,7 +32,8 @@ def try_delta_rule(shapes: Iterable[DeltaShape], tokens: int, bench: Bench) -> N
     for shape in shapes:
         query, key = (bench.draw(total, shape.key_heads, shape.key_width) for _ in range(2))
         value = bench.draw(total, shape.value_heads, shape.value_width)
-        decay = -0.02 * F.softplus(bench.draw(total, shape.value_heads, dtype=torch.float32))
+        rates = torch.logspace(-2, 1, shape.value_heads).to(bench.device)  # Heads remember a token, or a hundred.
+        decay = -rates * F.softplus(bench.draw(total, shape.value_heads, dtype=torch.float32))
         beta = bench.draw(total, shape.value_heads).sigmoid()
         chosen, plain = (functools.partial(rule, samples=samples) for rule in (delta_rule, by_torch))
         compare(chosen, plain, [query, key, value, decay, beta], _ERROR)
