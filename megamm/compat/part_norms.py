@@ -19,16 +19,13 @@ class PartNorms:
             for master in member.get_parameters():
                 masters[numbers[id(master)]].append(master)
             self._members.append((member, masters))
+        self.squares = torch.zeros(parts)  # of each part's latest norm before clipping, on the device
         optimizer.get_grad_norm = self._whole_norm
-
-    def latest(self) -> list[float]:
-        """Before clipping."""
-        return self._squares.sqrt().tolist()
 
     @torch.no_grad()
     def _whole_norm(self) -> float | torch.Tensor:
-        self._squares = torch.stack([_squares(*member) for member in self._members]).sum(0)
-        norm = self._squares.sum().sqrt()
+        self.squares = torch.stack([_squares(*member) for member in self._members]).sum(0)
+        norm = self.squares.sum().sqrt()
         # Given a number, Megatron leaves gradients alone that need no clipping. On a GPU, reading it would wait.
         return norm if norm.is_cuda else norm.item()
 

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ from megamm.data.step_media import StepMedia
 from megamm.data.stream import NothingUsable, Pack, Position, StreamOptions
 from megamm.data.workers import Workers
 from megamm.errors import UserError
-from megamm.parallel.agreement import AgreedError, errors_shared, gather_lists
+from megamm.parallel.agreement import AgreedError, gather_objects
 from megamm.parallel.layout import Layout
 
 _STATE_VERSION = 1
@@ -45,8 +45,32 @@ class _Planned(NamedTuple):
         self.media.start(self.orders[0], [result if isinstance(result, Batch) else None for result in results])
 
 
+class _Report(NamedTuple):
+    """What a rank tells the others of its micro-batches of a step."""
+
+    error: str | None = None
+    findings: tuple[Finding, ...] = ()
+    totals: tuple[float, ...] = ()  # the `Work`, then each further depth's weight; from one rank of each replica
+
+
+class _Collected(NamedTuple):
+    """A step whose micro-batches all ranks have."""
+
+    planned: _Planned
+    batches: list[Batch]
+    failures: list[Finding]
+    work: Work
+    further_weights: list[float]  # at each depth of multi-token prediction
+
+    @classmethod
+    def of(cls, planned: _Planned, reports: Sequence[_Report], failures: list[Finding]) -> "_Collected":
+        assert planned.media.completed is not None
+        totals, fields = np.sum([report.totals for report in reports if report.totals], 0).tolist(), len(Work())
+        return cls(planned, planned.media.completed.result(), failures, Work(*totals[:fields]), totals[fields:])
+
+
 class Loader:
-    """Ranks talk only in `start_step`, which they all call between steps.
+    """Ranks talk only in `start_step` and `prepare_step`, which they all call between steps.
 
     Inside a step, pipeline stages ask for the same micro-batch at different times, so a collective there
     could deadlock. Between steps a bad sample can stop every rank at once, with the weights intact.
@@ -112,19 +136,34 @@ class Loader:
         self._mixture = Mixture(self.dataset, self._lengths, self.options, self.shape, position)
         self.position = self._mixture.progress
         self._planned: deque[_Planned | AgreedError] = deque()
+        self._prepared: _Collected | None = None
+
+    def prepare_step(self) -> None:
+        """Holds the next `start_step`'s collectives ahead of time, unless some rank's batches are late or faulty.
+
+        It is optional, and is for when the host has queued a step and the device is still working on it. The position
+        stays that of the current step.
+        """
+        planned = self._planned[0] if self._planned else None
+        if self._prepared or not isinstance(planned, _Planned) or planned.media.completed is None:
+            return
+        started = time.perf_counter()
+        is_there = all(task.done() and not task.exception() for task in (*planned.tasks, planned.media.completed))
+        reports = gather_objects(self._report(planned) if is_there else None, self._group)
+        sound = [report for report in reports if report and report.error is None and not report.findings]
+        if len(sound) == len(reports):
+            self._planned.popleft()
+            self._prepared = _Collected.of(planned, sound, [])
+            self._read_ahead(self._prepared)
+        self.waited += time.perf_counter() - started
 
     def start_step(self, rescale_weights: bool) -> None:
         """With `rescale_weights` they add up to the supervised tokens, which Megatron divides gradients by."""
         started = time.perf_counter()
         self._stager.submit(self._batches.clear)  # Unmapping their pixels takes milliseconds.
         self._batches = []
-        if not self._planned:
-            self._plan_step()
-        planned = self._planned.popleft()
-        if isinstance(planned, AgreedError):
-            raise planned
-        batches, failures = self._collect(planned)
-        work, further_weights = self._totals(batches)
+        prepared, self._prepared = self._prepared, None
+        planned, batches, failures, work, further_weights = collected = prepared or self._collect()
         known, entered = self._lengths.findings, planned.step.entered.tolist()
         self.ledger.add_step(len(entered), [known[row] for row in entered if row in known] + failures, not work.weight)
         self.position, self.work, self.source = planned.step.after, work, planned.step.source
@@ -135,7 +174,8 @@ class Loader:
                 weights.mul_(work.supervised_tokens / total if total else 1)  # in place, where they are pinned
         self._batches = [dataclasses.replace(batch, step=work) for batch in batches]
         planned.media.release()
-        self._read_ahead(len(batches))
+        if not prepared:
+            self._read_ahead(collected)
         self.packs, self.waited = planned.step.packs, time.perf_counter() - started
 
     def micro_batches(self, device: torch.device, with_media: bool = True) -> Iterator[Batch]:
@@ -145,20 +185,24 @@ class Loader:
             assert self._batches, "no step has started"
             yield from copied(self._batches if with_media else map(without_media, self._batches))
 
-    def _collect(self, planned: _Planned) -> tuple[list[Batch], list[Finding]]:
+    def _collect(self) -> _Collected:
         """Only the rank that decodes an item sees it fail. All then build that micro-batch again without its row."""
+        if not self._planned:
+            self._plan_step()
+        planned = self._planned.popleft()
+        if isinstance(planned, AgreedError):
+            raise planned
         orders, tasks, media = planned.orders, planned.tasks, planned.media
         failed: dict[int, Finding] = {}
         if media.completed is None:
             planned.deal_media()
         while True:
-            with errors_shared(self._group):
-                results = [media.failures(), *(task.result() for task in tasks)]
-            found = gather_lists([one for result in results if isinstance(result, list) for one in result], self._group)
-            if not found:
-                assert media.completed is not None
+            reports = gather_objects(self._report(planned), self._group)
+            if errors := [report.error for report in reports if report.error is not None]:
+                raise AgreedError(errors[0])
+            if not (found := [finding for report in reports for finding in report.findings]):
                 skipped = [failed[row] for pack in planned.step.packs for row in pack if row in failed]
-                return media.completed.result(), skipped
+                return _Collected.of(planned, reports, skipped)
             if any(finding.kind == "changed" for finding in found):
                 self._lengths.forget_stored()
             self.ledger.refuse(sorted(found))
@@ -169,9 +213,22 @@ class Loader:
                     tasks[index] = self._workers.submit(Collator.collate, orders[index], self._layout)
             planned.deal_media()
 
-    def _read_ahead(self, micro_batches: int) -> None:
+    def _report(self, planned: _Planned) -> _Report:
+        """Waits for this rank's workers."""
+        try:
+            findings, batches = planned.media.failures(), [task.result() for task in planned.tasks]
+        except UserError as error:
+            return _Report(error=str(error))
+        findings += [finding for result in batches if isinstance(result, list) for finding in result]
+        layout = self._layout
+        if findings or layout.tp.rank or layout.cp.rank or layout.pp.rank:  # Those ranks repeat another's samples.
+            return _Report(findings=tuple(findings))
+        rows = [[*batch.work, *(depth.weight for depth in batch.further)] for batch in batches]
+        return _Report(totals=tuple(np.sum(rows, 0, dtype=np.float64).tolist()))
+
+    def _read_ahead(self, step: _Collected) -> None:
         """A step's media is dealt one step after its text was ordered, so that nobody waits for that."""
-        steps = -(-2 * self._workers.count // micro_batches)  # so that every worker has a task, and one waiting
+        steps = -(-2 * self._workers.count // len(step.batches))  # so that each worker has a task, and one waiting
         while steps and self._steps_to_plan and len(self._planned) <= steps:
             self._plan_step()
         for planned in itertools.islice(self._planned, steps):
@@ -179,7 +236,7 @@ class Loader:
                 planned.deal_media()
         if self._steps_to_plan and self._workers.count:
             # A window is asked for once half of the one before is taken, so twice the pace of training would just do.
-            self._lengths.work_ahead(self._mixture.upcoming_rows(), pace=3 * int(self.work.samples))
+            self._lengths.work_ahead(self._mixture.upcoming_rows(), pace=3 * int(step.work.samples))
 
     def _plan_step(self) -> None:
         self._steps_to_plan -= 1
@@ -208,11 +265,3 @@ class Loader:
         except NothingUsable as error:
             finding = self._lengths.findings[error.args[0]]
             raise AgreedError(f"every {self.name} row that was tried is skipped, such as {finding}") from None
-
-    def _totals(self, batches: list[Batch]) -> tuple[Work, list[float]]:
-        """The step's work, and its weight at each depth of multi-token prediction."""
-        layout, rows = self._layout, [[*batch.work, *(depth.weight for depth in batch.further)] for batch in batches]
-        total = torch.tensor(rows, dtype=torch.float64).sum(0)
-        total *= layout.tp.rank == layout.cp.rank == layout.pp.rank == 0  # the others hold the same samples
-        dist.all_reduce(total, group=self._group)
-        return Work(*total[: len(Work())].tolist()), total[len(Work()) :].tolist()

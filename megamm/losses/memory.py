@@ -1,6 +1,7 @@
 """How many logits the losses hold at once, by the memory at hand."""
 
 import contextlib
+import functools
 from pathlib import Path
 
 import torch
@@ -34,6 +35,11 @@ def loss_bytes(tokens: int, vocabulary_rows: int, hidden: int, device_type: str,
     return min(held, budget or held) + 8 * tokens * hidden
 
 
+def forget_device_memory() -> None:
+    """Has the driver asked again, since NCCL and other processes take memory too. Once a step is often enough."""
+    _allocatable_bytes.cache_clear()
+
+
 def _budget(device: torch.device) -> int:
     return active().loss_memory or _free_bytes(device) // 4
 
@@ -41,11 +47,13 @@ def _budget(device: torch.device) -> int:
 def _free_bytes(device: torch.device) -> int:
     """Without waiting for the device."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + _cached_bytes(device)
+        return max(0, _allocatable_bytes(device) - torch.cuda.memory_allocated(device))
     with contextlib.suppress(OSError, IndexError):
         return 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
     return 2**40
 
 
-def _cached_bytes(device: torch.device) -> int:
-    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+@functools.cache
+def _allocatable_bytes(device: torch.device) -> int:
+    """All that torch's allocator holds or could get. Its own allocations do not change that, and asking is slow."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)

@@ -35,7 +35,7 @@ class Routing:
         self._tally = torch.zeros(sizes.layers, sizes.experts + 1, dtype=torch.float64)  # each count, then the loss
 
     def take(self) -> torch.Tensor:
-        tally, self._tally = self._tally.cpu(), torch.zeros_like(self._tally)
+        tally, self._tally = self._tally, torch.zeros_like(self._tally)
         return tally
 
     def balancer(self, batch: Batch) -> Callable[..., Any]:

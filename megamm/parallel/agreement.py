@@ -1,6 +1,7 @@
-"""Makes an error that some ranks meet an error on all of them, at the same point."""
+"""How ranks share small values on the host, and make an error that some meet an error on all, at the same point."""
 
 import contextlib
+import pickle
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -8,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 from megamm.errors import UserError
+
+_HEADER, _USUAL_ROOM = 8, 1016  # bytes: a pickle's length, and as much of it as a first collective carries
 
 
 class AgreedError(UserError):
@@ -38,10 +41,25 @@ def errors_shared(group: dist.ProcessGroup) -> Iterator[None]:
 
 
 def gather_lists[T](items: list[T], group: dist.ProcessGroup) -> list[T]:
-    """Every rank's items, in the order of ranks. Cheap when there are none, as is usual."""
-    count = torch.tensor(len(items))
-    dist.all_reduce(count, group=group)
-    gathered: list[list[T]] = [[] for _ in range(group.size())]
-    if count:
-        dist.all_gather_object(gathered, items, group=group)
-    return [item for held in gathered for item in held]
+    """Every rank's items, in the order of ranks."""
+    return [item for held in gather_objects(items, group) for item in held]
+
+
+def gather_objects[T](own: T, group: dist.ProcessGroup) -> list[T]:
+    """Every rank's value, in the order of ranks. Small ones take one collective on the gloo group, and not two."""
+    if group.size() == 1:
+        return [own]
+    data = pickle.dumps(own)
+    lengths, rows = _gather_bytes(data, _USUAL_ROOM, group)
+    if max(lengths) > _USUAL_ROOM:
+        lengths, rows = _gather_bytes(data, max(lengths), group)
+    return [pickle.loads(row[:length]) for length, row in zip(lengths, rows, strict=True)]
+
+
+def _gather_bytes(data: bytes, room: int, group: dist.ProcessGroup) -> tuple[list[int], list[memoryview]]:
+    """The length of each rank's `data`, and its first `room` bytes."""
+    sent = bytearray(len(data).to_bytes(_HEADER) + data[:room].ljust(room))
+    received = torch.empty(group.size(), len(sent), dtype=torch.uint8)
+    dist.all_gather(list(received), torch.frombuffer(sent, dtype=torch.uint8), group=group)
+    rows = [row.data for row in received.numpy()]
+    return [int.from_bytes(row[:_HEADER]) for row in rows], [row[_HEADER:] for row in rows]

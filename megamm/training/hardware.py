@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+from collections.abc import Sequence
 
 import torch
 
@@ -44,6 +45,14 @@ def peak_memory(device: torch.device) -> int:
         torch.cuda.reset_peak_memory_stats(device)
         return peak
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def read_together(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """As float64 on the host. Those on `device` come in one copy, which waits for all that is queued on its stream."""
+    there = [x for x in tensors if x.device == device]
+    joined = torch.cat([x.detach().flatten().double() for x in there]).cpu()
+    copies = iter(joined.split([x.numel() for x in there]))
+    return [next(copies).view(x.shape) if x.device == device else x.detach().double() for x in tensors]
 
 
 def synchronize(device: torch.device) -> None:

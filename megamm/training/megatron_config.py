@@ -1,6 +1,5 @@
 """Fills in what Megatron must be told about the model and the machine, and has it validate the result."""
 
-import math
 import os
 from argparse import Namespace
 from typing import Any
@@ -44,6 +43,7 @@ _FIXED = {
     "recompute_activations": False,
     "mtp_num_layers": None,
     "moe_aux_loss_coeff": 0.0,
+    "moe_router_load_balancing_type": "none",  # or it would reduce and log a loss of its own, which is always 0
     "moe_grouped_gemm": False,
 }
 
@@ -72,7 +72,6 @@ def configure_megatron(flags: Namespace, sizes: DecoderSizes, stages: list[int],
         padded_vocab_size=-(-sizes.vocabulary // tp) * tp,
         max_position_embeddings=args.seq_length + multiple,
         seq_length=-(-args.seq_length // multiple) * multiple,  # only checked; packs are padded as needed
-        clip_grad=args.clip_grad or math.inf,  # at 0 Megatron would not compute the norm that we report
         save_interval=args.save and (args.save_interval or counted["train_iters"]),
         use_precision_aware_optimizer=args.optimizer_cpu_offload,  # whose code path Megatron's offload takes
         **counted,
@@ -93,6 +92,10 @@ def configure_megatron(flags: Namespace, sizes: DecoderSizes, stages: list[int],
     args.seq_length = flags.seq_length
     config.model.transformer.variable_seq_lengths = True
     config.model.transformer.deallocate_pipeline_outputs = False  # a stage without layers returns its input
+    # Each of these would wait for the device. No update is ever skipped, and all ranks have the whole norm.
+    config.model.transformer.batch_p2p_sync = False
+    config.train.check_optimizer_step_success = False
+    config.train.skip_sync_grad_norm_across_mp = True
     set_run_config(config)
     return config
 

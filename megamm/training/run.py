@@ -36,6 +36,7 @@ from megamm.training.run_state import RunState
 from megamm.training.saving import Saver
 from megamm.training.start import Start, describe_origin, open_weights
 from megamm.training.summary import summary
+from megamm.training.waits import FewerWaits
 from megamm.training.watching.flags import check_profiling_fits
 from megamm.training.watching.out_of_memory import advising_on_memory
 from megamm.training.watching.profiling import left_to_megatron, profilers
@@ -109,7 +110,8 @@ class Run:
         self._describe = amending(source.describer(recipe.processor()), architecture, recipe.start.hf_address)
         self.saver = Saver(args, state, metrics, self._describe, **fields, data=data)
         saving.save_with(self.saver.save)
-        self.callbacks = [models, state, *metrics.callbacks, *profiling, feed, self.saver, *further_callbacks]
+        waits = FewerWaits(group, lambda: metrics.logged)
+        self.callbacks = [models, state, waits, *metrics.callbacks, *profiling, feed, self.saver, *further_callbacks]
 
         template = collator.encoder.template
         job.say(summary(args, job, recipe.start, architecture, template, feed, recipe.stages, log.name))

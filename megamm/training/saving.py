@@ -8,9 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from megamm.checkpoint.megatron_checkpoint import prepare_checkpoint
 from megamm.checkpoint.series import Series
 from megamm.errors import UserError
@@ -35,6 +32,7 @@ class Saver(Callback):
         self._group = host_group()  # its own, as it may be used beside a training step
         self._writer = ThreadPoolExecutor(1)
         self._pending: list[Future] = []
+        metrics.is_saving = lambda: not all(future.done() for future in self._pending)
         self._when_saved: list[Callable[[], None]] = []
         self._is_training = False  # until then a resumed state is only partly restored
         self._best = self._series.best() if args.keep_best_checkpoint else None
@@ -95,11 +93,8 @@ class Saver(Callback):
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         self.steps_done += 1
-        if self._args.async_save:  # All ranks must tell their callbacks at the same step.
-            done = torch.tensor(int(all(future.done() for future in self._pending)))
-            dist.all_reduce(done, dist.ReduceOp.MIN, group=self._state.group)
-            if done:
-                self.wait()  # raises if a write in the background failed
+        if not self._metrics.any_saving:  # All ranks must tell their callbacks at the same step.
+            self.wait()  # raises if a write in the background failed
 
     def on_eval_end(self, context: CallbackContext) -> None:
         iteration, loss = context.train_state.iteration, self._metrics.latest["valid_loss"]

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+import torch
+
 from megamm.compat.part_norms import PartNorms
 from megamm.training.model_provider import ModelProvider
 
@@ -22,5 +24,10 @@ class GradientNorms(Callback):
         }
         self._norms = PartNorms(context.optimizer, part_of, len(self._parts))
 
-    def latest(self) -> dict[str, float]:
-        return {f"grad_norm/{part}": norm for part, norm in zip(self._parts, self._norms.latest(), strict=True)}
+    @property
+    def squares(self) -> torch.Tensor:
+        """Of each component's norm in the latest step, on the device."""
+        return self._norms.squares
+
+    def by_part(self, squares: torch.Tensor) -> dict[str, float]:
+        return {f"grad_norm/{part}": norm for part, norm in zip(self._parts, squares.sqrt().tolist(), strict=True)}

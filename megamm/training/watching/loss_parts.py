@@ -1,4 +1,4 @@
-"""Completes the losses that Megatron has reduced, and gives them to every rank. Both functions are collectives."""
+"""Completes the losses that Megatron has reduced."""
 
 import numpy as np
 import torch
@@ -10,23 +10,26 @@ from megamm.training.model_provider import ModelProvider
 from megamm.training.reporting import MAIN_LOSS
 
 
-def shared_losses(
-    reduced: dict[str, torch.Tensor], models: ModelProvider, group: dist.ProcessGroup
-) -> dict[str, float]:
-    """Only the last pipeline stage has them."""
-    shared = [{"loss" if key == MAIN_LOSS else key: float(value) for key, value in reduced.items()}]
-    if models.layout.pp.size > 1:
-        dist.broadcast_object_list(shared, src=group.size() - 1, group=group)
-    if "loss" not in shared[0]:
+def named_losses(reported: dict[str, float]) -> dict[str, float]:
+    """What the loss_func has reported, under the names of a metrics line. Every rank must give the same keys."""
+    losses = {"loss" if key == MAIN_LOSS else key: value for key, value in reported.items()}
+    if "loss" not in losses:
         raise AgreedError(f"the loss_func must report its loss under {MAIN_LOSS!r}.")
-    return shared[0]
+    return losses
 
 
-def with_parts(losses: dict[str, float], models: ModelProvider, group: dist.ProcessGroup) -> dict[str, float]:
-    """Adds what the routers of all stages have counted, and makes `loss` the whole of what is minimised."""
+def routing_tally(models: ModelProvider) -> torch.Tensor:
+    """What the routers of all ranks have counted, on the device; empty without routers. Every rank must call it."""
+    if not (tallies := [stage.routing.take() for stage in models.stages if stage.routing]):
+        return torch.empty(0)
+    dist.all_reduce(tally := torch.stack(tallies).sum(0))
+    return tally
+
+
+def with_parts(losses: dict[str, float], tally: torch.Tensor, models: ModelProvider) -> dict[str, float]:
+    """Adds the figures of the routers' `tally`, and makes `loss` the whole of what is minimised."""
     coefficients = models.objective.coefficients
-    if tallies := [stage.routing.take() for stage in models.stages if stage.routing]:
-        dist.all_reduce(tally := torch.stack(tallies).sum(0), group=group)
+    if len(tally):
         losses = losses | routing_metrics(tally, models.architecture.sizes)
     if not coefficients:
         return losses

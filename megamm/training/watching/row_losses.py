@@ -1,5 +1,7 @@
 """The loss of each row of a step: it gives each data source's loss, and the rows to blame for a NaN."""
 
+from collections.abc import Iterable, Sequence
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -12,6 +14,8 @@ from megamm.parallel.agreement import gather_lists
 from megamm.training.model_provider import ModelProvider
 
 from megatron.training.callbacks import Callback, CallbackContext
+
+SourceSums = dict[int, tuple[float, float]]  # by a source's number: its rows' weighted loss, and their weight
 
 
 class RowLosses(Callback):
@@ -29,27 +33,32 @@ class RowLosses(Callback):
         for hook in self._hooks:
             hook.remove()
 
-    def by_source(self) -> dict[str, float | None]:
-        """A collective, where there are several sources."""
-        if len(sources := self._dataset.sources) == 1:
+    def sums(self) -> torch.Tensor:
+        """[this rank's rows, 2] on the device: each row's weighted loss, and its weight."""
+        return torch.cat(self._sums) if self._sums else torch.zeros(0, 2)
+
+    def source_sums(self, sums: torch.Tensor) -> SourceSums:
+        """This rank's part of the sources' losses, from its `sums` on the host."""
+        if len(self._dataset.sources) == 1:
             return {}
         numbers = np.searchsorted([rows.stop for rows in self._dataset.ranges], self._rows, side="right")
-        totals = torch.zeros(len(sources), 2, dtype=torch.float64)
-        totals.index_add_(0, torch.from_numpy(numbers), self._on_host())
-        dist.all_reduce(totals, group=self._group)  # Tensor-parallel ranks repeat both sums, which keeps the ratio.
-        return {
-            f"loss/{source.name}": loss / weight if weight else None
-            for source, (loss, weight) in zip(sources, totals.tolist(), strict=True)
-        }
+        return _added(zip(numbers.tolist(), sums.tolist(), strict=True))
+
+    def by_source(self, ranks: Iterable[SourceSums]) -> dict[str, float | None]:
+        """Tensor-parallel ranks repeat both sums, which keeps the ratio."""
+        if len(self._dataset.sources) == 1:
+            return {}
+        totals, losses = _added(item for sums in ranks for item in sums.items()), {}
+        for number, source in enumerate(self._dataset.sources):
+            loss, weight = totals.get(number, (0, 0))
+            losses[f"loss/{source.name}"] = loss / weight if weight else None
+        return losses
 
     def not_finite(self) -> list[int]:
-        """A collective."""
-        finite = self._on_host()[:, 0].isfinite().tolist()
+        """The rows of all ranks whose loss is not finite. Every rank must call it."""
+        finite = self.sums()[:, 0].isfinite().tolist()
         own = [row for row, is_finite in zip(self._rows, finite, strict=True) if not is_finite]
         return sorted(set(gather_lists(own, self._group)))
-
-    def _on_host(self) -> torch.Tensor:
-        return (torch.cat(self._sums).cpu() if self._sums else torch.zeros(0, 2)).double()
 
     @torch.no_grad()
     def _add(self, stage: Stage, inputs: tuple[Batch, ...], scores: Scores) -> None:
@@ -57,6 +66,14 @@ class RowLosses(Callback):
         terms = torch.stack([losses * batch.weights, batch.weights], 1)
         self._sums.append(terms.new_zeros(len(batch.rows), 2).index_add_(0, _sample_of_losses(stage, batch), terms))
         self._rows += batch.rows
+
+
+def _added(terms: Iterable[tuple[int, Sequence[float]]]) -> SourceSums:
+    totals: SourceSums = {}
+    for number, (loss, weight) in terms:
+        loss_so_far, weight_so_far = totals.get(number, (0, 0))
+        totals[number] = loss_so_far + loss, weight_so_far + weight
+    return totals
 
 
 def _sample_of_losses(stage: Stage, batch: Batch) -> torch.Tensor:
