@@ -1,4 +1,4 @@
-"""Chooses whose optimizer and clipping kernels Megatron runs. It would take the first that imports, even on a CPU."""
+"""Chooses whose optimizer and clipping kernels Megatron runs. Its own import sees none but torch's."""
 
 import importlib
 
@@ -9,6 +9,7 @@ from megamm.compat import grad_norm
 import megatron.core.optimizer as optimizers
 import megatron.core.optimizer.clip_grads as clip_grads
 from megatron.core import utils
+from megatron.core.optimizer import distrib_optimizer
 
 
 def use_adam_of(package: str) -> None:
@@ -24,6 +25,7 @@ def use_adam_of(package: str) -> None:
     else:
         engine = importlib.import_module("transformer_engine.pytorch.optimizers")
         optimizers.Adam, applier, norm = engine.FusedAdam, engine.multi_tensor_applier, engine.multi_tensor_l2norm
+    distrib_optimizer.Adam = optimizers.Adam  # the class that it accepts
     clip_grads.multi_tensor_applier, clip_grads.l2_norm_impl = applier, norm
     # Apex has no kernel that scales by a tensor, and torch's serves all three.
     clip_grads.multi_tensor_scale_impl = clip_grads.multi_tensor_scale_tensor_impl = grad_norm.scale_in_place

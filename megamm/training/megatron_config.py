@@ -4,6 +4,8 @@ import os
 from argparse import Namespace
 from typing import Any
 
+import torch
+
 from megamm.errors import UserError
 from megamm.families.skeleton import DecoderSizes
 from megamm.training.layout_rules import layout_string, without_stage_flags
@@ -13,6 +15,7 @@ from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_
 from megatron.training.arguments import validate_args
 from megatron.training.global_vars import set_args, set_run_config
 
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 _FIXED = {
     # Megatron builds no layer here, so none of its fused kernels applies.
     "transformer_impl": "local",
@@ -48,13 +51,24 @@ _FIXED = {
 }
 
 
-def set_connection_limit(args: Namespace) -> None:
-    """Megatron insists on one hardware queue under TP and CP, and on more under FSDP. CUDA reads it at start."""
+def set_connection_limit(args: Namespace) -> str | None:
+    """Megatron insists on one hardware queue under TP and CP, and on more under FSDP.
+
+    CUDA reads the limit as it starts. Returns a notice if a user's script has started it already.
+    """
+    before = os.environ.get(_CONNECTIONS)
     if args.use_torch_fsdp2:
-        if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
-            del os.environ["CUDA_DEVICE_MAX_CONNECTIONS"]
+        if before == "1":
+            del os.environ[_CONNECTIONS]
     elif args.tensor_model_parallel_size > 1 or args.context_parallel_size > 1:
-        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+        os.environ[_CONNECTIONS] = "1"
+    if os.environ.get(_CONNECTIONS) == before or not torch.cuda.is_initialized():
+        return None
+    remedy = f"unset {_CONNECTIONS}" if args.use_torch_fsdp2 else f"export {_CONNECTIONS}=1"
+    return (
+        "notice: CUDA had started before megamm could set it up for this layout, which may be slower for that. "
+        f"Import pretrain_vlm before Megatron and GPU packages, or run `{remedy}` first."
+    )
 
 
 def configure_megatron(flags: Namespace, sizes: DecoderSizes, stages: list[int], **counted: int) -> Any:
