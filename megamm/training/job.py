@@ -16,6 +16,8 @@ import torch.distributed as dist
 
 from megamm.errors import UserError
 from megamm.parallel.agreement import host_group
+from megamm.training.node_settings import name_gloo_interface
+from megamm.training.roll_call import RollCall
 
 _POLL_SECONDS = 1.0
 _PATIENCE_SECONDS = 6.0  # with a rank that is slow to learn of a failure, or dead
@@ -29,6 +31,7 @@ class Job:
         self.before_failing: list[Callable[[], None]] = []
         self._store: dist.Store = dist.HashStore()
         self._alarm: dist.Store | None = None
+        self._roll_call: RollCall | None = None
         self._key = f"megamm/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._finished = threading.Event()
         self._failing = threading.Lock()
@@ -48,10 +51,13 @@ class Job:
         if self.size > 1:
             self._store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
             self._alarm = self._store.clone()
+            self._roll_call = RollCall(
+                dist.PrefixStore(f"{self._key}/roll", self._alarm), self.rank, self.size, timeout
+            )
             threading.Thread(target=self._watch, daemon=True).start()
 
     def start_process_groups(self, backend: str | None, timeout: timedelta) -> dist.ProcessGroup:
-        """Returns a gloo group of all ranks."""
+        """Returns a gloo group of all ranks. `timeout` starts to count once the slowest has come here."""
         device = self.device
         fitting = "nccl" if device.type == "cuda" else "gloo"
         if backend not in (None, fitting):
@@ -60,6 +66,9 @@ class Job:
             if device.index >= (count := torch.cuda.device_count()):
                 raise UserError(f"this node has {count} GPU(s). Start at most that many with --nproc-per-node.")
             torch.cuda.set_device(device)
+        if self._roll_call is not None:
+            name_gloo_interface()
+            self._roll_call.wait_for_all(self.say)
         store = dist.PrefixStore(f"{self._key}/groups", self._store)
         dist.init_process_group(fitting, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         return host_group(timeout)
@@ -88,8 +97,16 @@ class Job:
 
     def _watch(self) -> None:
         while not self._finished.wait(_POLL_SECONDS):
-            if cause := self._failure_elsewhere():
+            if cause := self._failure_elsewhere() or self._silence_elsewhere():
                 self._fail(cause, cause)
+
+    def _silence_elsewhere(self) -> str | None:
+        with contextlib.suppress(dist.DistError):  # The next look for a failure reports that.
+            if self._roll_call is not None and (rank := self._roll_call.silent_rank()) is not None:
+                return (
+                    f"rank {rank} has given no sign of life for --distributed-timeout-minutes. See its node's output."
+                )
+        return None
 
     def _failure_elsewhere(self) -> str | None:
         try:

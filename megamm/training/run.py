@@ -29,6 +29,7 @@ from megamm.training.job import Job
 from megamm.training.megatron_config import configure_megatron, set_connection_limit
 from megamm.training.metrics import Metrics
 from megamm.training.model_provider import Model, ModelProvider
+from megamm.training.node_settings import set_optimizer_threads
 from megamm.training.optimizer_groups import group_overrides
 from megamm.training.outputs import open_outputs
 from megamm.training.recipe import Recipe, read_recipe
@@ -56,7 +57,8 @@ def start_run(
         if args.drafting:
             check_draft_flags(args)
         check_flags(args)
-        set_connection_limit(args)
+        if notice := set_connection_limit(args):
+            job.say(notice)
         check_profiling_fits(args, job.device.type == "cuda")
         check_clients(args)
         own_callbacks = load_callbacks(args.callbacks)
@@ -83,6 +85,8 @@ class Run:
         collator, objective = recipe.batches_and_loss(provide_datasets(dataset_provider, args))
         self._workers = Workers(collator, args.num_workers)
         job.before_failing.append(self._workers.kill)
+        if job.device.type == "cuda":
+            set_optimizer_threads(args)
 
         group = job.start_process_groups(args.distributed_backend, timedelta(minutes=args.distributed_timeout_minutes))
         args.distributed_backend = dist.get_backend()
