@@ -3,12 +3,17 @@
 import dataclasses
 import math
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 
 from megamm.errors import UserError
 from megamm.families.family import Family, MediaPlan, Modality
+
+# For each tower's embeddings: the position ids of a tile, by its size, dtype and device.
+_POSITIONS: WeakKeyDictionary[Any, dict[Any, torch.Tensor]] = WeakKeyDictionary()
 
 
 def tile_grid(images: Any, width: int, height: int) -> tuple[int, int]:
@@ -41,6 +46,28 @@ def plan_video(processor: Any, config: Any, header: Any) -> MediaPlan:
     return MediaPlan(text, patches=tiles * per_tile, attended=tiles * per_tile**2)
 
 
+def encode_tiles(backbone: Any, pixel_values: torch.Tensor, return_dict: bool) -> BaseModelOutputWithPooling:
+    """`get_image_features` for tiles without padding. The stock one reads from the device whether there is any."""
+    tower = backbone.vision_model
+    hidden = _embed_tiles(tower.embeddings, pixel_values.flatten(0, 1).to(backbone.dtype))
+    hidden = tower.post_layernorm(tower.encoder(inputs_embeds=hidden).last_hidden_state)
+    return BaseModelOutputWithPooling(pooler_output=backbone.connector(hidden))
+
+
+def _embed_tiles(embeddings: Any, tiles: torch.Tensor) -> torch.Tensor:
+    """The stock code finds the positions, but only once: in transformers 5.17 it waits for the device to do so."""
+    known, kind = _POSITIONS.setdefault(embeddings, {}), (tiles.shape[2:], tiles.dtype, tiles.device)
+    if kind in known:
+        return embeddings.patch_embedding(tiles).flatten(2).transpose(1, 2) + embeddings.position_embedding(known[kind])
+
+    def keep(module: Any, inputs: tuple[torch.Tensor]) -> None:
+        known[kind] = inputs[0][:1].clone()
+
+    rows, columns = (edge // embeddings.patch_size for edge in tiles.shape[2:])
+    with embeddings.position_embedding.register_forward_pre_hook(keep):
+        return embeddings(tiles, tiles.new_ones(len(tiles), rows, columns, dtype=torch.bool))
+
+
 def limit_pixels(images: Any, pixels: int) -> dict[str, Any]:
     tile = images.max_image_size["longest_edge"]
     if pixels < tile**2:
@@ -54,7 +81,7 @@ FAMILY = Family(
     decoder="model.text_model",
     components={"vision": ("model.vision_model",), "projector": ("model.connector",)},
     # pixel_values is [1, tiles, 3, h, w]. Joining along the tiles needs no padding tile.
-    modalities={"image": Modality(plan_image, concat_dim=1)},
+    modalities={"image": Modality(plan_image, concat_dim=1, features=encode_tiles)},
     limit_pixels=limit_pixels,
 )
 WITH_VIDEO = dataclasses.replace(
@@ -62,6 +89,6 @@ WITH_VIDEO = dataclasses.replace(
     model_types=("smolvlm",),
     modalities={
         **FAMILY.modalities,
-        "video": Modality(plan_video, concat_dim=1, token="video_token", fills="image_token"),
+        "video": Modality(plan_video, concat_dim=1, token="video_token", fills="image_token", features=encode_tiles),
     },
 )

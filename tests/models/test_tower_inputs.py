@@ -49,6 +49,15 @@ def test_a_tower_reads_no_value_from_the_device(tower, name):
         encode({key: x.to("meta") for key, x in inputs.items()})
 
 
+@pytest.mark.parametrize("name", ["smolvlm", "idefics3"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tiles_get_the_stock_features_also_once_their_positions_are_known(tiny, tower, name, dtype):
+    (source, _, inputs), model = tower(name), oracle.load_model(tiny(name)).to(dtype)
+    wanted = torch.cat([item.flatten() for item in model.get_image_features(**inputs, return_dict=True).pooler_output])
+    for _ in range(2):
+        torch.testing.assert_close(features(source.family, model, inputs), wanted, rtol=0, atol=0)
+
+
 def with_frozen_tower(folder):
     model = oracle.load_model(folder).train()
     for name, parameter in model.named_parameters():
