@@ -45,7 +45,8 @@ class Routing:
         sample_of = sample_of if batch.work.samples else torch.full_like(sample_of, samples)
         # Megatron divides gradients by the supervised tokens, and this loss is a mean over all tokens.
         scale = self._coefficient * step.supervised_tokens / max(step.tokens, 1) / self._sizes.expert_layers
-        self._tally = self._tally.to(sample_of.device)
+        if self._tally.device != sample_of.device:  # in the first micro-batch, where a copy would wait
+            self._tally = torch.zeros_like(self._tally, device=sample_of.device)
 
         def balance(index: int, logits: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor) -> Any:
             counts = count_choices(chosen, sample_of, samples, self._sizes.experts)

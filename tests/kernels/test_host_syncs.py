@@ -1,87 +1,80 @@
-"""Lists every place where a micro-batch reads a tensor's values. On a GPU, each makes the host wait for the device."""
+"""Counts, on the emulated GPU, where the host waits for the device and for other hosts."""
 
-import functools
-import json
-import re
-import sys
-from unittest import mock
+from collections import Counter
 
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import pretrain_draft
 import pretrain_vlm
-from tests.support import gpu_packages
-from tests.support.launch import launch, words
+from tests.support.conversations import write_conversations
+from tests.support.emulated_gpu import tally
+from tests.support.emulated_gpu.tally import GLOO, LAUNCH, MEMORY_QUERY, PAGEABLE_COPY, WAIT
+from tests.support.emulated_gpu.training import tally_of, train
+from tests.support.layouts import INTERLEAVED, OVERLAPPED, SP, pp, tp
 from tests.support.parity import BASE
 
 from megatron.core.pipeline_parallel import schedules
+from megatron.training.callbacks import Callback
 
-_READS = re.compile(
-    r"(_local_scalar_dense|nonzero|masked_select|_?unique\w*|bincount|equal)\..*|repeat_interleave.Tensor"
+SHORT = f"{BASE} --bf16 --global-batch-size 2 --train-iters 3"
+JOBS = {"": "", "teacher": "--teacher-model {}", "draft": "--draft-layers 1 --draft-taps 2"}
+ONCE_IN_A_RUN = Counter(
+    {
+        "megamm/kernels/matmul.py": 1,  # tries whether torch adds a bf16 product to an fp32 gradient
+        "transformers/models/smolvlm/modeling_smolvlm.py": 2,  # finds a tile's positions, in transformers 5.17
+    }
 )
-_PACKAGES = {"megamm", "pretrain_vlm", "megatron", "transformers"}
-_GRID = """
-    get_vision_interpolation_indices_and_weights get_vision_position_ids get_vision_cu_seqlens get_max_seqlen
-    get_image_features
-"""
-# None is megamm's. transformers reads the images' sizes once for each call of a tower.
-# A GPU's run keeps the grids on the host, so _GRID costs it no wait.
-REMAINING = {
-    "smolvlm": {"transformers": "get_image_features _ignore_bidirectional_mask_sdpa"},
-    "qwen3_vl": {"transformers": _GRID},
-    "qwen3_vl_moe": {"transformers": _GRID},
-}
-JOBS = {"teacher": "--teacher-model {}", "draft": "--draft-layers 1 --draft-taps 2"}
 
 
-class Reads(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.places = set()
+class MicroBatches(Callback):
+    """Labels the forward and backward passes."""
 
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        indexes = args[1] if function.__name__.startswith(("index.", "index_put")) else ()
-        if _READS.fullmatch(function.__name__) or any(x is not None and x.dtype == torch.bool for x in indexes):
-            self.note()
-        return function(*args, **(kwargs or {}))
-
-    def note(self):
-        frame = sys._getframe()
-        while frame.f_code.co_filename != gpu_packages.__file__:
-            module = frame.f_globals["__name__"]
-            if (package := module.partition(".")[0]) in _PACKAGES and module != "megamm.compat.cpu_device":
-                self.places.add((package, frame.f_code.co_name))
-                return
-            frame = frame.f_back
-
-    def around(self, step, *args, **kwargs):
-        def noted(stock):
-            return lambda *args, **kwargs: (self.note(), stock(*args, **kwargs))[1]
-
-        methods = {name: noted(getattr(torch.Tensor, name)) for name in ("tolist", "cpu", "numpy")}
-        with self, mock.patch.multiple(torch.Tensor, **methods):
-            return step(*args, **kwargs)
+    def on_train_start(self, context):
+        for name in ("forward_step", "backward_step"):
+            setattr(schedules, name, tally.label("micro-batch")(getattr(schedules, name)))
 
 
-def train_and_list(flags, folder):
-    reads = Reads()
-    for name in ("forward_step", "backward_step"):
-        setattr(schedules, name, functools.partial(reads.around, getattr(schedules, name)))
-    main = pretrain_draft.main if "--draft-layers" in flags else pretrain_vlm.main
-    gpu_packages.main_with((), {"attention": "torch"}, [*flags, "--megatron-log", f"{folder}/megatron.log"], main=main)
-    (folder / "reads.json").write_text(json.dumps(list(reads.places)))
+def by_file(counts):
+    return sorted(line.partition(":")[0] for line in counts.elements())
 
 
-@pytest.mark.parametrize(("family", "job"), [*((name, "") for name in REMAINING), *(("qwen3_vl", x) for x in JOBS)])
-def test_only_the_listed_places_read_values(tmp_path, tiny, data, family, job):
-    """As on a GPU: the experts' width suits the grouped matmul, and the embedding's gradient is dense."""
+def assert_one_wait(events):
+    """In the second step, up to the start of the third. Megatron's first has some more, as it sets things up."""
+    assert by_file(events.count(WAIT, "step 2", by="line")) == ["megamm/training/hardware.py"]
+    assert not events.count(PAGEABLE_COPY, "step 2", by="line")
+    assert events.count(MEMORY_QUERY, "step 2").total() <= 1
+
+
+@pytest.mark.parametrize(
+    ("family", "job"),
+    [("smolvlm", ""), ("qwen3_vl", ""), ("qwen3_vl_moe", ""), ("qwen3_vl", "teacher"), ("qwen3_vl", "draft")],
+)
+def test_no_micro_batch_waits_for_the_device_and_a_step_waits_once(tmp_path, tiny, data, family, job):
     model = tiny(family, moe_intermediate_size=16) if "moe" in family else tiny(family)
-    flags = words("--hf-model", model, "--train-data-path", data, BASE, "--train-iters 1 --overlap-grad-reduce")
-    flags += words(JOBS.get(job, "").format(model))
-    run = launch(functools.partial(train_and_list, flags), tmp_path).succeeded()
-    found = set(map(tuple, json.loads((run.folder / "reads.json").read_text())))
-    if family == "smolvlm":
-        found.discard(("transformers", "forward"))  # one more in its tower, in transformers 5.17
-    assert found == {(package, name) for package, names in REMAINING[family].items() for name in names.split()}
+    flags = "--hf-model", model, "--train-data-path", data, SHORT, "--overlap-grad-reduce", JOBS[job].format(model)
+    main = pretrain_draft.main if job == "draft" else pretrain_vlm.main
+    run = train(tmp_path, *flags, main=main, callbacks=[MicroBatches()]).succeeded()
+    events = tally_of(run)
+    assert "megamm/models/towers.py" in by_file(events.count(LAUNCH, "step 2", "micro-batch", by="line"))
+    assert_one_wait(events)
+    assert events.count(MEMORY_QUERY, "step 2").total() == 1, "other users of the GPU's memory would go unseen"
+    assert not Counter(by_file(events.count(WAIT, "step 1", "micro-batch", by="line"))) - ONCE_IN_A_RUN
+
+
+@pytest.mark.parametrize(
+    ("layout", "collectives"),
+    [  # One ends the step, and one starts the next. Replicas deal their media in a third; signals take another.
+        (f"{pp(2)} {INTERLEAVED}", 2),
+        (f"{tp(2)} {SP} --exit-signal-handler", 3),
+        (OVERLAPPED, 3),
+    ],
+)
+def test_a_parallel_step_waits_once_whatever_it_reports(tmp_path, tiny, data, layout, collectives):
+    second_source = write_conversations(tmp_path / "second.jsonl", (1, 0))
+    outputs = "--save", tmp_path / "saved", "--async-save --no-save-optim --tensorboard-dir", tmp_path / "board"
+    flags = "--hf-model", tiny("qwen3_vl"), "--train-data-path", data, second_source, SHORT, layout, *outputs
+    run = train(tmp_path, *flags, ranks=2).succeeded()
+    for rank in range(2):
+        assert_one_wait(events := tally_of(run, rank))
+        files = by_file(events.count(GLOO, "step 2", by="line"))
+        assert len([file for file in files if file != "megamm/compat/pipeline_shapes.py"]) == collectives

@@ -31,6 +31,7 @@ def read_steps(loader, tokenizer, steps, layout):
         loader.start_step(rescale_weights=True)
         ids = torch.cat([next(batches).input_ids for _ in range(count)])
         taken.append([int(row) for row in re.findall(r"#(\d+)#", tokenizer.decode(ids))])
+        loader.prepare_step()
     return taken
 
 
