@@ -35,8 +35,10 @@ _SANDWICHED = {
 }
 
 
-def norms_of(layer: Any, plan: DecoderPlan, model_type: str) -> LayerNorms | None:
-    """None for a layer that the tests do not know: one of another plan, or of a model's own code."""
+def norms_of(layer: Any, plan: DecoderPlan, config: Any) -> LayerNorms | None:
+    """None for a layer that the tests do not know: one of another plan, of a model's own code, or with more parts."""
     if plan not in PLANS or not type(layer).__module__.startswith("transformers.models."):
         return None
-    return _SANDWICHED.get(model_type, LayerNorms())
+    norms = _SANDWICHED.get(type(config).model_type, LayerNorms())
+    others = {name for name, _ in layer.named_children()} - {plan.attention, plan.linear_attention, plan.mlp}
+    return norms if others == set(filter(None, norms)) else None

@@ -84,7 +84,7 @@ def build_stage(
     own_layers = [*decoder_layers, *further_layers]
     closing = decoder_layers[-1:] if post_process and _may_skip_rows(architecture, decoder_layers, layout) else []
     expert_cuts: dict[nn.Parameter, Cut] = {}
-    known = {layer: norms for layer in own_layers if (norms := norms_of(layer, plan, decoder.config.model_type))}
+    known = {layer: norms for layer in own_layers if (norms := norms_of(layer, plan, decoder.config))}
     for layer, norms in known.items():
         fuse_residuals(layer, plan, norms)
     for index, layer in enumerate(own_layers, layers.start):

@@ -33,7 +33,7 @@ KNOWN = """
 
 
 def test_every_known_decoder_is_among_the_cases(tiny):
-    types = {tf.AutoConfig.from_pretrained(tiny(name)).get_text_config().model_type for name in KNOWN}
+    types = {type(tf.AutoConfig.from_pretrained(tiny(name)).get_text_config()).model_type for name in KNOWN}
     assert types == {model_type for plan in PLANS for model_type in plan.model_types}
 
 
@@ -52,7 +52,7 @@ def test_each_region_is_one_graph_for_all_layers_and_lengths(monkeypatch, tiny, 
     sum_before(ours.norm)
     for layer in ours.layers:
         if plan.linear_attention_of(layer) is None:
-            fuse_residuals(layer, plan, norms_of(layer, plan, ours.config.model_type))
+            fuse_residuals(layer, plan, norms_of(layer, plan, ours.config))
             assert layer_kernels.adapt_decoder_layer(layer, plan, known=True, in_place=False, lean=False)
         else:
             sum_before(layer)
