@@ -18,6 +18,7 @@ class Kernels:
 
     attention: Attention = "sdpa"  # one call a sample; the others take a whole pack
     engine_linear: bool = False  # Transformer Engine's, in the decoder
+    flex: bool = False  # FlexAttention in place of SDPA, where a mask is not causal
     cpu_matmul: str = "blas"  # or onednn; or mixed, where that takes only operands that it need not copy
     fp8: Fp8 | None = None
     delta_rule: str = "torch"  # or fla, for linear attention

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from megamm.kernels.attention import Sequences, attend_many, sdpa, takes_many
+from megamm.kernels.flex import RangeMask, attend_ranges, takes_ranges
 from megamm.models.packing import Packing
 from megamm.parallel import context
 from megamm.parallel.token_split import Span
@@ -39,8 +40,11 @@ def _packed_attention(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    # A flash kernel has one rule for all its queries, and media that attend both ways need two.
-    rule = _attend_at_once if takes_many(query.shape[-1], dropout) and not packing.two_way else _attend_in_turn
+    rule: Callable[..., torch.Tensor]
+    if packing.two_way:  # A flash kernel has one rule for all its queries, and media that attend both ways need two.
+        rule = _attend_by_ranges if takes_ranges(query.shape[-1], dropout) else _attend_in_turn
+    else:
+        rule = _attend_at_once if takes_many(query.shape[-1], dropout) else _attend_in_turn
     attend = functools.partial(rule, packing, sliding_window, scale=scaling, dropout=dropout)
     if packing.cp_group is not None and packing.across_ranks:
         run = functools.partial(
@@ -71,6 +75,42 @@ def _attend_at_once(
         samples = torch.stack([key, value], 1).split(list(lengths))
         key, value = torch.cat([samples[span.sample][: span.stop] for span in spans]).unbind(1)
     return attend_many(query, key, value, packing.masks["sequences"], causal=True, window=window, **options)
+
+
+def _attend_by_ranges(
+    packing: Packing,
+    window: int | None,
+    spans: Sequence[Span],
+    lengths: Sequence[int],
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scale: float | None,
+    dropout: float,
+) -> torch.Tensor:
+    if ("ranges", window) not in packing.masks:
+        ranges = _visible_keys(packing.two_way, window, spans, lengths)
+        packing.masks["ranges", window] = RangeMask.of(ranges[:, None], len(key), query.device)
+    return attend_ranges(query, key, value, packing.masks["ranges", window], scale)
+
+
+def _visible_keys(
+    two_way: Sequence[Span], window: int | None, spans: Sequence[Span], lengths: Sequence[int]
+) -> torch.Tensor:
+    """Returns [the spans' tokens, 2], on the host: where the keys that each sees start and stop among all samples'."""
+    firsts = [*itertools.accumulate(lengths, initial=0)]
+
+    def rows(span: Span) -> slice:
+        return slice(firsts[span.sample] + span.start, firsts[span.sample] + span.stop)
+
+    stops = torch.arange(1, firsts[-1] + 1)
+    starts = stops - (window or firsts[-1])
+    for first, end in itertools.pairwise(firsts):
+        starts[first:end].clamp_(min=first)
+    for span in two_way:
+        stops[rows(span)] = rows(span).stop
+    ranges = torch.stack([starts, stops], 1)
+    return torch.cat([ranges[rows(span)] for span in spans])
 
 
 def _attend_in_turn(

@@ -1,25 +1,41 @@
-"""The ways in which a run's models call a flash kernel, so that its trial can call it the same."""
+"""The ways in which a run's models call attention, so that a trial can call it the same."""
 
 from collections.abc import Iterator, Sequence
 
+from megamm.families.skeleton import DecoderSizes
 from megamm.kernels.attention import AttentionShape
 from megamm.models.architecture import Architecture
 from megamm.models.tower_kernels import joins_items
 
 
 def attention_shapes(models: Sequence[Architecture], tensor_ranks: int) -> list[AttentionShape]:
-    """Returns each distinct shape, of all pipeline stages."""
+    """Returns each distinct shape that is for a flash kernel, of all pipeline stages."""
     return sorted({shape for model in models for shape in (*_of_decoder(model, tensor_ranks), *_of_towers(model))})
 
 
-def _of_decoder(model: Architecture, tensor_ranks: int) -> Iterator[AttentionShape]:
-    text, sizes = model.config.get_text_config(), model.sizes
+def masked_shapes(models: Sequence[Architecture], tensor_ranks: int) -> list[AttentionShape]:
+    """Returns those whose masks no flash kernel takes: of decoders whose media attend both ways, and of a draft."""
+    shapes: set[AttentionShape] = set()
+    for model in models:
+        if model.family.bidirectional_media:
+            shapes.update(shape._replace(causal=False, sliding=False) for shape in _of_decoder(model, tensor_ranks))
+        if model.draft:
+            shapes.add(AttentionShape(*_heads_of_a_rank(model.draft.sizes, tensor_ranks), causal=False))
+    return sorted(shapes)
+
+
+def _heads_of_a_rank(sizes: DecoderSizes, tensor_ranks: int) -> tuple[int, int, int]:
+    """Returns the query heads, the key and value heads, and their size."""
     kv_heads = -(-sizes.kv_heads // tensor_ranks)
-    heads = kv_heads * (sizes.heads // sizes.kv_heads)
+    return kv_heads * (sizes.heads // sizes.kv_heads), kv_heads, sizes.head_dim
+
+
+def _of_decoder(model: Architecture, tensor_ranks: int) -> Iterator[AttentionShape]:
+    text, heads = model.config.get_text_config(), _heads_of_a_rank(model.sizes, tensor_ranks)
     dropout = getattr(text, "attention_dropout", None) or 0.0
     for kind in set(getattr(text, "layer_types", None) or ["sliding_attention"]) - {"linear_attention"}:
         sliding = kind == "sliding_attention" and bool(getattr(text, "sliding_window", None))
-        yield AttentionShape(heads, kv_heads, sizes.head_dim, causal=True, sliding=sliding, dropout=dropout)
+        yield AttentionShape(*heads, causal=True, sliding=sliding, dropout=dropout)
 
 
 def _of_towers(model: Architecture) -> Iterator[AttentionShape]:

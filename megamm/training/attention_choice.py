@@ -10,9 +10,11 @@ from megamm.errors import UserError
 from megamm.kernels import machine
 from megamm.kernels.attention import NAMES, AttentionShape
 from megamm.kernels.choice import Attention
+from megamm.kernels.flex import fits_flex
 from megamm.kernels.machine import PACKAGES
 from megamm.kernels.trial.attention import try_attention
 from megamm.kernels.trial.fallback import Choice
+from megamm.kernels.trial.flex import try_flex
 
 # Best first. FlashAttention-3 and cuDNN use Hopper's asynchronous instructions, and FlashAttention-2 does not.
 _BY_BACKEND: dict[str, list[Attention]] = {
@@ -52,6 +54,16 @@ def attention_choice(args: Namespace, device: torch.device, shapes: Sequence[Att
         "Choose another --attention-backend; unfused always works.",
         flag or None,
     )
+
+
+def flex_choice(args: Namespace, device: torch.device, shapes: Sequence[AttentionShape]) -> Choice:
+    """`shapes` are those whose masks are not causal."""
+    served = [shape for shape in shapes if fits_flex(shape.head_dim, shape.dropout)]
+    allowed = args.attention_backend.name != "unfused" and args.fused_kernels != "off"
+    candidates = {False: "SDPA for masks that are not causal"}
+    if served and allowed and args.bf16 and machine.capability(device) >= (8, 0) and machine.has_triton():
+        candidates = {True: "FlexAttention"} | candidates
+    return Choice("flex", candidates, functools.partial(try_flex, served), "Use --attention-backend unfused.")
 
 
 def _fits(kind: Attention, args: Namespace, device: torch.device, shapes: Sequence[AttentionShape]) -> bool:

@@ -15,8 +15,8 @@ from megamm.kernels.trial.compilation import try_compilation
 from megamm.kernels.trial.fallback import Choice
 from megamm.kernels.trial.linear import try_engine_linear, try_torch_fp8
 from megamm.models.architecture import Architecture
-from megamm.models.attention_shapes import attention_shapes
-from megamm.training.attention_choice import attention_choice
+from megamm.models.attention_shapes import attention_shapes, masked_shapes
+from megamm.training.attention_choice import attention_choice, flex_choice
 from megamm.training.mixer_choices import delta_rule_choice, experts_choice
 
 
@@ -26,6 +26,7 @@ def kernel_choices(args: Namespace, device: torch.device, models: Sequence[Archi
     return [
         _compilation(args, device),
         attention_choice(args, device, shapes),
+        flex_choice(args, device, masked_shapes(models, args.tensor_model_parallel_size)),
         delta_rule_choice(args, device, models),
         experts_choice(args, device, models),
         _fp8(args, device),

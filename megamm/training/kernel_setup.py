@@ -86,6 +86,8 @@ def describe_kernels(kernels: Kernels, args: Namespace) -> str:
     )
     if kernels.attention == "cudnn":
         attention += " (torch's in towers and sliding windows)"
+    if kernels.flex:
+        attention += ", FlexAttention where a mask is not causal"
     linear = "Transformer Engine" if kernels.engine_linear else _MATMULS[kernels.cpu_matmul]
     if kernels.fp8:
         linear += f" in FP8 ({kernels.fp8.format}, {kernels.fp8.recipe})"

@@ -7,13 +7,16 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megamm import UserError
-from megamm.kernels import machine, matmul
-from megamm.kernels.attention import AttentionShape
+from megamm.checkpoint.source import open_source
+from megamm.commands.stock.model import load_model, open_weights
+from megamm.kernels import choice, machine, matmul
+from megamm.kernels.attention import AttentionShape, Sequences
 from megamm.kernels.choice import Fp8, Kernels
 from megamm.training.arguments import parse_flags
-from megamm.training.attention_choice import attention_choice
+from megamm.training.attention_choice import attention_choice, flex_choice
 from megamm.training.flag_rules import check_flags
 from megamm.training.kernel_choices import kernel_choices
 from megamm.training.kernel_setup import describe_kernels, kernel_settings
@@ -96,6 +99,43 @@ def test_attention_is_ordered_by_the_card_and_narrowed_by_the_flags(flags, card,
     with installed(ENGINE, "flash_attn", "flash_attn_3", capability=card), cudnn:
         choice = attention_choice(parsed(f"--bf16 {flags}"), torch.device("cuda"), [shape])
     assert list(choice.candidates) == wanted.split()
+
+
+@pytest.mark.parametrize(
+    ("flags", "shape", "wanted"),
+    [
+        ("--bf16", DECODER, [True, False]),
+        ("--bf16", DECODER._replace(head_dim=8), [False]),
+        ("--bf16", DECODER._replace(dropout=0.1), [False]),
+        ("--bf16 --attention-backend unfused", DECODER, [False]),
+        ("--bf16 --fused-kernels off", DECODER, [False]),
+        ("", DECODER, [False]),
+    ],
+)
+def test_flex_attention_is_tried_only_where_it_can_be_compiled(flags, shape, wanted):
+    with installed():
+        assert list(flex_choice(parsed(flags), torch.device("cuda"), [shape]).candidates) == wanted
+
+
+def test_cudnn_needs_few_plans_for_packs_of_one_size(monkeypatch):
+    monkeypatch.setattr(choice, "_active", Kernels("cudnn"))
+    generator, plans = torch.Generator().manual_seed(0), set()
+    for _ in range(200):
+        count = int(torch.randint(3, 20, (), generator=generator))
+        cuts = sorted((torch.randperm(8191, generator=generator)[:count] + 1).tolist())
+        lengths = torch.tensor([0, *cuts, 8192]).diff().tolist()
+        sequences = Sequences.of(lengths, lengths, torch.device("cpu"))
+        assert sequences.query_starts is sequences.key_starts  # or torch leaves causal attention to its flash kernel
+        assert sequences.query_starts.unique().tolist() == [0, *cuts, 8192] and sequences.most_queries >= max(lengths)
+        plans.add((len(sequences.query_starts), sequences.most_queries))
+    assert len(plans) <= 16
+
+
+def test_the_commands_that_load_a_stock_model_keep_sdpa_off_cudnn(tiny):
+    source = open_source(str(tiny("llama")))
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]):  # which restores the switches
+        load_model(source, open_weights(source)[0], torch.device("cpu"), torch.float32, sharded=False)
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize(

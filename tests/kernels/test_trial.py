@@ -83,10 +83,10 @@ def test_compilation_that_fails_gives_way_to_eager_kernels(settled, monkeypatch)
 
 
 def test_a_trial_leaves_neither_random_draws_nor_compiled_code_behind(settled):
-    tags = []
+    graphs = []
 
     def backend(graph, inputs):
-        tags.append(torch.compiler.config.cache_key_tag)  # part of each key in Inductor's cache
+        graphs.append(graph)
         return graph
 
     noisy = torch.compile(lambda x: x + torch.rand(3), backend=backend)
@@ -94,7 +94,7 @@ def test_a_trial_leaves_neither_random_draws_nor_compiled_code_behind(settled):
     assert not settled(Choice("compiled", {True: ""}, lambda bench: noisy(torch.ones(3)), ""))
     assert torch.equal(torch.get_rng_state(), before)
     noisy(torch.ones(3))
-    assert len(set(tags)) == 2
+    assert len(graphs) == 2
 
 
 def blind_to_strides(right, query, key, value, **options):
@@ -166,6 +166,16 @@ def test_the_trial_takes_its_shapes_from_the_decoder_the_tower_and_the_teacher(t
         (256, True, False, 0.1),
     }
     assert any(shape.heads > shape.kv_heads for shape in shapes)
+
+
+def test_layers_that_the_chosen_kernel_cannot_take_are_named(bench, tiny):
+    folders = tiny("llama", head_dim=12), tiny("llama", head_dim=256, attention_dropout=0.1)
+    models = [open_source(str(folder)).architecture for folder in folders]
+    choice.use_kernels(Kernels("torch"))
+    dropout, heads = kernel_setup._left_to_sdpa(models)
+    assert "no attention dropout" in dropout and "no heads of size 12" in heads
+    choice.use_kernels(Kernels("flash_attn"))
+    assert len(kernel_setup._left_to_sdpa(models)) == 1
 
 
 def test_a_linear_layer_that_loses_a_recomputed_weights_gradient_fails(bench, monkeypatch):

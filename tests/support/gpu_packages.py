@@ -13,7 +13,7 @@ import types
 from unittest import mock
 
 import torch
-from torch.nn.attention import varlen
+from torch.nn.attention import flex_attention, varlen
 from torch.torch_version import TorchVersion
 
 import pretrain_vlm
@@ -29,12 +29,16 @@ def dense(query, key, value, query_starts, key_starts, most_queries, most_keys, 
     assert query_starts.dtype == key_starts.dtype == torch.int32
     assert (query_starts[-1], key_starts[-1]) == (len(query), len(key))
     assert most_queries >= query_starts.diff().max() and most_keys >= key_starts.diff().max()
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     seen = torch.zeros(len(query), len(key), dtype=torch.bool)
     for rows, columns in zip(*(itertools.pairwise(x.tolist()) for x in (query_starts, key_starts)), strict=True):
         back = (torch.arange(*rows) - rows[1])[:, None] - (torch.arange(*columns) - columns[1])
         left, right = (len(key) if side < 0 else side for side in window)
         seen[slice(*rows), slice(*columns)] = (back <= left) & (-back <= right)
+    return masked(query, key, value, seen, scale)
+
+
+def masked(query, key, value, seen, scale):
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query.float(), key.float()) * (scale or query.shape[2] ** -0.5)
     weights = scores.masked_fill(~seen, -torch.inf).softmax(2)
     return torch.einsum("hqk,khd->qhd", weights, value.float()).to(query.dtype)
@@ -44,6 +48,32 @@ def torch_varlen(query, key, value, *sequences, scale=None, window_size=(-1, -1)
     assert enable_gqa or query.shape[1] == key.shape[1]
     note("varlen_attn on cuDNN" if torch.backends.cuda.cudnn_sdp_enabled() else "varlen_attn on flash")
     return dense(query, key, value, *sequences, scale, window_size)
+
+
+def torch_flex(query, key, value, block_mask, scale, enable_gqa, kernel_options):
+    """torch's uncompiled one reads only the mask's function. This also skips blocks as the compiled kernel does."""
+    note("flex_attention")
+    assert block_mask.seq_lengths == (query.shape[2], key.shape[2]) and (enable_gqa or query.shape[1] == key.shape[1])
+    seen = seen_through(block_mask)
+    return masked(*(x[0].transpose(0, 1) for x in (query, key, value)), seen, scale).transpose(0, 1)[None]
+
+
+def seen_through(block_mask):
+    (queries, keys), (height, width) = block_mask.seq_lengths, block_mask.BLOCK_SIZE
+
+    def listed(counts, indices):
+        assert counts.dtype == indices.dtype == torch.int32 and indices.is_contiguous()
+        counted = torch.arange(indices.shape[3]) < counts[0, 0, :, None]
+        return torch.zeros_like(counted).scatter(1, indices[0, 0].long(), counted)
+
+    partial = listed(block_mask.kv_num_blocks, block_mask.kv_indices)
+    full = listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
+    assert not (partial & full).any()
+    assert torch.equal(partial.T, listed(block_mask.q_num_blocks, block_mask.q_indices))  # the backward pass's
+    assert torch.equal(full.T, listed(block_mask.full_q_num_blocks, block_mask.full_q_indices))
+    rows, columns = torch.arange(queries)[:, None], torch.arange(keys)
+    blocks = rows // height, columns // width
+    return full[blocks] | (partial[blocks] & block_mask.mask_mod(0, 0, rows, columns))
 
 
 def flash_attn_varlen_func(
@@ -177,10 +207,12 @@ PACKAGES = {
 
 @contextlib.contextmanager
 def installed(*packages, capability=(9, 0)):
-    """And torch's own kernel, behind its real signature."""
+    """And torch's own kernels, behind their real signatures."""
     modules = {name: types.SimpleNamespace(**held) for one in packages for name, held in PACKAGES[one].items()}
+    flex = mock.create_autospec(flex_attention.flex_attention, side_effect=torch_flex)
     with (
         mock.patch.object(varlen, "varlen_attn", mock.create_autospec(varlen.varlen_attn, side_effect=torch_varlen)),
+        mock.patch.object(flex_attention, "flex_attention", flex),
         mock.patch.object(machine, "capability", lambda device: capability if device.type == "cuda" else (0, 0)),
         mock.patch.object(machine, "has_triton", lambda: True),
     ):

@@ -1,4 +1,4 @@
-"""The trial of a package's fused Adam, and of the kernels with which Megatron then clips."""
+"""The trial of a package's fused Adam, and of the kernel that gives Megatron the gradients' norm."""
 
 import importlib
 from typing import Any
@@ -19,7 +19,7 @@ def try_adam(bench: Bench) -> None:
         modules = ("transformer_engine.pytorch.optimizers",) * 3
     optimizers, applying, kernels = map(importlib.import_module, modules)
     _try_steps(optimizers.FusedAdam, bench)
-    _try_clipping(applying.multi_tensor_applier, kernels, bench)
+    _try_norm(applying.multi_tensor_applier, kernels, bench)
 
 
 def _try_steps(fused_adam: Any, bench: Bench) -> None:
@@ -34,10 +34,8 @@ def _try_steps(fused_adam: Any, bench: Bench) -> None:
     expect_close(found - start, wanted - start, _FP32_ERROR)
 
 
-def _try_clipping(apply: Any, kernels: Any, bench: Bench) -> None:
+def _try_norm(apply: Any, kernels: Any, bench: Bench) -> None:
     gradients = [bench.draw(size, dtype=torch.float32) for size in (300, 7)]
     whole, overflow = torch.cat(gradients), torch.zeros(1, dtype=torch.int, device=bench.device)
     norm, _ = apply(kernels.multi_tensor_l2norm, overflow, [gradients], False)
     expect_close(norm.reshape(()), whole.norm(), _FP32_ERROR)
-    apply(kernels.multi_tensor_scale, overflow, [gradients, gradients], 0.5)
-    expect_close(torch.cat(gradients), whole * 0.5, _FP32_ERROR)

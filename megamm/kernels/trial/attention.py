@@ -27,16 +27,18 @@ def _try_shape(shape: AttentionShape, queries: list[int], bench: Bench) -> None:
     sequences = Sequences.of(queries, _KEYS, bench.device)
     seen = torch.block_diag(*(_mask(*sizes, shape.causal, window) for sizes in zip(queries, _KEYS, strict=True)))
     chosen = functools.partial(attend_many, sequences=sequences, causal=shape.causal, window=window)
-    plain = functools.partial(_attend_plainly, seen.to(bench.device))
-    widths = [shape.heads, shape.kv_heads, shape.kv_heads]
-
-    def split(joined: torch.Tensor) -> list[torch.Tensor]:
-        """As a layer does: RoPE makes the key anew, and the others may stay views of a joined projection."""
-        query, key, value = joined.split(widths, 1)
-        return [query[: sum(queries)], key.contiguous(), value]
-
-    joined = bench.draw(sum(_KEYS), sum(widths), shape.head_dim)
+    plain = functools.partial(attend_plainly, seen.to(bench.device))
+    split = functools.partial(split_joined, shape, sum(queries))
+    joined = bench.draw(sum(_KEYS), shape.heads + 2 * shape.kv_heads, shape.head_dim)
     compare(lambda x: chosen(*split(x)), lambda x: plain(*split(x)), [joined])
+
+
+def split_joined(
+    shape: AttentionShape, queries: int, joined: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns a query and a value that are views of a joined projection, and a key that is not. A layer may mix so."""
+    query, key, value = joined.split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
+    return query[:queries], key.contiguous(), value
 
 
 def _mask(queries: int, keys: int, causal: bool, window: int | None) -> torch.Tensor:
@@ -44,7 +46,7 @@ def _mask(queries: int, keys: int, causal: bool, window: int | None) -> torch.Te
     return (back >= 0) & (back < (window or keys)) if causal else torch.ones(queries, keys, dtype=torch.bool)
 
 
-def _attend_plainly(seen: torch.Tensor, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+def attend_plainly(seen: torch.Tensor, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     key, value = (x.float().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query.float(), key) * query.shape[2] ** -0.5
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(2), value)

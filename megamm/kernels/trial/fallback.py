@@ -92,16 +92,8 @@ def _attempt(choice: Choice, bench: Bench) -> _Failure | None:
 
 @contextlib.contextmanager
 def _leaving_no_trace(device: torch.device) -> Iterator[None]:
-    """Keeps the random state, and keeps the run from reusing code that was compiled for a trial's sizes.
-
-    Inductor fixes how it splits a reduction from the first shape that it sees. Its cache on disk would hand that code
-    to any later shape, so a trial's entries get a tag of their own. The tag holds only on this thread.
-    """
-    with (
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
-        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}trial"),  # type: ignore[attr-defined]
-        torch.autograd.set_multithreading_enabled(False),
-    ):
+    """Keeps the random state, and drops compiled code: Inductor tunes a kernel for the first sizes that it sees."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
         try:
             yield
         finally:

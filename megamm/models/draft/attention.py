@@ -8,14 +8,41 @@ from torch.utils.checkpoint import checkpoint
 
 from megamm.data.batch import Blocks
 from megamm.kernels.attention import sdpa
+from megamm.kernels.flex import RangeMask, attend_ranges, takes_ranges
 
 _QUERIES_AT_ONCE = 512  # A mask has this many rows, and the columns of one sample.
 
 
-def attend_in_pack(
-    blocks: Blocks, lengths: Sequence[int], layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+class PackedContext:
+    """The `Attend` of training, for one micro-batch. Its layers share one mask."""
+
+    def __init__(self, blocks: Blocks, lengths: Sequence[int]) -> None:
+        self._blocks, self._lengths = blocks, lengths
+        self._mask: RangeMask | None = None
+
+    def __call__(self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        if not takes_ranges(query.shape[-1], dropout=0.0):
+            return _attend_in_groups(self._blocks, self._lengths, query, key, value)
+        if self._mask is None:
+            ranges = _visible_keys(self._blocks, self._lengths, len(query) // len(self._blocks.positions))
+            self._mask = RangeMask.of(ranges, len(key), query.device)
+        return attend_ranges(query, key, value, self._mask)
+
+
+def _visible_keys(blocks: Blocks, lengths: Sequence[int], size: int) -> torch.Tensor:
+    """Returns [slots, 2, 2], on the host: where each slot's context and its block start and stop among the keys."""
+    *firsts, tokens = itertools.accumulate(lengths, initial=0)
+    contexts = [
+        (first, first + anchor) for first, anchors in zip(firsts, blocks.by_sample, strict=True) for anchor in anchors
+    ]
+    own = tokens + size * (torch.arange(len(contexts))[:, None] + torch.arange(2))
+    return torch.stack([torch.tensor(contexts), own], 1).repeat_interleave(size, 0)
+
+
+def _attend_in_groups(
+    blocks: Blocks, lengths: Sequence[int], query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
 ) -> torch.Tensor:
-    """The `Attend` of training. Each group of blocks is recomputed, so neither its mask nor its keys are kept."""
+    """Each group of blocks is recomputed, so neither its mask nor its keys are kept."""
     size = len(query) // len(blocks.positions)
     groups = [
         (sample, anchors)

@@ -1,6 +1,5 @@
 """The last stage's work for a draft: all blocks of the pack in one pass, their losses, and how good they are."""
 
-import functools
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +10,7 @@ from megamm.data.batch import Batch, Blocks
 from megamm.losses.distillation import online_distillation
 from megamm.losses.frozen_head import frozen_cross_entropy
 from megamm.models.distilling import Distillation, teach
-from megamm.models.draft.attention import attend_in_pack
+from megamm.models.draft.attention import PackedContext
 from megamm.models.draft.stage import Tapped
 from megamm.models.scoring import Objective, Scores, weighted
 from megamm.models.stage import Stage
@@ -56,7 +55,7 @@ def _run_draft(stage: Stage, batch: Batch, blocks: Blocks, tapped: Tapped) -> to
     context = draft.context_of(torch.cat([tapped.taps[tap][0] for tap in draft.spec.taps], 1))
     context = enter_region(context, groups.tp, stage.layout.sequence_parallel)
     context = gather_from_sequence_parallel_region(context, group=groups.cp).index_select(0, batch.split.order)
-    attend = functools.partial(attend_in_pack, blocks, batch.split.lengths)
+    attend = PackedContext(blocks, batch.split.lengths)
     return draft(context, blocks.context_positions, tapped.embeddings, blocks.positions, attend)
 
 

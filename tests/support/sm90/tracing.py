@@ -100,7 +100,7 @@ def _leaves_of(outputs):
 
 def note_launch(autotuner, *args, stream, **_):
     """Stands in for `CachingAutotuner.run`."""
-    names = [name for name in autotuner.triton_meta["signature"] if name.islower()]  # The others are the tile's.
+    names = [name for name in autotuner.triton_meta["signature"] if not name.isupper()]  # The others are the tile's.
     names += autotuner.inductor_meta.get("extra_launcher_args", ())
     numbers = {name: value for name, value in zip(names, args, strict=False) if isinstance(value, int)}
     numels = {name: value for name, value in numbers.items() if name.endswith("numel")}
