@@ -11,6 +11,7 @@ import numpy as np
 
 from megamm.data.cache import name_for
 from megamm.data.containers import Rows
+from megamm.data.formats.columns import Columns
 from megamm.data.formats.locate import Locator
 from megamm.data.formats.rows import parse_row
 from megamm.data.sample import Sample
@@ -24,6 +25,7 @@ class File:
     locator: Locator
     phase: float = 0  # where its rows start in the sequence that assigns splits
     selected: np.ndarray | None = None  # the rows that this split takes; None for all
+    columns: Columns = dataclasses.field(default_factory=Columns)
 
     def __len__(self) -> int:
         return len(self.rows if self.selected is None else self.selected)
@@ -120,5 +122,5 @@ class _ProvidedRows:
         return f"{self.name}, item {index}"
 
 
-def dataset_of_rows(rows: Sequence[Any], name: str, locator: Locator) -> Dataset:
-    return Dataset([Source(name, (File(_ProvidedRows(name, rows), locator),))])
+def dataset_of_rows(rows: Sequence[Any], name: str, locator: Locator, columns: Columns | None = None) -> Dataset:
+    return Dataset([Source(name, (File(_ProvidedRows(name, rows), locator, columns=columns or Columns()),))])

@@ -10,7 +10,7 @@ import random
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from braceexpand import braceexpand
@@ -20,6 +20,7 @@ from megamm.data.cache import cache_folder
 from megamm.data.containers import Rows, open_rows
 from megamm.data.containers.energon import Shard, energon_shards, is_energon
 from megamm.data.dataset import Dataset, File, Source
+from megamm.data.formats.columns import Columns
 from megamm.data.formats.locate import Locator
 from megamm.errors import UserError
 
@@ -35,6 +36,7 @@ class ReadOptions:
     fetch_urls: bool = False
     cache: Path | None = None
     workers: int = 0  # processes that help to index
+    columns: Columns = field(default_factory=Columns)
 
     def locator(self, beside: Path) -> Locator:
         downloads = cache_folder(self.cache) / "downloads" if self.fetch_urls else None
@@ -50,7 +52,8 @@ def open_dataset(flag: str, words: Sequence[str], options: ReadOptions | None = 
         # Small files would otherwise all give their rows to the same splits.
         phases = [0 if is_one_file else zlib.crc32(os.fsencode(shard.path.name)) / 2**32 for shard in shards]
         locators = [options.locator(shard.path.parent) for shard in shards]
-        files = tuple(map(File, _open_all(flag, shards, options), locators, phases))
+        opened = zip(_open_all(flag, shards, options), locators, phases, strict=True)
+        files = tuple(File(rows, locator, phase, columns=options.columns) for rows, locator, phase in opened)
         if files and not any(map(len, files)):
             raise UserError(f"{flag}: {pattern} has no rows. Fill it or leave it out.")
         sources.append(Source(name, files, weight))

@@ -1,7 +1,7 @@
 """The one type that every data format becomes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,8 @@ class Media:
     source: "Path | Url | LmdbKey | bytes | Image.Image | tuple[Media, ...]"  # a tuple: a video's frames
     fps: float | None = None  # of frames that are given one by one
     alone: bool = True  # false beside others of its kind, where the model then treats it differently
+    start: float | None = None  # in seconds, of the clip that is taken from a video or a sound
+    end: float | None = None
 
     def __str__(self) -> str:
         if isinstance(self.source, Path | Url | LmdbKey):
@@ -43,10 +45,16 @@ class Media:
         return f"an inline {self.kind}"
 
 
+class MaskedText(str):
+    """Text of a reply or a document that the model reads, but that carries no loss."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True)
 class Turn:
     role: str  # system, user, assistant or tool; or document, for text that no chat template frames
-    parts: tuple[str | Media, ...]
+    parts: tuple[str | Media, ...]  # in any role; media never carries loss
     trained: bool = True  # only replies and documents ever are
     tool_calls: tuple[Mapping[str, Any], ...] = ()  # as chat templates take them, with arguments as objects
     extras: tuple[tuple[str, str], ...] = ()  # other fields that templates read, such as reasoning_content
@@ -57,6 +65,8 @@ class Sample:
     turns: tuple[Turn, ...]
     tools: tuple[Mapping[str, Any], ...] = ()
     label: Any = None  # a class, as the row gives it
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, such as enable_thinking
+    unread: tuple[str, ...] = field(default=(), compare=False)  # the row's fields that nothing read
 
     @property
     def media(self) -> list[Media]:

@@ -53,7 +53,8 @@ def provide_datasets(provider: DatasetProvider, args: Namespace) -> dict[str, Da
         if not len(rows):
             raise UserError(f"the dataset provider's {name} set is empty. Return rows, or None for no set.")
         if not isinstance(rows, Dataset):
-            rows = dataset_of_rows(rows, f"the provided {name} set", read_options(args, workers=0).locator(Path()))
+            options = read_options(args, workers=0)
+            rows = dataset_of_rows(rows, f"the provided {name} set", options.locator(Path()), options.columns)
         datasets[name] = rows
     if args.train_epochs is not None and len(datasets["train"].weights or ()) > 1:
         raise UserError("a weighted mixture has no epochs: its sources repeat at their own pace. Use --train-iters.")
