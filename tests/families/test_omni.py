@@ -259,7 +259,8 @@ def test_images_video_sound_and_video_with_sound_train_as_in_plain_hf(
     flags += f" --seq-length 200 --global-batch-size 2 --processor-kwargs '{json.dumps(HEARING)}'"
     flags += f" --freeze {' '.join(frozen)}" if frozen else ""
     inputs = "--hf-model", model, "--train-data-path", path, "--export-hf", export
-    run = train(tmp_path, *inputs, parity.BASE, flags, ranks=ranks, record=range(1, parity.STEPS + 1)).succeeded()
+    run = train(tmp_path, *inputs, parity.BASE, flags, ranks=ranks, record=range(1, parity.STEPS + 1), reuse=True)
+    run.succeeded()
     stock = AutoProcessor.from_pretrained(model)
     samples = [stock_inputs(stock, *row, size=SMALL) for row in rows]
     expected, trained = oracle.train(model, samples, [line["samples"] for line in run.steps], frozen=frozen)

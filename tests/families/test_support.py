@@ -78,7 +78,7 @@ def test_samples_of_a_pack_are_apart_and_untrained_weights_export_bit_for_bit(tm
     one_pack = "--no-shuffle --no-packing --micro-batch-size 3 --seq-length 140 --train-iters 2 --lr 0 --num-workers 0"
     inputs = ("--hf-model", tiny(model), "--train-data-path", data, "--export-hf", tmp_path / "export")
     hook = functools.partial(loss_by_sample, tmp_path)
-    train(tmp_path, *inputs, one_pack, LAYOUTS[layout], ranks=2, loss_func=hook).succeeded()
+    train(tmp_path, *inputs, one_pack, LAYOUTS[layout], ranks=2, loss_func=hook, reuse=True).succeeded()
 
     ranks = [load_file(path) for path in tmp_path.glob("losses*")]
     (samples, first), (_, second) = (torch.cat([saved[step] for saved in ranks], 1) for step in "01")

@@ -30,7 +30,7 @@ def train_draft(parent, model, data, *flags, **options):
 
 def assert_draft_matches(parent, model, data, *flags, ranks=1, **recipe):
     export = ("--export-hf", parent / "export", "--draft-format transformers --draft-loss-decay 2")
-    run = train_draft(parent, model, data, SMALL, *export, *flags, ranks=ranks, record=(1, 2)).succeeded()
+    run = train_draft(parent, model, data, SMALL, *export, *flags, ranks=ranks, record=(1, 2), reuse=True).succeeded()
     target, (draft, parameters) = oracle.load_model(model).requires_grad_(False), load_draft(parent / "export")
     losses = functools.partial(draft_losses, target, draft, decay=2, **recipe)
     assert_matches(run, oracle.load_samples(model, data), parameters, losses)

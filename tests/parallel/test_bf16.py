@@ -34,7 +34,8 @@ def test_bf16_error_is_that_of_plain_hf(tmp_path, tiny, data, ranks, flags):
     """Two roundings of one sum differ by chance, so "the same error" allows half as much again."""
     model = tiny("qwen2_5_vl", dtype=torch.bfloat16)
     inputs = ("--hf-model", model, "--train-data-path", data, BASE, "--bf16 --clip-grad 0")
-    run = train(tmp_path, *inputs, flags, ranks=ranks, record=[1], callbacks=[AssertsExactRope()]).succeeded()
+    run = train(tmp_path, *inputs, flags, ranks=ranks, record=[1], callbacks=[AssertsExactRope()], reuse=True)
+    run.succeeded()
     counts = tuple(line["samples"] for line in run.steps)
     truth, plain = (expect(model, data, counts, clip=0, dtype=dtype)[0] for dtype in (torch.float32, torch.bfloat16))
 

@@ -43,7 +43,8 @@ def tower_rows(run):
 def run_as_plain_hf(tmp_path, model, data, flags, ranks, steps, samples=None, frozen=()):
     flags += f" {UNPACKED} --train-iters {steps}" + (f" --freeze {' '.join(frozen)}" if frozen else "")
     inputs, hooks = ("--hf-model", model, "--train-data-path", data), [CountTowerRows()]
-    run = train(tmp_path, *inputs, BASE, flags, ranks=ranks, record=range(steps + 1), callbacks=hooks).succeeded()
+    run = train(tmp_path, *inputs, BASE, flags, ranks=ranks, record=range(steps + 1), callbacks=hooks, reuse=True)
+    run.succeeded()
     counts = [line["samples"] for line in run.steps]
     expected, _ = oracle.train(model, samples or oracle.load_samples(model, data), counts, frozen=frozen)
     assert_same_steps(run, expected)

@@ -11,13 +11,16 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
+import pretrain_draft
 import pretrain_vlm
 from megamm.commands.check.local_ranks import run_ranks
 from megamm.commands.check.recorder import GradientRecorder
 from megamm.commands.main import main as megamm_main
+from tests.support.living_ranks import LivingRanks
 
-CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT = _FORK_SERVER = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preload"])
+_LIVING_RANKS = LivingRanks(_FORK_SERVER)
 
 
 @dataclass
@@ -60,12 +63,18 @@ def words(*flags):
 
 def launch(target, parent, ranks=1, timeout=300):
     """`target(folder)` runs on each rank; `folder` is new, and holds the ranks' output."""
-    folder = Path(tempfile.mkdtemp(dir=parent, prefix="run-"))
-    return Outcome(folder, run_ranks(functools.partial(target, folder), ranks, folder, CONTEXT, timeout))
+    return _launch_in(CONTEXT, target, parent, ranks, timeout)
 
 
-def train(parent, *flags, ranks=1, record=(), callbacks=(), timeout=300, main=pretrain_vlm.main, **hooks):
-    return launch(functools.partial(_train, main, words(*flags), record, callbacks, hooks), parent, ranks, timeout)
+def train(parent, *flags, ranks=1, record=(), callbacks=(), timeout=300, main=pretrain_vlm.main, reuse=False, **hooks):
+    """With `reuse`, the ranks may be processes that have trained before and will again, which costs less.
+
+    That is for a run that should succeed, patches nothing and measures no memory, and not for one that resumes another.
+    Another `main` than the two scripts', or another CONTEXT, gets new processes all the same.
+    """
+    is_plain = main in (pretrain_vlm.main, pretrain_draft.main) and CONTEXT is _FORK_SERVER
+    target = functools.partial(_train, main, words(*flags), record, callbacks, hooks)
+    return _launch_in(_LIVING_RANKS.for_one_run() if reuse and is_plain else CONTEXT, target, parent, ranks, timeout)
 
 
 def command(parent, *flags):
@@ -75,6 +84,11 @@ def command(parent, *flags):
 def loss_naming_media(batch, token_losses):
     os.write(1, f"has media: {any(len(media.placeholders) for media in batch.media)}\n".encode())
     return pretrain_vlm.loss_func(batch, token_losses)
+
+
+def _launch_in(context, target, parent, ranks, timeout):
+    folder = Path(tempfile.mkdtemp(dir=parent, prefix="run-"))
+    return Outcome(folder, run_ranks(functools.partial(target, folder), ranks, folder, context, timeout))
 
 
 def _train(main, flags, record, callbacks, hooks, folder):

@@ -29,6 +29,7 @@ def assert_parity(
         ranks=ranks,
         record=range(1, steps + 1),
         loss_func=loss_func,
+        reuse=loss_func is pretrain_vlm.loss_func,
     ).succeeded()
     assert [line["iteration"] for line in run.steps] == list(range(1, steps + 1))
     expected, trained = expect(model, data, tuple(line["samples"] for line in run.steps), **recipe)

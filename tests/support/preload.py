@@ -1,22 +1,29 @@
 """What the fork server imports, so that no rank has to."""
 
-import argparse
 import atexit
 import functools
 import gc
 import importlib
+import os
+import socket
+import threading
+import time
+from importlib import metadata
 
+import pytest  # noqa: F401 (Each rank imports the main script, and most a test's module.)
 import torch
+import tqdm
+from PIL import Image
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import pretrain_draft  # noqa: F401
-from megamm.training import hardware
+from megamm.training import flag_names, hardware
+from megamm.training.arguments import parse_flags
 from tests.support import launch, tiny_models  # noqa: F401
 
 from megatron.training.argument_utils import ArgumentGroupFactory
-from megatron.training.arguments import add_megatron_arguments
 
-_HELP = {}
+_STORE_WAIT_SECONDS = 5
 
 for family, parts in {
     "idefics3": ("modeling", "processing", "image_processing"),
@@ -38,16 +45,67 @@ for family, parts in {
     for part in parts:
         importlib.import_module(f"transformers.models.{family}.{part}_{family}")
 
-# Megatron reads its own source for the help texts of its flags, which takes half a second a rank.
-ArgumentGroupFactory._get_field_docstrings = lambda self, cls, read=ArgumentGroupFactory._get_field_docstrings: dict(
-    _HELP.get(cls) or _HELP.setdefault(cls, read(self, cls))
-)
-add_megatron_arguments(argparse.ArgumentParser())
+
+def _parse_flags_once():
+    """Megatron reads its own source for the help texts of its flags, and megamm searches for each one's remedy."""
+    texts, read = {}, ArgumentGroupFactory._get_field_docstrings
+
+    def read_once(factory, config_class):
+        if config_class not in texts:
+            texts[config_class] = read(factory, config_class)
+        return dict(texts[config_class])
+
+    ArgumentGroupFactory._get_field_docstrings = read_once
+    flag_names._remedy = functools.cache(flag_names._remedy)
+    parse_flags([])
+
+
+def _read_entry_points_once():
+    """torch and megamm each read those of every installed package. A package that a test adds is still read."""
+    read = metadata.Distribution.entry_points.fget
+    packages = [one for one in metadata.distributions() if isinstance(one, metadata.PathDistribution)]
+    known = {package._path: read(package) for package in packages}
+
+    def entry_points(package):
+        return known[package._path] if package._path in known else read(package)
+
+    metadata.PathDistribution.entry_points = property(entry_points)
+
+
+def _time_matmuls_once():
+    """Each rank would time a matmul for its MFU."""
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+    hardware.peak_flops = functools.cache(hardware.peak_flops)
+    for dtype in (torch.float32, torch.bfloat16):
+        hardware.peak_flops(torch.device("cpu"), dtype)
+
+
+def _connect_as_soon_as_rank_0_listens():
+    """A rank that comes before rank 0 would try again only after half a second or more."""
+    rendezvous = importlib.import_module("torch.distributed.rendezvous")
+    create_store = rendezvous._create_c10d_store
+
+    def create_when_listening(host, port, rank, *args, **kwargs):
+        deadline = time.monotonic() + _STORE_WAIT_SECONDS
+        while rank > 0 and time.monotonic() < deadline:
+            with socket.socket() as probe:
+                if probe.connect_ex((host, port)) == 0:
+                    break
+            time.sleep(0.01)
+        return create_store(host, port, rank, *args, **kwargs)
+
+    rendezvous._create_c10d_store = create_when_listening
+
+
+_parse_flags_once()
+_read_entry_points_once()
+_time_matmuls_once()
+_connect_as_soon_as_rank_0_listens()
 get_checkpoint_conversion_mapping("legacy")  # compiles a thousand patterns on its first call
-# Each rank would time a matmul for its MFU. One thread, since OpenMP's do not survive a fork.
-torch.set_num_threads(1)
-hardware.peak_flops = functools.cache(hardware.peak_flops)
-for dtype in (torch.float32, torch.bfloat16):
-    hardware.peak_flops(torch.device("cpu"), dtype)
+Image.preinit()
+tqdm.tqdm.monitor_interval = 0  # Its thread would outlast a run.
+tqdm.tqdm.set_lock(threading.RLock())  # in place of a semaphore for each rank
+if hasattr(os, "SCHED_BATCH"):  # Ranks outnumber the cores, and gloo's threads would keep interrupting them.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 gc.freeze()  # or each rank's first collection would copy every page that it shares with the server
 atexit.register(gc.unfreeze)

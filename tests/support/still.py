@@ -15,7 +15,7 @@ SHUFFLED = f"{_UNMOVED} --global-batch-size 12 --train-epochs 2"  # Each step is
 
 def train_still(parent, model, data, *flags, ranks=1, base=STILL):
     inputs = ("--hf-model", model, "--train-data-path", data, "--export-hf", parent / "export")
-    return train(parent, *inputs, base, *flags, ranks=ranks, record=(1, 2)).succeeded()
+    return train(parent, *inputs, base, *flags, ranks=ranks, record=(1, 2), reuse=True).succeeded()
 
 
 def assert_matches(run, samples, parameters, losses):

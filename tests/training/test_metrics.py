@@ -51,7 +51,9 @@ def test_sources_losses_and_components_norms_are_those_of_plain_hf(
 ):
     (whole, data), model = sources, tiny(name)
     flags = "--no-packing --global-batch-size 8 --clip-grad 0.01"
-    (line,) = train(tmp_path, "--hf-model", model, *data, BASE, flags, layout, ranks=ranks).succeeded().steps
+    (line,) = (
+        train(tmp_path, "--hf-model", model, *data, BASE, flags, layout, ranks=ranks, reuse=True).succeeded().steps
+    )
     (step,), _ = expect(model, whole, (8,), clip=0, lr=0, **recipe)
     assert line["grad_norm"] > 0.1, "nothing was clipped"
     parts = itertools.groupby(sorted(step.gradients, key=oracle.component), oracle.component)
