@@ -8,6 +8,7 @@ import functools
 import importlib
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -23,6 +24,7 @@ class Samples:
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths, self.device = list(lengths), device
         self.chunk_counts = [-(-length // CHUNK) for length in lengths]
+        self.chunks_on_host = [(sample, n) for sample, count in enumerate(self.chunk_counts) for n in range(count)]
 
     @functools.cached_property
     def places(self) -> torch.Tensor:
@@ -41,7 +43,7 @@ class Samples:
     @functools.cached_property
     def chunks(self) -> torch.Tensor:
         """[chunks, 2]: each chunk's sample, and its number within that."""
-        return self._send(torch.tensor([(i, n) for i, count in enumerate(self.chunk_counts) for n in range(count)]))
+        return self._send(torch.tensor(self.chunks_on_host))
 
     @functools.cached_property
     def padded_rows(self) -> torch.Tensor:
@@ -51,7 +53,8 @@ class Samples:
         return self._send(torch.cat(rows))
 
     def _send(self, on_host: torch.Tensor) -> torch.Tensor:
-        return on_host.to(self.device, non_blocking=True)
+        staged = on_host.pin_memory() if self.device.type == "cuda" else on_host
+        return staged.to(self.device, non_blocking=True)
 
 
 def delta_rule(
@@ -110,7 +113,7 @@ def by_torch(
     recalled, fresh = solved.split([width, v.shape[3]], 3)
     erased, added = ((k * until_end).mT @ solved).split([width, v.shape[3]], 3)
     kept = since_start[:, :, -1:] * torch.eye(width, device=key.device) - erased
-    states = _carry(kept, added.contiguous(), samples.chunk_counts)
+    states = _Carry.apply(kept, added, samples)
 
     output = (q @ states) * since_start + (q @ k.mT * between) @ (fresh - recalled @ states)
     return (output * width**-0.5).to(value.dtype).transpose(1, 2).flatten(0, 1).index_select(0, samples.padded_rows)
@@ -126,12 +129,27 @@ def _unit(x: torch.Tensor) -> torch.Tensor:
     return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + _EPSILON)
 
 
-def _carry(kept: torch.Tensor, added: torch.Tensor, chunk_counts: list[int]) -> torch.Tensor:
-    """The state at each chunk's start, where a chunk turns S into `kept @ S + added`."""
-    steps = zip(kept.unbind(), added.unbind(), strict=True)
-    zeros, states = added.new_zeros(added.shape[1:]), []
-    for count in chunk_counts:
-        states.append(zeros)
-        for factor, term in list(itertools.islice(steps, count))[:-1]:
-            states.append(torch.baddbmm(term, factor, states[-1]))
-    return torch.stack(states)
+class _Carry(torch.autograd.Function):
+    """The state at each chunk's start, where a chunk turns S into `kept @ S + added`.
+
+    autograd would keep each state twice, and launch four times as much.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, kept: torch.Tensor, added: torch.Tensor, samples: Samples) -> torch.Tensor:
+        ctx.later_chunks = [chunk for chunk, (_, number) in enumerate(samples.chunks_on_host) if number]
+        is_first = samples.chunks[:, 1, None, None, None] == 0
+        states = added.roll(1, 0).masked_fill_(is_first, 0)
+        for chunk in ctx.later_chunks:
+            states[chunk].baddbmm_(kept[chunk - 1], states[chunk - 1])
+        ctx.save_for_backward(kept, states, is_first)
+        return states
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        kept, states, is_first = ctx.saved_tensors
+        of_states = grad.clone(memory_format=torch.contiguous_format)
+        for chunk in reversed(ctx.later_chunks):
+            of_states[chunk - 1].baddbmm_(kept[chunk - 1].mT, of_states[chunk])
+        of_added = of_states.masked_fill_(is_first, 0).roll(-1, 0)
+        return of_added @ states.mT, of_added, None

@@ -77,5 +77,5 @@ def test_with_fla_a_layer_runs_the_same_operators_whatever_the_pack(stock, use):
     assert [name for name in many if name.startswith("fla")] == list(fla_stand_in.LAUNCHES)
 
 
-def test_without_fla_a_further_chunk_costs_a_few_operators(stock):
-    assert len(operators(stock, [64 * 12])) - len(operators(stock, [64 * 2])) <= 10 * 4
+def test_without_fla_a_further_chunk_costs_one_matmul_each_way(stock):
+    assert len(operators(stock, [64 * 12])) - len(operators(stock, [64 * 2])) == 10 * 2
