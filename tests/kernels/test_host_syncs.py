@@ -66,8 +66,9 @@ def test_no_micro_batch_waits_for_the_device_and_a_step_waits_once(tmp_path, tin
     [  # One ends the step, and one starts the next. Replicas deal their media in a third; signals take another.
         (f"{pp(2)} {INTERLEAVED}", 2),
         (f"{tp(2)} {SP} --exit-signal-handler", 3),
-        (OVERLAPPED, 3),
+        (f"{OVERLAPPED} --balance-towers", 3),
     ],
+    ids=["pp2", "tp2", "dp2"],
 )
 def test_a_parallel_step_waits_once_whatever_it_reports(tmp_path, tiny, data, layout, collectives):
     second_source = write_conversations(tmp_path / "second.jsonl", (1, 0))
