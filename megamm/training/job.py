@@ -19,6 +19,7 @@ from megamm.parallel.agreement import host_group
 from megamm.training.node_settings import name_gloo_interface
 from megamm.training.roll_call import RollCall
 
+_BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 _POLL_SECONDS = 1.0
 _PATIENCE_SECONDS = 6.0  # with a rank that is slow to learn of a failure, or dead
 _WORKER_DIED = "a data worker was killed, most often for want of memory. Lower --num-workers or --max-pixels."
@@ -56,21 +57,24 @@ class Job:
             )
             threading.Thread(target=self._watch, daemon=True).start()
 
-    def start_process_groups(self, backend: str | None, timeout: timedelta) -> dist.ProcessGroup:
-        """Returns a gloo group of all ranks. `timeout` starts to count once the slowest has come here."""
+    def take_device(self, backend: str | None) -> None:
+        """Starts CUDA, where there is a GPU. `backend` is the one that the user has asked for."""
         device = self.device
-        fitting = "nccl" if device.type == "cuda" else "gloo"
-        if backend not in (None, fitting):
+        if backend not in (None, _BACKENDS[device.type]):
             raise UserError(f"--distributed-backend {backend} does not work on {device.type}. Remove the flag.")
         if device.type == "cuda":
             if device.index >= (count := torch.cuda.device_count()):
                 raise UserError(f"this node has {count} GPU(s). Start at most that many with --nproc-per-node.")
             torch.cuda.set_device(device)
+
+    def start_process_groups(self, timeout: timedelta) -> dist.ProcessGroup:
+        """Returns a gloo group of all ranks. `timeout` starts to count once the slowest has come here."""
         if self._roll_call is not None:
             name_gloo_interface()
             self._roll_call.wait_for_all(self.say)
         store = dist.PrefixStore(f"{self._key}/groups", self._store)
-        dist.init_process_group(fitting, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
+        backend = _BACKENDS[self.device.type]
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         return host_group(timeout)
 
     @contextlib.contextmanager

@@ -35,7 +35,7 @@ from megamm.training.outputs import open_outputs
 from megamm.training.recipe import Recipe, read_recipe
 from megamm.training.run_state import RunState
 from megamm.training.saving import Saver
-from megamm.training.start import Start, describe_origin, open_weights
+from megamm.training.start import Start, describe_origin, download_weights, open_weights
 from megamm.training.summary import summary
 from megamm.training.waits import FewerWaits
 from megamm.training.watching.flags import check_profiling_fits
@@ -88,7 +88,9 @@ class Run:
         if job.device.type == "cuda":
             set_optimizer_threads(args)
 
-        group = job.start_process_groups(args.distributed_backend, timedelta(minutes=args.distributed_timeout_minutes))
+        job.take_device(args.distributed_backend)
+        self._download_weights()
+        group = job.start_process_groups(timedelta(minutes=args.distributed_timeout_minutes))
         args.distributed_backend = dist.get_backend()
         if isinstance(collator, OfflineCollator):
             with errors_shared(group):
@@ -135,6 +137,12 @@ class Run:
         self._workers.close()
         job.finish(patient)
         self._trackers.close()  # last, as it may wait for the network
+
+    def _download_weights(self) -> None:
+        args, recipe, rank = self._args, self._recipe, self._job.rank
+        download_weights(recipe.start, args.broadcast_weights, rank)
+        if recipe.teacher is not None:
+            download_weights(Start(recipe.teacher.source, args.teacher_model), args.broadcast_weights, rank)
 
     def _open_models(self, group: dist.ProcessGroup) -> tuple[Model, Model | None]:
         args, recipe, teacher = self._args, self._recipe, self._recipe.teacher

@@ -75,6 +75,12 @@ def find_start(args: Namespace) -> Start:
     return Start(source, base_of(loaded, moved), resumed, loaded)
 
 
+def download_weights(start: Start, broadcast: bool, rank: int) -> None:
+    """Those that this rank will read. Call it before the process groups start, which would time a long wait out."""
+    if isinstance(start.weights, str) and not (broadcast and rank > 0):
+        fetch_weights(start.weights)
+
+
 def open_weights(
     start: Start,
     architecture: Architecture,

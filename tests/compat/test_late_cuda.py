@@ -41,7 +41,7 @@ pretrain_vlm.main()
 """
 
 
-def test_cuda_starts_with_the_process_groups(tmp_path, tiny, data):
+def test_cuda_starts_once_it_is_set_up_and_the_workers_have_forked(tmp_path, tiny, data):
     """In a fresh process, beside packages that start CUDA as they are imported."""
     for package in GPU_PACKAGES:
         (tmp_path / f"{package}.py").write_text("import torch\ntorch.cuda.current_device()\n")
@@ -57,7 +57,7 @@ def test_cuda_starts_with_the_process_groups(tmp_path, tiny, data):
     assert run.returncode == 0, run.stderr
     start = json.loads(run.stdout.splitlines()[-1])
     assert (start["limit"], start["workers"]) == ("1", 2), run.stderr
-    assert "start_process_groups" in start["callers"]
+    assert "take_device" in start["callers"]
 
 
 @pytest.mark.parametrize(
