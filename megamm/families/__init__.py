@@ -122,4 +122,6 @@ def plan_for(config: Any) -> DecoderPlan:
     for setting in ("final_logit_softcapping", "use_bidirectional_attention"):  # options of decoders that have a plan
         if getattr(text_config, setting, None):
             raise UserError(f"its config sets {setting}, which is not supported. Use a model without it.")
-    return DECODER_PLANS.get(text_config.model_type) or infer_plan(config)
+    # transformers 5.17 copies HunYuanVL's own model type into its text config. The class still has the decoder's.
+    plan = DECODER_PLANS.get(text_config.model_type) or DECODER_PLANS.get(type(text_config).model_type)
+    return plan or infer_plan(config)

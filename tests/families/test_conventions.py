@@ -35,6 +35,13 @@ def test_any_other_is_refused_with_the_reason(model_type, settings, reason):
         plan_for(AutoConfig.for_model(model_type, **SMALL, **settings))
 
 
+def test_a_known_decoder_keeps_its_plan_when_its_config_takes_the_whole_models_type(tiny):
+    """As transformers 5.17 loads HunYuanVL's."""
+    config = AutoConfig.from_pretrained(tiny("hunyuan_vl"))
+    config.text_config.model_type = config.model_type
+    assert not plan_for(config).inferred
+
+
 def test_packs_longer_than_ropes_frequencies_hold_are_refused(tiny):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     source = open_source(str(tiny("llama")))
