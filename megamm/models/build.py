@@ -23,6 +23,7 @@ from megamm.models.linear_attention import keep_samples_apart
 from megamm.models.lora import apply_adapters
 from megamm.models.packing import follow_packing, skip_unscored_rows
 from megamm.models.recompute import Recompute, recompute_together
+from megamm.models.rope import fix_frequencies
 from megamm.models.routing import Routing, watch_router
 from megamm.models.stage import Share, Stage
 from megamm.models.tower_kernels import adapt_tower
@@ -76,6 +77,7 @@ def build_stage(
     _set_training_and_dtype(hf, options, layout)
 
     decoder = hf.get_submodule(family.decoder)
+    fix_frequencies(decoder)
     predictors = [hf.mtp] if architecture.mtp_depths and post_process else []
     for stack in (decoder, *predictors):
         use_packed_attention(stack)
