@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
 from tests.support.emulated_gpu import streams
+from tests.support.emulated_gpu.patching import unseen
 from tests.support.emulated_gpu.places import DEVICE, HOST, PINNED, place_of
 from tests.support.emulated_gpu.tally import GLOO, LAUNCH, caller, record
 
@@ -28,6 +29,11 @@ def install():
             _host_groups.add(group.group_name)
         return group
 
+    def wait(work, *args, finish=dist.Work.wait, **kwargs):
+        with unseen():  # gloo ends a reduce-scatter with a copy from a buffer of its own
+            return finish(work, *args, **kwargs)
+
+    dist.Work.wait = wait
     dist.init_process_group, dist.get_backend = init_process_group, _backend_of
     dist.new_group = device_mesh.new_group = new_emulated_group
 

@@ -7,6 +7,7 @@ by default, one each. Without `trace` the function runs as it is written, and ea
 """
 
 import functools
+from unittest import mock
 
 import torch
 from functorch.compile import make_boxed_func
@@ -57,11 +58,16 @@ def _one_kernel_each(graph, example_inputs):
 
 
 def _traced(function, name, count_kernels, options):
-    def backend(graph, example_inputs, **_):
+    def backend(graph, example_inputs, **settings):
         record(COMPILATION, name)
         forward, backward = count_kernels(graph, example_inputs)
         compilers = {"fw_compiler": _counting(name, forward), "bw_compiler": _counting(f"{name} backward", backward)}
-        return aot_autograd(**compilers, keep_inference_input_mutations=True)(graph, example_inputs)
+        lower = aot_autograd(**compilers, keep_inference_input_mutations=True)
+        if not callable(own := options.get("backend")) or own.__module__.startswith("torch."):
+            return lower(graph, example_inputs)
+        # The caller's own backend may add guards before it calls Inductor.
+        with mock.patch.object(torch._inductor, "compile", lambda graph, inputs, options=None: lower(graph, inputs)):
+            return own(graph, example_inputs, **settings)
 
     with unpatched():
         compiled = _real_compile(function, **options | {"backend": backend})

@@ -18,6 +18,7 @@ from tests.support.emulated_gpu.places import (
     names_gpu,
     on_device,
     place_of,
+    place_of_storage,
     put,
     storage_of,
     tensors_in,
@@ -35,6 +36,7 @@ _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_st
 _NO_KERNEL |= {"unsafe_split", "squeeze_", "unsqueeze_", "transpose_", "t_", "detach_", "as_strided_"}
 _NO_KERNEL |= _ANY_PLACE | {"_local_scalar_dense"}
 _WRAPPERS = (DTensor, AsyncCollectiveTensor)
+_MADE_OF_OPERATORS = ("torch_attn", "fsdp", "_c10d_functional")  # Any other namespace's operator is one launch.
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
@@ -68,8 +70,8 @@ class _Gpu(TorchDispatchMode):
         if op.namespace == "c10d":
             collectives.check(name, args, tensors_in(args))
             return op(*args, **kwargs)
-        if op.namespace not in ("aten", "prims") and any(map(on_device, tensors_in(args))):
-            with self:  # A custom operator launches what its body does.
+        if op.namespace in _MADE_OF_OPERATORS and any(map(on_device, tensors_in(args))):
+            with self:
                 return op.redispatch(_CPU, *args, **kwargs)
         if name == "copy_":
             return _copy(*args, **kwargs)
@@ -77,46 +79,51 @@ class _Gpu(TorchDispatchMode):
             for pair in zip(*args[:2], strict=True):
                 _copy(*pair, *args[2:], **kwargs)
             return None
-        return _run(op, name, args, kwargs)
+        return _run(op, name if op.namespace == "aten" else f"{op.namespace}::{name}", args, kwargs)
 
 
 def _run(op, name, args, kwargs):
     operands = tensors_in((*args, *kwargs.values()))
-    place = _place_of_result(operands)
+    storages = [storage_of(operand) for operand in operands]
+    places = [place_of_storage(storage) for storage in storages]
+    on_host = [operand for operand, place in zip(operands, places, strict=True) if place in (HOST, PINNED)]
+    place = _place_of_result(places, on_host)
     if names_gpu(kwargs.get("device")):
         place, kwargs = DEVICE, kwargs | {"device": torch.device("cpu")}
     if place == DEVICE:
-        _check_operands(op, name, args, operands)
+        _check_host_operands(op, name, args, on_host)
         _wait_if_read(op, name, args, kwargs)
         if name not in _NO_KERNEL:
             record(LAUNCH, name)
-    with unpatched():
-        result = _KERNELS[name](op, *args, **kwargs) if place == DEVICE and name in _KERNELS else op(*args, **kwargs)
-    known = [storage_of(operand) for operand in operands]
-    for storage in known:
-        if getattr(storage, "place", None) == UNDECIDED:
+    if place == DEVICE and name in _KERNELS:
+        with unpatched():
+            result = _KERNELS[name](op, *args, **kwargs)
+    elif isinstance(op, HigherOrderOperator) or op.namespace != "aten":  # Its Python code gets unmarked tensors.
+        with unpatched():
+            result = op(*args, **kwargs)
+    else:
+        result = op(*args, **kwargs)
+    for storage, before in zip(storages, places, strict=True):
+        if before == UNDECIDED:
             storage.place = place
     for tensor in tensors_in([result]):
-        if not any(storage_of(tensor) is storage for storage in known):
-            put(tensor, place)
+        if (storage := storage_of(tensor)) is not None and id(storage) not in map(id, storages):
+            storage.place = place
     return result
 
 
-def _place_of_result(operands):
-    places = [place_of(operand) for operand in operands]
+def _place_of_result(places, on_host):
     if DEVICE in places:
         return DEVICE
-    on_host = [operand for operand, place in zip(operands, places, strict=True) if place in (HOST, PINNED)]
     if UNDECIDED in places:
         return HOST if any(operand.dim() for operand in on_host) else UNDECIDED
     return HOST if on_host else UNDECIDED
 
 
-def _check_operands(op, name, args, operands):
+def _check_host_operands(op, name, args, strays):
     """CUDA takes a scalar from the host, and indices."""
     if name in _ANY_PLACE:
         return
-    strays = [operand for operand in operands if place_of(operand) in (HOST, PINNED)]
     if name in _INDEXING and on_device(args[0]):
         strays = [stray for stray in strays if not any(stray is index for index in args[1])]
     for stray in strays:

@@ -55,7 +55,7 @@ def _scaled_mm(op, left, right, *args, **kwargs):
 
 
 def _grouped_mm(op, left, right, offs=None, bias=None, out_dtype=None):
-    """Rows past the last offset are not written, so here they are NaN."""
+    """What the kernel may leave unwritten is NaN: rows past the last offset, and an empty group's product."""
     for matrix in (left, right):
         steps = sorted(matrix.stride()[-2:])
         require(steps[0] == 1, f"grouped_mm got invalid strides {matrix.stride()}")
@@ -72,7 +72,9 @@ def _grouped_mm(op, left, right, offs=None, bias=None, out_dtype=None):
     groups = [slice(*ends) for ends in itertools.pairwise([0, *offs.tolist()])]
     a, b = left.float(), right.float()
     if a.dim() == b.dim() == 2:
-        return torch.stack([a[:, group] @ b[group] for group in groups]).to(left.dtype)
+        products = torch.stack([a[:, group] @ b[group] for group in groups]).to(left.dtype)
+        products[[group.start == group.stop for group in groups]] = torch.nan
+        return products
     require(len(a if a.dim() == 3 else b) == len(groups), "grouped_mm expects an offset for each matrix")
     result = left.new_full((a.shape[-2], b.shape[-1]), torch.nan)
     for index, group in enumerate(groups):

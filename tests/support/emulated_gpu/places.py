@@ -23,7 +23,10 @@ def storage_of(tensor):
 
 
 def place_of(tensor):
-    storage = storage_of(tensor)
+    return place_of_storage(storage_of(tensor))
+
+
+def place_of_storage(storage):
     return None if storage is None else getattr(storage, "place", HOST)
 
 
