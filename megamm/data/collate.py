@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from megamm.data.batch import Batch, Further, Work
 from megamm.data.dataset import Dataset
 from megamm.data.encode import EncodedSample, Encoder, PlacedMedia
-from megamm.data.findings import Finding, Kind, Measure
+from megamm.data.findings import Finding, Kind, Measure, without_repeats
+from megamm.data.formats.unread import row_notices
 from megamm.data.items import Item, PlacedItem, TowerOptions
 from megamm.data.media.identity import content_name
 from megamm.data.media.images import portable
@@ -59,7 +60,7 @@ class Collator:
             else:
                 kinds = sum({1 << KINDS.index(item.media.kind) for item in sample.media})
                 measures.append(Measure(len(sample), self.dealing_cost(self._work(sample)), kinds))
-        return measures, findings
+        return measures, without_repeats(findings)
 
     def dealing_cost(self, work: Work) -> float:
         """What stays with the rank that a pack is dealt to."""
@@ -71,10 +72,12 @@ class Collator:
     def encode(self, name: str, row: int) -> tuple[EncodedSample | None, list[Finding]]:
         """The sample as it is trained, or None if it cannot be."""
         try:
-            sample = self.encoder.encode(self.datasets[name][row])
+            parsed = self.datasets[name][row]
+            notices = row_notices(parsed, reads_label=bool(self.encoder.labels))
+            sample = self.encoder.encode(parsed)
         except BadSample as error:
             return None, [self.finding(name, row, "bad", error)]
-        findings = [self.finding(name, row, "notice", sample.notice)] if sample.notice else []
+        findings = [self.finding(name, row, "notice", notice) for notice in (*notices, sample.notice) if notice]
         if len(sample) <= self.seq_length:
             return sample, findings
         excess = f"has {len(sample)} tokens ({sample.media_tokens} for media), more than --seq-length {self.seq_length}"

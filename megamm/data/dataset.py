@@ -59,7 +59,7 @@ class Dataset:
 
     def __getitem__(self, index: int) -> Sample:
         file, row = self._locate(index)
-        return parse_row(file.rows[row], file.locator)
+        return parse_row(file.rows[row], file.locator, file.columns)
 
     def where(self, index: int) -> str:
         file, row = self._locate(index)

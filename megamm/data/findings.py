@@ -1,8 +1,10 @@
 """What a worker reports about a row. Workers only report; `Ledger` decides what follows."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 Kind = Literal["bad", "long", "truncated", "notice", "changed"]
+MOST_NOTICES = 100  # that are shown. Rows may each have fields of their own.
 
 
 class Finding(NamedTuple):
@@ -13,6 +15,17 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.where}: {self.cause}"
+
+
+def without_repeats(findings: Iterable[Finding]) -> list[Finding]:
+    """Keeps only the first row of each notice, which most rows of a file tend to share."""
+    kept, causes = [], set()
+    for finding in findings:
+        if finding.kind != "notice" or finding.cause not in causes:
+            kept.append(finding)
+        if finding.kind == "notice":
+            causes.add(finding.cause)
+    return kept
 
 
 class Measure(NamedTuple):

@@ -1,12 +1,18 @@
 """Parses one row's JSON within the stated limits."""
 
+import ast
+import io
+import itertools
 import json
+import tokenize
+import warnings
 from typing import Any
 
 from megamm.data import limits
 from megamm.errors import BadSample
 
 _TOO_DEEP = f"is nested more than {limits.NESTING} levels deep. Flatten it."
+_LONGEST_LITERAL = 2**20  # Python's parser takes hundreds of bytes for each character.
 
 
 def decode_text(content: bytes) -> str:
@@ -34,8 +40,26 @@ def parse_json(text: str | bytes) -> Any:
 
 
 def parse_field(name: str, value: Any) -> Any:
-    """Tables and tool calls often hold a structure as a JSON string."""
+    """Tables and tool calls often hold a structure as text: in JSON, or as pandas writes it, in Python's notation."""
+    if not isinstance(value, str):
+        return value
     try:
-        return parse_json(value) if isinstance(value, str) else value
+        return parse_json(value)
     except BadSample as error:
-        raise BadSample(f"has {name} as text that {error}") from None
+        if (converted := _literal_as_json(value.strip())) is None:
+            raise BadSample(f"has {name} as text that {error}") from None
+    return parse_json(converted)
+
+
+def _literal_as_json(text: str) -> str | None:
+    if not text.startswith(("[", "{")) or len(text) > _LONGEST_LITERAL:
+        return None
+    try:
+        # NumPy writes no commas, and Python would join such strings without a word.
+        tokens = [token.type for token in tokenize.generate_tokens(io.StringIO(text).readline) if token.string.strip()]
+        if (tokenize.STRING, tokenize.STRING) in itertools.pairwise(tokens):
+            return None
+        with warnings.catch_warnings(action="ignore"):
+            return json.dumps(ast.literal_eval(text))
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError, tokenize.TokenError):
+        return None

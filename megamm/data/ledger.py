@@ -5,10 +5,10 @@ Every rank is told the same findings in the same order, so all decide alike.
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from megamm.data.findings import Finding
+from megamm.data.findings import MOST_NOTICES, Finding
 from megamm.parallel.agreement import AgreedError
 
 _GRACE = 20  # rows an epoch that may be skipped whatever their share, so that a small set is not held to it
@@ -23,6 +23,7 @@ class Policy:
     # Both do nothing but on one rank.
     say: Callable[[str], None] = lambda text: None
     list_rows: Callable[[str, Sequence[Finding]], None] = lambda dataset, findings: None
+    noticed: set[str] = field(default_factory=set)  # A run's sets share a policy, and so say each notice once.
 
 
 class Counts(NamedTuple):
@@ -47,7 +48,14 @@ class Ledger:
                 raise AgreedError(f"{finding} To go on without it, pass --on-bad-sample skip.")
 
     def notice(self, finding: Finding) -> None:
-        self._say_once(finding.cause, f"notice: {finding.cause} (first at {finding.where})")
+        noticed = self._policy.noticed
+        if finding.cause in noticed:
+            return
+        if len(noticed) < MOST_NOTICES:
+            noticed.add(finding.cause)
+            self._say(f"notice: {finding.cause} (first at {finding.where})")
+        else:
+            self._say_once("notice", f"notice: further notices about rows are not shown (first at {finding.where})")
 
     def add_step(self, read: int, findings: Sequence[Finding], is_empty: bool) -> None:
         """Rows count when their window is begun; those that fail to decode, in their own step."""
@@ -77,5 +85,8 @@ class Ledger:
     def _say_once(self, key: str, text: str) -> None:
         if key not in self._said:
             self._said.add(key)
-            encoding = sys.stdout.encoding or "ascii"  # A row's text must not be what ends the run.
-            self._policy.say(text.encode(encoding, "backslashreplace").decode(encoding))
+            self._say(text)
+
+    def _say(self, text: str) -> None:
+        encoding = sys.stdout.encoding or "ascii"  # A row's text must not be what ends the run.
+        self._policy.say(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -67,6 +67,7 @@ class Sample:
     label: Any = None  # a class, as the row gives it
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, such as enable_thinking
     unread: tuple[str, ...] = field(default=(), compare=False)  # the row's fields that nothing read
+    lacking: tuple[str, ...] = field(default=(), compare=False)  # the columns of --data-columns that it is without
 
     @property
     def media(self) -> list[Media]:

@@ -13,6 +13,7 @@ from megamm.checkpoint.hf_export import EXPORT_DTYPES
 from megamm.families.family import COMPONENTS
 from megamm.losses.divergence import DIVERGENCES
 from megamm.losses.normalization import NORMALIZATIONS
+from megamm.training.column_flags import add_column_flags
 from megamm.training.config_file import flags_in, with_config_file
 from megamm.training.flag_names import check_name, refused_flags
 from megamm.training.flag_parsing import AddFlags, first_group, json_object, refuse
@@ -123,6 +124,7 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     add("--media-root", type=Path, metavar="DIR", help="Where relative media paths start. Default: by the file.")
     add("--lmdb-path", type=Path, metavar="PATH", help="The LMDB that rows' image_id points into, or a folder of them.")
     add("--fetch-urls", action="store_true", help="Download media that rows give as http(s) URLs.")
+    add_column_flags(add)
     add("--on-bad-sample", choices=["error", "skip"], default="error", help="For a row that cannot be read.")
     add(
         "--on-long-sample",

@@ -14,6 +14,7 @@ from megamm.data.dataset import Dataset
 from megamm.data.loader import Loader
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
+from megamm.training.column_flags import columns_from
 from megamm.training.flag_rules import flag_for
 
 _WRITER_FIELDS = ("transformers_version", "_name_or_path")
@@ -79,6 +80,7 @@ def describe_data(args: Namespace, dataset: Dataset, loader: Loader, processor: 
         "sources": dataset.describe(),
         **dataclasses.asdict(loader.options),
         **{name: getattr(args, name) for name in ("global_batch_size", *_PROCESSOR_FLAGS)},
+        "columns": columns_from(args).describe(),
         "chat_template": hashlib.sha256(str(processor.chat_template).encode()).hexdigest(),
     }
     return json.loads(json.dumps(description))
@@ -86,7 +88,9 @@ def describe_data(args: Namespace, dataset: Dataset, loader: Loader, processor: 
 
 def keeps_position(args: Namespace, data: dict[str, Any], resumed: Checkpoint) -> bool:
     """Whether the run goes on from the checkpoint's place in the data."""
-    saved, now = _by_name(resumed.manifest["data"]), _by_name(data)
+    # A checkpoint from before these flags had no mapping and no prompt, and ignored columns without being told to.
+    earlier = {"columns": {flag: value for flag, value in data["columns"].items() if flag == "--ignore-columns"}}
+    saved, now = _by_name(earlier | resumed.manifest["data"]), _by_name(data)
     common = saved.keys() & now.keys()  # A setting that a later release adds was at its default before.
     changes = differences({key: saved[key] for key in common}, {key: now[key] for key in common})
     if changes and args.on_changed_data == "error":

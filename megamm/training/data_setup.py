@@ -94,6 +94,7 @@ def stored_lengths(args: Namespace, collator: Collator, name: str) -> Path | Non
         [__version__, transformers.__version__, collator.seq_length, collator.truncate, collator.encoder.labels],
         digests,
         sorted({str(file.locator) for source in dataset.sources for file in source.files}),
+        [file.columns.describe() for source in dataset.sources for file in source.files],
         [processor.to_dict(), processor.chat_template, processor.tokenizer.backend_tokenizer.to_str()],
         collator.dealing_cost(Work(*range(1, len(Work()) + 1))),
     ]

@@ -12,6 +12,7 @@ from megamm.data.containers.energon import is_energon
 from megamm.data.dataset import Dataset, dataset_of_rows
 from megamm.data.paths import ReadOptions, open_dataset, weighted_paths
 from megamm.errors import UserError
+from megamm.training.column_flags import columns_from
 
 SPLITS = ("train", "valid", "test")
 DatasetProvider = Callable[[Namespace], Sequence[Any]]
@@ -73,7 +74,7 @@ def read_options(args: Namespace, workers: int) -> ReadOptions:
         raise UserError(f"--media-root {args.media_root} is not a folder. Check the path.")
     if args.lmdb_path is not None and not args.lmdb_path.exists():
         raise UserError(f"--lmdb-path {args.lmdb_path} does not exist. Check the path.")
-    return ReadOptions(args.media_root, args.lmdb_path, args.fetch_urls, given_cache(args), workers)
+    return ReadOptions(args.media_root, args.lmdb_path, args.fetch_urls, given_cache(args), workers, columns_from(args))
 
 
 def given_cache(args: Namespace) -> Path | None:

@@ -168,7 +168,7 @@ def test_an_id_is_looked_up_in_the_lmdb_of_its_source(tmp_path, encoder):
         (dialogue("a", "b", image="https://example.com/a.png"), "--fetch-urls"),
         (dialogue("a", "b", image=3), "given as int"),
         (dialogue("a", None), "content is None"),
-        (dialogue([{"type": "video", "video": "a", "video_start": 3}], "b"), "video_start"),
+        (dialogue([{"type": "video", "video": "a", "video_start": 3, "video_end": 2}], "b"), "video_end"),
         (dialogue([{"type": "table"}], "b"), "neither text nor media"),
         (dialogue("a", "b", label=False), "a reply to avoid"),
         (sharegpt(("narrator", "a")), "role 'narrator'"),

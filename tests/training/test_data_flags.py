@@ -94,4 +94,6 @@ def test_stored_lengths_are_named_for_what_decides_them(tiny):
     assert name(base) == name(f"{base} --seed 7 --global-batch-size 8")
     others = [name(f"{base} {flags}") for flags in ("b", "--seq-length 50", "--on-long-sample truncate")]
     others += [name(base, max_pixels=5000), name(base, settings={"videos_kwargs": {"fps": 1}})]
-    assert len({name(base), *others}) == 6
+    columns = ("--prompt what", "--ignore-columns x", """--data-columns '{"text": "x"}'""")
+    others += [name(f"{base} {flags}") for flags in columns]
+    assert len({name(base), *others}) == 9

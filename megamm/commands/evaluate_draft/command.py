@@ -17,20 +17,24 @@ from megamm.commands.evaluate_draft.flags import parse_flags
 from megamm.commands.evaluate_draft.loading import load_decoder, open_encoder, open_whole_draft
 from megamm.commands.stock.flags import open_data
 from megamm.commands.stock.inputs import Item, model_inputs, on_device
-from megamm.commands.stock.rows import Row, prompt_of, with_blank_answers, with_reply
+from megamm.commands.stock.rows import Row, as_prompts, prompt_of, say_notices, with_reply
 from megamm.data.dataset import Dataset
 from megamm.data.encode import Encoder
+from megamm.data.formats.unread import row_notices
 from megamm.errors import BadSample, UserError
 from megamm.training.hardware import synchronize
 
 
 def run(argv: Sequence[str]) -> None:
     args = parse_flags(argv)
-    dataset = with_blank_answers(open_data(args))
+    dataset = as_prompts(open_data(args))
     source = open_source(args.hf_model, args.trust_remote_code)
     stored = open_whole_draft(args, source)
     encoder = open_encoder(args, source, stored)
     items = [_item(dataset, number, encoder) for number in range(len(dataset))[: args.max_samples]]
+    said: set[str] = set()
+    for item in items:
+        say_notices(dataset, item.row, said)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         decoder = load_decoder(args, source, stored, encoder, device)
@@ -65,8 +69,9 @@ def _naming_the_row(dataset: Dataset, number: int) -> Iterator[None]:
 
 def _item(dataset: Dataset, number: int, encoder: Encoder) -> Item:
     with _naming_the_row(dataset, number):
-        prompt = prompt_of(dataset[number], None)
-        return Item(Row(number), prompt, encoder.template.prompt(prompt)[0], encoder.encode(with_reply(prompt, ".")))
+        sample = dataset[number]
+        row, prompt = Row(number, notices=tuple(row_notices(sample, reads_label=True))), prompt_of(sample, None)
+        return Item(row, prompt, encoder.template.prompt(prompt)[0], encoder.encode(with_reply(prompt, ".")))
 
 
 def _inputs(

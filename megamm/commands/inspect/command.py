@@ -36,6 +36,8 @@ def run(argv: Sequence[str]) -> None:
     for survey in surveys:
         counts = ", ".join(f"{count:,} {kind}" for kind, count in survey.problem_counts.items())
         print(f"{survey.name}: {survey.examined:,} of {len(survey.dataset):,} rows examined; {counts}")
+        for notice in survey.notices.values():
+            print(f"notice: {notice.cause} (first at {notice.where})".encode(errors="backslashreplace").decode())
     print(f"wrote {args.output}")
 
 

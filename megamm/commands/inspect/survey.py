@@ -14,7 +14,7 @@ from tqdm import tqdm
 from megamm.commands.inspect.view import SampleView, view_sample
 from megamm.data.collate import Collator
 from megamm.data.dataset import Dataset
-from megamm.data.findings import Finding
+from megamm.data.findings import MOST_NOTICES, Finding, without_repeats
 from megamm.data.mixture import source_streams
 from megamm.data.stream import NothingUsable, StreamOptions
 from megamm.data.workers import Workers
@@ -84,10 +84,10 @@ def _examine_all(survey: Survey, workers: Workers, rows: np.ndarray, decode: boo
         for part, task in zip(parts, _ahead(tasks, 2 * workers.count), strict=True):
             survey.records[part], findings = task.result()
             for finding in findings:
-                if finding.kind == "notice":
-                    survey.notices.setdefault(finding.cause, finding)
-                else:
+                if finding.kind != "notice":
                     survey.problems[finding.row] = finding
+                elif len(survey.notices) < MOST_NOTICES:
+                    survey.notices.setdefault(finding.cause, finding)
             progress.update(len(part))
 
 
@@ -115,4 +115,4 @@ def _examine(collator: Collator, name: str, rows: Sequence[int], decode: bool) -
                 collator.encoder.tower_inputs(item.media)
         except BadSample as error:
             findings.append(collator.finding(name, row, "bad", error))
-    return records, findings
+    return records, without_repeats(findings)

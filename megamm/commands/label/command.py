@@ -17,9 +17,10 @@ from megamm.commands.label.job import Job, open_job
 from megamm.commands.label.output import SKIPPED, Output
 from megamm.commands.label.server import ServedTeacher
 from megamm.commands.label.teacher import LocalTeacher
-from megamm.commands.stock.rows import Row, prompt_of
+from megamm.commands.stock.rows import Row, prompt_of, say_notices
 from megamm.data.findings import Finding
 from megamm.data.formats.rows import parse_row
+from megamm.data.formats.unread import row_notices
 from megamm.data.formats.writing import row_of
 from megamm.data.media.access import open_media
 from megamm.data.sample import Url
@@ -78,6 +79,7 @@ def _label_all(args: Namespace, job: Job, output: Output | None, group: dist.Pro
         return
     with errors_shared(group):
         teacher = job.load()
+    said: set[str] = set()
     with tqdm(desc="labelling", total=total, initial=done, unit="row", disable=output is None) as bar:
         for start in range(done, total, step):
             numbers = range(start, min(start + step, total))
@@ -90,6 +92,8 @@ def _label_all(args: Namespace, job: Job, output: Output | None, group: dist.Pro
             with errors_shared(group):
                 if output:
                     rows = sorted((row for held in gathered for row in held), key=lambda row: row.number)
+                    for row in rows:
+                        say_notices(job.dataset, row, said)
                     findings = _allowed_faults(args, job, rows, skipped)
                     skipped += len(findings)
                     output.add(rows, findings)
@@ -101,6 +105,7 @@ def _read(args: Namespace, job: Job, numbers: range) -> list[Row]:
     for row in rows:
         with row.failing():
             sample = job.dataset[row.number]
+            row.notices = tuple(row_notices(sample, reads_label=True))  # The replies file keeps it.
             row.sample = prompt_of(sample, args.system_prompt) if args.generate else sample
             for media in row.sample.media:
                 if isinstance(media.source, Url):

@@ -14,13 +14,14 @@ from megamm.commands.label.server import ServedTeacher
 from megamm.commands.label.teacher import LocalTeacher
 from megamm.commands.stock.flags import open_data
 from megamm.commands.stock.model import load_model, open_weights
-from megamm.commands.stock.rows import with_blank_answers
+from megamm.commands.stock.rows import as_prompts
 from megamm.data.cache import name_for
 from megamm.data.dataset import Dataset
 from megamm.data.encode import Encoder
 from megamm.data.teacher.folder import Manifest
 from megamm.data.teacher.tokenizers import tokenizer_fingerprint
 from megamm.errors import UserError
+from megamm.training.column_flags import columns_from
 from megamm.training.flag_rules import flag_for
 from megamm.training.model_setup import compute_dtype, processor_for
 
@@ -47,12 +48,13 @@ def open_job(args: Namespace, device: torch.device, group: dist.ProcessGroup) ->
     digests = [file.rows.digest for source in dataset.sources for file in source.files]
     settings = {flag_for(name): getattr(args, name) for name in _DECISIVE.split()}
     settings["the digest of --data-path"] = name_for(digests, len(dataset))
+    settings |= columns_from(args).describe()
     replies = None
     if args.generate:  # Replies name their media by absolute paths.
         settings |= {
             flag_for(name): str(path.resolve()) for name in ("media_root", "lmdb_path") if (path := getattr(args, name))
         }
-        dataset, replies = with_blank_answers(dataset), args.replies_file or args.output / "replies.jsonl"
+        dataset, replies = as_prompts(dataset), args.replies_file or args.output / "replies.jsonl"
         settings["--replies-file"] = args.replies_file and str(args.replies_file.resolve())
     if args.teacher_url:
         server = ServedTeacher(args)

@@ -9,6 +9,7 @@ from typing import Any
 from megamm.data.dataset import Dataset
 from megamm.data.paths import open_dataset
 from megamm.errors import UserError
+from megamm.training.column_flags import add_column_flags
 from megamm.training.datasets import read_options
 from megamm.training.flag_parsing import json_object, refuse
 
@@ -42,6 +43,7 @@ def add_data_flags(add: Callable[..., Any]) -> None:
     add("--media-root", type=Path, metavar="DIR", help="Where relative media paths start. Default: by the file.")
     add("--lmdb-path", type=Path, metavar="PATH", help="The LMDB that rows' image_id points into, or a folder of them.")
     add("--fetch-urls", action="store_true", help="Download media that rows give as http(s) URLs.")
+    add_column_flags(add)
     add("--data-cache-path", type=Path, metavar="DIR", help="For indexes and downloads.")
 
 

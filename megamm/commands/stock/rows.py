@@ -2,19 +2,17 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from megamm.data.containers import Rows
+from tqdm import tqdm
+
 from megamm.data.dataset import Dataset
-from megamm.data.findings import Kind
-from megamm.data.formats.messages import present
+from megamm.data.findings import MOST_NOTICES, Kind
 from megamm.data.sample import Sample, Turn
 from megamm.data.teacher.folder import Record
 from megamm.errors import BadSample
-
-_ANSWERS = {"instruction": "output", "query": "response", "question": "answer", "prompt": "completion"}
 
 
 class LongSample(BadSample):
@@ -29,6 +27,7 @@ class Row:
     line: str = ""  # of the replies file
     record: Record | None = None
     is_unended: bool = False  # the reply ran into --max-new-tokens
+    notices: tuple[str, ...] = ()  # about its unread fields
 
     @contextlib.contextmanager
     def failing(self) -> Iterator[None]:
@@ -55,27 +54,21 @@ def with_reply(prompt: Sample, reply: str) -> Sample:
     return dataclasses.replace(prompt, turns=(*prompt.turns, Turn("assistant", (reply,))))
 
 
-def with_blank_answers(dataset: Dataset) -> Dataset:
-    """The formats of a question and its answer are known by both fields, and a prompt has only the first."""
+def as_prompts(dataset: Dataset) -> Dataset:
+    """The same rows, of which one with a question needs no answer."""
     sources = []
     for source in dataset.sources:
-        files = (dataclasses.replace(file, rows=_Answered(file.rows)) for file in source.files)
+        files = (
+            dataclasses.replace(file, columns=dataclasses.replace(file.columns, needs_answer=False))
+            for file in source.files
+        )
         sources.append(dataclasses.replace(source, files=tuple(files)))
     return Dataset(sources)
 
 
-class _Answered:
-    def __init__(self, rows: Rows) -> None:
-        self._rows, self.name, self.digest = rows, rows.name, rows.digest
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> Any:
-        if not isinstance(row := self._rows[index], Mapping):
-            return row
-        row = present(row)
-        return {answer: "" for question, answer in _ANSWERS.items() if question in row} | row
-
-    def where(self, index: int) -> str:
-        return self._rows.where(index)
+def say_notices(dataset: Dataset, row: Row, said: set[str]) -> None:
+    """Prints those of the row's notices that are not in `said`, and adds them to it."""
+    for notice in row.notices:
+        if notice not in said and len(said) < MOST_NOTICES:
+            said.add(notice)
+            tqdm.write(f"notice: {notice} (first at {dataset.where(row.number)})", sys.stderr)

@@ -1,9 +1,7 @@
 """Turns the ways in which rows name their media into `Media`."""
 
 import base64
-import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ from megamm.data.sample import LmdbKey, Media, Url
 from megamm.errors import BadSample
 
 _EXTENSIONS = {
-    "image": "jpg jpeg png webp bmp tif tiff avif ppm pgm jp2 gif jpgs pngs",
+    "image": "jpg jpeg png webp bmp tif tiff avif heic heif ppm pgm jp2 gif jpgs pngs",
     "video": "mp4 m4v mov mkv webm avi mpg mpeg flv wmv",
     "audio": "wav mp3 flac ogg opus m4a aac",
 }
@@ -26,19 +24,23 @@ def kind_of(name: str) -> str | None:
     return _KINDS.get(name.rpartition(".")[2].lower())
 
 
+def file_name(reference: str) -> str:
+    """The last part of a path or a URL."""
+    path = reference.partition("?")[0] if "://" in reference else reference
+    return path.strip().replace("\\", "/").rpartition("/")[2]
+
+
 @dataclass(frozen=True)
 class Locator:
     root: Path = Path()
     lmdb: Path | None = None
     downloads: Path | None = None  # None: URLs are refused
 
-    def media(self, kind: str, given: Any, fps: Any = None) -> Media:
-        if kind == "video":
-            if fps is not None and not (isinstance(fps, int | float) and 0 < fps < math.inf):
-                raise BadSample(f"has fps {fps!r}. Give a number above 0.")
-            if isinstance(given, list | tuple) and given:
-                return Media(kind, tuple(self.media("image", frame) for frame in given), fps)
-        return Media(kind, self._source(kind, given), fps if kind == "video" else None)
+    def media(self, kind: str, given: Any, fps: float | None = None) -> Media:
+        """`given` is a path, a URL or content, or a list of those for the frames of a video."""
+        if kind == "video" and isinstance(given, list | tuple) and given:
+            return Media(kind, tuple(self.media("image", frame) for frame in given), fps)
+        return Media(kind, self._source(kind, given), fps)
 
     def by_id(self, image_id: Any, source: Any) -> Media:
         """`source` names one of several databases in a folder."""
@@ -48,10 +50,6 @@ class Locator:
         return Media("image", LmdbKey(database, str(image_id).zfill(8)))
 
     def _source(self, kind: str, given: Any) -> Any:
-        if isinstance(given, Mapping):  # a table's {bytes, path}; OpenAI's {url} and {data, format}
-            if isinstance(given.get("data"), str):
-                return _from_base64(kind, given["data"].rpartition(",")[2])
-            given = given.get("bytes") or given.get("path") or given.get("url") or given
         if isinstance(given, bytes) or (isinstance(given, Image.Image) and kind == "image"):
             return given
         if not isinstance(given, str | Path):

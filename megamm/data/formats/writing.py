@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from megamm.data.media.access import open_media
-from megamm.data.sample import Media, Sample, Turn, Url
+from megamm.data.sample import MaskedText, Media, Sample, Turn, Url
 
 
 def row_of(sample: Sample) -> dict[str, Any]:
     row = {"messages": [_message(turn) for turn in sample.turns], "tools": list(sample.tools) or None}
-    return {key: value for key, value in {**row, "label": sample.label}.items() if value is not None}
+    others = {"label": sample.label, "chat_template_kwargs": dict(sample.template_kwargs) or None}
+    return {key: value for key, value in {**row, **others}.items() if value is not None}
 
 
 def data_url(content: bytes, media_type: str) -> str:
@@ -18,15 +19,20 @@ def data_url(content: bytes, media_type: str) -> str:
 
 
 def _message(turn: Turn) -> dict[str, Any]:
-    message = {"role": turn.role, "content": [_part(part) for part in turn.parts], **dict(turn.extras)}
+    role = "pretrain" if turn.role == "document" else turn.role
+    message = {"role": role, "content": [_part(part) for part in turn.parts], **dict(turn.extras)}
     calls = {"tool_calls": list(turn.tool_calls)} if turn.tool_calls else {}
     return {**message, **calls, **({} if turn.trained else {"loss": False})}
 
 
 def _part(part: str | Media) -> dict[str, Any]:
+    if isinstance(part, MaskedText):
+        return {"type": "text", "text": str(part), "weight": 0}
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    return {"type": part.kind, part.kind: _reference(part), **({"fps": part.fps} if part.fps else {})}
+    timing = {"fps": part.fps, f"{part.kind}_start": part.start, f"{part.kind}_end": part.end}
+    given = {name: value for name, value in timing.items() if value is not None}
+    return {"type": part.kind, part.kind: _reference(part), **given}
 
 
 def _reference(media: Media) -> Any:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from megamm.data.cache import name_for
 from megamm.data.media.access import open_media
-from megamm.data.sample import Media, Sample
+from megamm.data.sample import MaskedText, Media, Sample
 
 _PROBES, _PROBE_BYTES = 64, 2**16  # A file of more than these 4 MiB is read in evenly spread pieces.
 
@@ -20,14 +20,15 @@ def sample_key(sample: Sample) -> tuple[int, int]:
     turns = [
         [
             turn.role,
-            [part if isinstance(part, str) else _media_identity(part) for part in turn.parts],
+            list(map(_part_identity, turn.parts)),
             turn.trained or turn.role not in ("assistant", "document"),
             turn.tool_calls,
             dict(turn.extras),
         ]
         for turn in sample.turns
     ]
-    digest = name_for(turns, sample.tools)
+    options = [dict(sample.template_kwargs)] if sample.template_kwargs else []  # Without them, the key is as it was.
+    digest = name_for(turns, sample.tools, *options)
     return _int64(digest[:16]), _int64(digest[16:])
 
 
@@ -37,6 +38,12 @@ def text_key(text: str) -> int:
 
 def _int64(digits: str) -> int:
     return int.from_bytes(bytes.fromhex(digits), signed=True)
+
+
+def _part_identity(part: str | Media) -> Any:
+    if isinstance(part, MaskedText):
+        return ["masked", part]
+    return part if isinstance(part, str) else _media_identity(part)
 
 
 def _media_identity(media: Media) -> list[Any]:
@@ -55,4 +62,5 @@ def _media_identity(media: Media) -> list[Any]:
                 file.seek(offset)
                 digest.update(file.read(_PROBE_BYTES))
         content = [size, digest.hexdigest()]
-    return [media.kind, media.fps and float(media.fps), content]
+    clip = [] if media.start is None and media.end is None else [media.start, media.end]
+    return [media.kind, media.fps and float(media.fps), content, *clip]
