@@ -1,10 +1,8 @@
 """Parses one row's JSON within the stated limits."""
 
 import ast
-import io
-import itertools
 import json
-import tokenize
+import re
 import warnings
 from typing import Any
 
@@ -13,6 +11,7 @@ from megamm.errors import BadSample
 
 _TOO_DEEP = f"is nested more than {limits.NESTING} levels deep. Flatten it."
 _LONGEST_LITERAL = 2**20  # Python's parser takes hundreds of bytes for each character.
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?""")
 
 
 def decode_text(content: bytes) -> str:
@@ -54,12 +53,10 @@ def parse_field(name: str, value: Any) -> Any:
 def _literal_as_json(text: str) -> str | None:
     if not text.startswith(("[", "{")) or len(text) > _LONGEST_LITERAL:
         return None
+    if re.search(r"'\s*'", _STRING.sub("'", text)):  # NumPy writes no commas, and Python would join its strings.
+        return None
     try:
-        # NumPy writes no commas, and Python would join such strings without a word.
-        tokens = [token.type for token in tokenize.generate_tokens(io.StringIO(text).readline) if token.string.strip()]
-        if (tokenize.STRING, tokenize.STRING) in itertools.pairwise(tokens):
-            return None
         with warnings.catch_warnings(action="ignore"):
             return json.dumps(ast.literal_eval(text))
-    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError, tokenize.TokenError):
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
         return None

@@ -44,7 +44,7 @@ def prompt_of(sample: Sample, system: str | None) -> Sample:
     while turns and turns[-1].role == "assistant":
         turns.pop()
     if not any(turn.role == "user" for turn in turns):
-        raise BadSample("has no user message to reply to. Add one or remove the row.")
+        raise BadSample("has no user message to reply to. Add one, pass --prompt, or remove the row.")
     if system and not any(turn.role == "system" for turn in turns):
         turns.insert(0, Turn("system", (system,)))
     return dataclasses.replace(sample, turns=tuple(turns))

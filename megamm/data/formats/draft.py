@@ -32,6 +32,7 @@ class Slot(NamedTuple):
 
     kind: str
     timing: Timing = Timing()
+    number: int | None = None  # another item of that list, where a part gives its `index`
 
 
 @dataclass

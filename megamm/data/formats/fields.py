@@ -50,6 +50,8 @@ class Fields:
     def __init__(self, values: Mapping[Any, Any], reading: Reading, place: str = "") -> None:
         self.reading, self._place = reading, place
         self._left: dict[str, Field] = {}
+        if len(values) > limits.PARTS:
+            raise BadSample(f"has an object with more than {limits.PARTS:,} fields. Remove those that are not needed.")
         for written, value in values.items():
             name = normal(written)
             if is_null(value) or place + name in reading.ignored:

@@ -106,7 +106,8 @@ def _message(message: Fields) -> list[Draft]:
     for extra in _EXTRAS:
         if message.filled(extra) and isinstance(message.peek(extra), str):
             draft.extras[extra] = message.take(extra)
-    if role in ("assistant", "call") and (name := message.filled(*_REASONING)) and as_flag(message.peek(name)) is None:
+    name = message.filled(*_REASONING)
+    if name and role in ("assistant", "call") and not isinstance(message.peek(name), bool):
         draft.reasoning = _reasoning(name, message.take(name), reading)
         message.drop(other for other in _REASONING if str(message.peek(other)) == "".join(draft.reasoning))
     content = message.take("content", "value", "parts", "text")
@@ -154,7 +155,11 @@ def _add_part(draft: Draft, written: str, part: Fields) -> bool:
         value = part.take(written, kind, f"{kind}_url", "value", "bytes", "base64", "path", "url", "source", "data")
         timing = read_timing(kind, part)
         part.drop(name for name in _SWITCHES if as_flag(part.peek(name)) is False)  # Media never has loss.
-        draft.parts.append(Slot(kind, timing) if is_blank(value) else timing.applied(read_media(kind, value, reading)))
+        if not is_blank(value):
+            draft.parts.append(timing.applied(read_media(kind, value, reading)))
+        else:
+            number = part.take("index") if isinstance(part.peek("index"), int) else None
+            draft.parts.append(Slot(kind, timing, number))
     elif kind in ("tool_call", "tool_use") and is_reply:
         name = part.first(kind, "value")
         draft.tool_calls += parse_calls(part.take(name), reading) if name else [read_call(part)]

@@ -15,8 +15,9 @@ from megamm.data.formats.locate import Locator
 from megamm.data.formats.messages import parse_messages, records, turn_of
 from megamm.data.formats.questions import read_answer, read_question
 from megamm.data.formats.references import as_rate, listed_media, time_media
+from megamm.data.formats.signs import holds_media
 from megamm.data.formats.tags import NoMedia, place_media
-from megamm.data.formats.unread import bad_label, holds_media, judge, refuse_preference
+from megamm.data.formats.unread import bad_label, judge, refuse_preference
 from megamm.data.json_text import parse_field
 from megamm.data.sample import KINDS, Media, Sample
 from megamm.errors import BadSample
@@ -35,10 +36,14 @@ def parse_row(row: Any, locator: Locator, columns: Columns = _AS_NAMED) -> Sampl
         described.name_classes(fields)
         sample = _read(fields, described, columns, is_array=isinstance(row, list | tuple))
         fields.drop(name for name, field in fields.left().items() if field.name in described.added)
-    if len(sample.turns) > limits.MESSAGES or len(sample.media) > limits.MEDIA_ITEMS:
-        raise BadSample(f"has more than {limits.MESSAGES} messages or {limits.MEDIA_ITEMS} media items. Split it.")
+    _check_size(len(sample.turns), len(sample.media))
     lacking = set(missing).difference(map(normal, described))  # A null is no sign of a misspelt name.
     return dataclasses.replace(sample, unread=judge(reading, sample, described.media), lacking=tuple(sorted(lacking)))
+
+
+def _check_size(messages: int, media: int) -> None:
+    if messages > limits.MESSAGES or media > limits.MEDIA_ITEMS:
+        raise BadSample(f"has more than {limits.MESSAGES} messages or {limits.MEDIA_ITEMS} media items. Split it.")
 
 
 def _as_object(row: Any) -> Mapping[str, Any]:
@@ -62,6 +67,7 @@ def _read(row: Fields, described: DescribedRow, columns: Columns, is_array: bool
         if needs_answer or not any(listed.values()):
             raise BadSample(_no_format(described))
         drafts = [Draft("user", [""])]
+    _check_size(len(drafts), sum(map(len, listed.values())))
     _add_system(row, drafts)
     try:
         place_media(drafts, listed, row.reading.locator)

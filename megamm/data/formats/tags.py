@@ -160,8 +160,12 @@ def _fill(drafts: Sequence[Draft], kind: str, media: list[Media]) -> None:
     if len(media) != len(slots):
         counts = f"has {len(slots) or len(places)} <{kind}> tag(s) and {len(media)} {kind}(s)."
         raise (BadSample if media else NoMedia)(f"{counts} Give one tag for each.")
-    for (draft, place), item in zip(slots, media, strict=True):
-        part = draft.parts[place]
+    parts = [draft.parts[place] for draft, place in slots]
+    numbers = [x.number if isinstance(x, Slot) and x.number is not None else n for n, x in enumerate(parts)]
+    if sorted(numbers) != list(range(len(media))):
+        raise BadSample(f"has {kind} parts whose `index` does not name each item once. Number them from 0.")
+    for (draft, place), part, number in zip(slots, parts, numbers, strict=True):
+        item = media[number]
         if isinstance(part, Slot):
             draft.parts[place] = part.timing.applied(item)
         elif isinstance(part, Media):

@@ -85,6 +85,15 @@ def test_a_column_of_media_does_not_replace_what_a_part_names():
         parsed({**row, "images": ["b.png"]})
 
 
+def test_a_bare_part_may_give_the_index_of_its_image():
+    def row(*numbers):
+        return dialogue([{"type": "image", "index": number} for number in numbers], "x", images=["a.png", "b.png"])
+
+    assert turns(row(1, 0))[0] == ("user", B, A)
+    with pytest.raises(BadSample, match="`index` does not name each item once"):
+        parsed(row(0, 0))
+
+
 def test_only_the_first_exchange_of_hunyuanocrs_row_is_read_with_a_notice():
     row = {"img_path_sh": "a.png", "conv": [QA, {"question": "Sea?", "answer": "Green."}]}
     assert (turns(row), parsed(row).unread) == (SHOWN, ("conv[1:]",))
