@@ -1,14 +1,13 @@
 """--data-columns, --prompt and --ignore-columns, wherever data is read."""
 
+import json
 from argparse import Namespace
 from types import SimpleNamespace
 
 import pytest
 from transformers import AutoProcessor
 
-from megamm.commands.label.flags import parse_flags as label_flags
-from megamm.commands.stock.flags import open_data
-from megamm.commands.stock.rows import as_prompts
+from megamm.commands.label import command as label
 from megamm.data.formats.columns import Columns
 from megamm.errors import UserError
 from megamm.training.changes import keeps_position
@@ -47,11 +46,19 @@ def test_inspect_has_a_line_for_each_unread_column(tmp_path, tiny, rows):
     assert "0 bad" in output
 
 
-def test_a_teacher_is_asked_about_bare_media_with_the_prompt(tmp_path):
-    path = write_rows(tmp_path / "rows.jsonl", [{"scan": "a.png"}])
-    args = label_flags(words(f"--teacher-model m --generate --output {tmp_path / 'out'} --data-path {path}", COLUMNS))
-    ((image, question),) = [turn.parts for turn in as_prompts(open_data(args))[0].turns]
-    assert (image.source, question) == (tmp_path / "a.png", "what")
+def test_a_teacher_is_asked_about_bare_media_with_the_prompt(tmp_path, tiny, rows, capsys):
+    bare = write_rows(tmp_path / "bare.jsonl", [{"scan": "a.png", "score": 1}] * 2)
+    job = words("--teacher-model", tiny("llava"), "--data-path", bare, "--output", tmp_path / "out")
+    job += words("--generate --max-new-tokens 2", """--data-columns '{"image": "scan"}'""")
+    label.run([*job, "--prompt", "what"])
+    assert capsys.readouterr().err.count("notice: `score` is not read") == 1
+    question, _ = json.loads((tmp_path / "out/replies.jsonl").read_text().splitlines()[0])["messages"]
+    assert question["content"] == [
+        {"type": "image", "image": str(tmp_path / "a.png")},
+        {"type": "text", "text": "what"},
+    ]
+    with pytest.raises(UserError, match="--prompt was what, and is now why"):
+        label.run([*job, "--prompt", "why"])
 
 
 def resumes(saved, now):
