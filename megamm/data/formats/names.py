@@ -29,7 +29,7 @@ OTHER_MEDIA["image"] += ("img", "imgs", "img_path", "img_url", "img_path_sh", "i
 
 _OTHERS = (
     *("context", "history", "tools", "texts", "label", "objects", "image_id", "chat_template_kwargs"),
-    *("fps", "video_start", "video_end", "audio_start", "audio_end"),
+    *("fps", "clip", "video_start", "video_end", "audio_start", "audio_end"),
 )
 # What --data-columns may name.
 FIELDS = frozenset((*CONVERSATIONS, *SYSTEM, *QUESTIONS, *ANSWERS, *DOCUMENTS, *_OTHERS)).union(*MEDIA.values())

@@ -143,6 +143,9 @@ def _is_frame(item: Any) -> bool:
 def _clip(kind: str, fields: Fields) -> Timing:
     if kind == "image":
         return Timing()
+    clip = fields.peek("clip")
+    if kind == "video" and isinstance(clip, list) and len(clip) == 2 and not fields.first("video_start", "video_end"):
+        return Timing(None, *(_seconds("clip", time) for time in fields.take("clip")))  # InternVL's
     return Timing(None, *(_seconds(name, fields.take(name)) for name in (f"{kind}_start", f"{kind}_end")))
 
 

@@ -22,7 +22,9 @@ from megamm.errors import BadSample
 _MOST_NAMES = 100  # that one row reports
 _MOST_SEARCHED = 2**26  # characters, to see whether a field only repeats the turns
 
-_HARMLESS = re.compile(r"id|uid|uuid|idx|index|width|height|image_wh|num_tokens|__(key|url|index_level_\d+)__")
+_HARMLESS = re.compile(
+    r"id|uid|uuid|idx|index|(width|height)(_list)?|image_wh|num_tokens|__(key|url|index_level_\d+)__"
+)
 _NAMELESS = re.compile(r"(unnamed: \d+)?")  # pandas' row numbers
 _ORIGIN_NAME = re.compile(
     r"((image|img|video|audio|file|original|source)_?)*(path|file|name|filename|key|id|source)s?|(.*_)?(url|link)s?"

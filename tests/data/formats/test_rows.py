@@ -248,6 +248,7 @@ def test_a_clip_and_a_rate_come_from_a_part_or_from_the_row():
         (None, 1.5, 90),
         (None, None, 2),
     ]
+    assert timings(dialogue("<video>x", "y", video="a.mp4", clip=[1.5, 90])) == [(None, 1.5, 90)]
     frames = {"videos": [["a.png", "b.png"]]}
     assert timings(dialogue("<video>x", "y", **frames)) == [(None, None, None)]
     assert timings(dialogue("<video>x", "y", **frames, chat_template_kwargs={"fps": 0.5})) == [(0.5, None, None)]
