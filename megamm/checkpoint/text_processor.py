@@ -19,7 +19,12 @@ class TextProcessor:
 
     def apply_chat_template(self, messages: Sequence[Mapping[str, Any]], tokenize: bool = False, **options: Any) -> Any:
         """These templates take a message's content as one string."""
-        joined = [{**message, "content": "".join(part["text"] for part in message["content"])} for message in messages]
+        joined = [
+            message
+            if isinstance(message["content"], str)
+            else {**message, "content": "".join(part["text"] for part in message["content"])}
+            for message in messages
+        ]
         return self.tokenizer.apply_chat_template(joined, tokenize=tokenize, **options)
 
     def save_pretrained(self, folder: Path) -> None:

@@ -36,8 +36,10 @@ class LabelledSample(EncodedSample):
 
 
 class LabelEncoder(Encoder):
-    def __init__(self, processor: Any, family: Family, skeleton: Any, labels: tuple[str, ...]) -> None:
-        super().__init__(processor, family, skeleton)
+    def __init__(
+        self, processor: Any, family: Family, skeleton: Any, labels: tuple[str, ...], seq_length: int | None = None
+    ) -> None:
+        super().__init__(processor, family, skeleton, seq_length)
         self.labels = labels
         self._numbers = {name: number for number, name in enumerate(labels)}
         if not any(re.fullmatch(r"-?\d+", name) for name in labels):  # or a number could mean two classes

@@ -80,7 +80,7 @@ class Collator:
         findings = [self.finding(name, row, "notice", notice) for notice in (*notices, sample.notice) if notice]
         if len(sample) <= self.seq_length:
             return sample, findings
-        excess = f"has {len(sample)} tokens ({sample.media_tokens} for media), more than --seq-length {self.seq_length}"
+        excess = f"has {sample.size}, more than --seq-length {self.seq_length}"
         if self.truncate and (cut := sample.cut(self.seq_length)):
             return cut, [*findings, self.finding(name, row, "truncated", f"{excess}, and is cut to {len(cut)}.")]
         excess += ", and no supervised one among those that fit" * self.truncate

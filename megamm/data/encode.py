@@ -1,9 +1,11 @@
 """Turns a `Sample` into tokens and labels from its text and its media's headers, and media into tensors."""
 
+import bisect
 import contextlib
 import functools
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,10 +16,15 @@ import torch
 from megamm.data.chat import ChatTemplate, Range
 from megamm.data.media.audio import sound_track
 from megamm.data.media.kinds import READERS
-from megamm.data.sample import Media, Sample
+from megamm.data.sample import MaskedText, Media, Sample
+from megamm.data.tokenizing import Tokenizing, overlapped, within
 from megamm.errors import BadSample
+from megamm.families.conventions import steady_length
 from megamm.families.family import Family, MediaPlan, Modality
 from megamm.families.host_geometry import Tensors, made_ahead, names_on_host
+
+# What an item's placeholder expands to, and the tracks that fill that.
+_Planned = tuple[str, list[tuple[Media, MediaPlan]]]
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class EncodedSample:
     supervised: torch.Tensor  # [n] bool: the tokens that the model must generate
     media: tuple[PlacedMedia, ...] = ()
     notice: str = ""
+    is_partial: bool = False  # only the start of a sample that is far too long
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -41,6 +49,11 @@ class EncodedSample:
     @property
     def media_tokens(self) -> int:
         return sum(len(item.tokens) for item in self.media)
+
+    @property
+    def size(self) -> str:
+        """For messages."""
+        return f"{'over ' if self.is_partial else ''}{len(self)} tokens ({self.media_tokens} for media)"
 
     def predictions(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Which tokens predict something, and what. The last would predict the first, which is never supervised."""
@@ -59,11 +72,21 @@ class EncodedSample:
 class Encoder:
     labels: tuple[str, ...] = ()  # a classifier's
 
-    def __init__(self, processor: Any, family: Family, skeleton: Any) -> None:
+    def __init__(
+        self,
+        processor: Any,
+        family: Family,
+        skeleton: Any,
+        seq_length: int | None = None,
+        train_on_prompt: bool = False,
+    ) -> None:
+        """Of a text that is far longer than `seq_length` tokens, only the start is encoded."""
         self.processor, self.family = processor, family
-        self.template = ChatTemplate(processor, family.closing)
+        self.seq_length, self.train_on_prompt = seq_length, train_on_prompt
+        self._tokenize = Tokenizing(processor.tokenizer)
+        self.template = ChatTemplate(processor, family.closing, family.empty_system)
         self._backbone = skeleton.get_submodule(family.backbone)
-        self._tokenizer = processor.tokenizer
+        self._tokenizer, self._steady_length = processor.tokenizer, steady_length(skeleton.config)
         self._placeholders = {kind: m.placeholder(processor) for kind, m in family.modalities.items()}
         self._filled = {kind: m.feature_token(processor) for kind, m in family.modalities.items()}
         self._filled_ids = {kind: self._tokenizer.convert_tokens_to_ids(token) for kind, token in self._filled.items()}
@@ -75,46 +98,50 @@ class Encoder:
 
     def encode(self, sample: Sample) -> EncodedSample:
         encoded = self.encode_whole(sample)
-        if not encoded.supervised.any():
+        if not (encoded.supervised.any() or encoded.is_partial):
             raise BadSample("has no assistant reply to learn from. Add one or remove the row.")
         return encoded
 
     def encode_whole(self, sample: Sample) -> EncodedSample:
         """Whether or not it has a reply."""
-        media = sample.media
-        for item in media:
+        for item in sample.media:
             if item.kind not in self._placeholders:
                 takes = " and ".join(self._placeholders) or "text"
                 raise BadSample(f"has {item}, and this model takes only {takes}. Remove the row, or change the model.")
-        text, replies, notice = self.template.render(sample)
-        planned = [self._planned(self._among(item, media)) for item in media]
+        sample, tracks = self._with_tracks(sample)
+        text, spans, notice = self._render(sample)
+        planned = [self._planned(item) for item in tracks]
         shortened = [self._shortened(written) for written, _ in planned]
-        expanded, replies, expansions = self._expand(text, replies, media, [short for short, _ in shortened])
-        self._check_openers(text, media)
-        input_ids, offsets = self._tokenize(expanded, self.adds_special_tokens(sample, expanded))
-        repeats = np.ones(len(input_ids), dtype=np.int64)
-        for (_, runs), (start, _) in zip(shortened, expansions, strict=True):
+        expanded, spans, expansions = self._expand(text, spans, sample.media, [short for short, _ in shortened])
+        self._check_openers(text, sample.media)
+        frames = self._frames(expanded, sample, expansions) if spans else []
+
+        length = self._length_to_encode(expanded, expansions)
+        expansions = [(start, stop) for start, stop in expansions if stop <= length]
+        input_ids, offsets = self._tokenize(expanded[:length], self.adds_special_tokens(sample, expanded))
+        notice = notice or self._tokenize.notice(expanded, input_ids, offsets)
+        repeats, starts = np.ones(len(input_ids), dtype=np.int64), np.maximum.accumulate(offsets[:, 0])
+        for (_, runs), (start, _) in zip(shortened, expansions, strict=False):
             for place, count in runs.items():
-                repeats[(offsets[:, 0] == start + place).argmax()] = count
+                repeats[starts.searchsorted(start + place)] = count
         input_ids, offsets = input_ids.repeat(repeats), offsets.repeat(repeats, axis=0)
 
-        supervised = np.zeros(len(input_ids), dtype=bool)
-        for start, stop in replies:  # Any overlap counts: a reply's first space may merge with the header.
-            supervised |= (offsets[:, 1] > start) & (offsets[:, 0] < stop) & (start < stop)
-        placed = []
-        for (_, tracks), (start, stop) in zip(planned, expansions, strict=True):
-            inside = (offsets[:, 1] > start) & (offsets[:, 0] < stop)
-            supervised &= ~(inside & (offsets[:, 0] >= start) & (offsets[:, 1] <= stop))
-            places, framed = np.flatnonzero(inside), tracks[0][0].kind in self._openers
-            for item, plan in tracks:
-                features = inside & (input_ids == self._filled_ids[item.kind])
-                if not features.any():
-                    raise BadSample(f"{item} is too small to give a token. Remove the row.")
-                supervised &= ~features
-                extent = range(places[0] - framed, places[-1] + 1 + framed)
-                placed.append(PlacedMedia(item, plan, torch.from_numpy(np.flatnonzero(features)), extent))
+        # Any overlap counts: a reply's first space may merge with the header.
+        supervised = (overlapped(offsets, spans) >= 0) & ~within(offsets, frames)
         supervised[:1] = False
-        return EncodedSample(torch.from_numpy(input_ids), torch.from_numpy(supervised), tuple(placed), notice)
+        placed = tuple(self._placed(input_ids, overlapped(offsets, expansions), planned[: len(expansions)]))
+        for item in placed:
+            supervised[item.tokens.numpy()] = False
+        ids, marks = torch.from_numpy(input_ids), torch.from_numpy(supervised)
+        return EncodedSample(ids, marks, placed, notice, is_partial=length < len(expanded))
+
+    def check_positions(self, sample: EncodedSample) -> None:
+        """For a teacher, whose samples --seq-length does not bound."""
+        if self._steady_length and len(sample) > self._steady_length:
+            raise BadSample(
+                f"has {sample.size}. Beyond {self._steady_length}, the teacher changes its positions with the longest "
+                "sample beside them. Shorten the row, or give the teacher smaller images."
+            )
 
     def adds_special_tokens(self, sample: Sample, text: str) -> bool:
         """As transformers does: no second BOS, and nothing around what a bare tokenizer's template writes."""
@@ -126,7 +153,7 @@ class Encoder:
 
     def tracks(self, sample: Sample) -> list[Media]:
         """The media of the encoded sample, found without encoding it."""
-        return [track for item in sample.media for track in self._with_sound(self._among(item, sample.media))]
+        return [track for tracks in self._with_tracks(sample)[1] for track in tracks]
 
     def tower_inputs(self, media: Media, patches: int | None = None) -> dict[str, torch.Tensor]:
         """Decodes the media and runs the processor, which must do what the plan said, now and when it had `patches`."""
@@ -156,9 +183,74 @@ class Encoder:
     def blank(self, kind: str) -> Media:
         return READERS[kind].blank
 
-    def _among(self, item: Media, media: Sequence[Media]) -> Media:
-        differs = self.family.modalities[item.kind].among_others
-        return replace(item, alone=False) if differs and sum(other.kind == item.kind for other in media) > 1 else item
+    def _render(self, sample: Sample) -> tuple[str, list[Range], str]:
+        """The text, the ranges of it that are supervised but for media, and a notice."""
+        text, spans, notice = self.template.render(sample)
+        replies = [turn for turn in sample.turns if turn.role in ("assistant", "document")]
+        if self.train_on_prompt and (spans or any(turn.role == "assistant" for turn in replies)):
+            spans = [(0, len(text))]
+            if any(not turn.trained or MaskedText in map(type, turn.parts) for turn in replies):
+                notice = notice or "--train-on-prompt also trains the replies and the text that rows mark as untrained"
+        return text, [(start, stop) for start, stop in spans if start < stop], notice
+
+    def _frames(self, text: str, sample: Sample, expansions: Sequence[Range]) -> list[Range]:
+        """Each expansion, with what the template writes around such an item if supervised text may be beside it."""
+        roles = [turn.role for turn in sample.turns for part in turn.parts if isinstance(part, Media)]
+        frames = []
+        for item, role, (start, stop) in zip(sample.media, roles, expansions, strict=True):
+            if role in ("assistant", "document"):
+                written = self.template.media_text(item.kind)
+            else:  # A line break after an image is text of the prompt.
+                written = self.template.media_text(item.kind).strip() if self.train_on_prompt else ""
+            before, _, after = written.partition(self._placeholders[item.kind])
+            left = start - len(before) if text.endswith(before, 0, start) else start
+            frames.append((left, stop + len(after) if text.startswith(after, stop) else stop))
+        return frames
+
+    def _length_to_encode(self, text: str, expansions: Sequence[Range]) -> int:
+        """In characters, and never inside media."""
+        length = self._tokenize.characters_for(text, self.seq_length) if self.seq_length else len(text)
+        return max([length, *(stop for start, stop in expansions if start < length)])
+
+    def _placed(self, input_ids: np.ndarray, owners: np.ndarray, planned: Sequence[_Planned]) -> Iterator[PlacedMedia]:
+        """`owners` gives each token the number of the item whose expansion it is part of, or -1."""
+        owned = np.flatnonzero(owners >= 0)
+        bounds = owners[owned].searchsorted(np.arange(len(planned) + 1))
+        for (_, tracks), (first, last) in zip(planned, itertools.pairwise(bounds), strict=True):
+            places, framed = owned[first:last], tracks[0][0].kind in self._openers
+            for item, plan in tracks:
+                features = places[input_ids[places] == self._filled_ids[item.kind]]
+                if not len(features):
+                    raise BadSample(f"{item} is too small to give a token. Remove the row.")
+                extent = range(places[0] - framed, places[-1] + 1 + framed)
+                yield PlacedMedia(item, plan, torch.from_numpy(features), extent)
+
+    def _with_tracks(self, sample: Sample) -> tuple[Sample, list[list[Media]]]:
+        """The tracks of each item. Where videos are heard, a sound right after one is its track, and no item."""
+        counts = Counter(item.kind for item in sample.media)
+        turns, tracks = [], list[list[Media]]()
+        for turn in sample.turns:
+            parts, takes_sound = [], False
+            for part in turn.parts:
+                if not isinstance(part, Media):
+                    takes_sound = takes_sound and not part.strip()
+                elif takes_sound and part.kind == "audio":
+                    tracks[-1].append(part)
+                    takes_sound = False
+                    continue
+                else:
+                    differs = self.family.modalities[part.kind].among_others and counts[part.kind] > 1
+                    tracks.append([replace(part, alone=False) if differs else part])
+                    takes_sound = self._is_heard(part)
+                parts.append(part)
+            turns.append(replace(turn, parts=tuple(parts)))
+        for item in tracks:
+            if len(item) == 1 and self._is_heard(item[0]) and (sound := sound_track(item[0])):
+                item.append(sound)
+        return replace(sample, turns=tuple(turns)), tracks
+
+    def _is_heard(self, media: Media) -> bool:
+        return bool(self.family.modalities[media.kind].interleave and self.processor.video_processor.use_audio_in_video)
 
     def _modality(self, media: Media) -> Modality:
         modality = self.family.modalities[media.kind]
@@ -169,15 +261,9 @@ class Encoder:
             header = READERS[media.kind].header(self.processor, media)
             return header, self._modality(media).plan(self.processor, self._backbone.config, header)
 
-    def _with_sound(self, media: Media) -> list[Media]:
-        """The item, and a video's sound if that is heard."""
-        heard = self.family.modalities[media.kind].interleave and self.processor.video_processor.use_audio_in_video
-        return [media, sound] if heard and (sound := sound_track(media)) else [media]
-
-    def _planned(self, media: Media) -> tuple[str, list[tuple[Media, MediaPlan]]]:
-        """What its placeholder expands to, and the tracks that fill that."""
-        tracks = [(track, self._plan(track)[1]) for track in self._with_sound(media)]
-        (_, plan), interleave = tracks[0], self.family.modalities[media.kind].interleave
+    def _planned(self, media: Sequence[Media]) -> _Planned:
+        tracks = [(track, self._plan(track)[1]) for track in media]
+        (_, plan), interleave = tracks[0], self.family.modalities[media[0].kind].interleave
         return interleave(self.processor, plan, tracks[1][1]) if interleave and tracks[1:] else plan.text, tracks
 
     def _shortened(self, text: str) -> tuple[str, dict[int, int]]:
@@ -218,30 +304,19 @@ class Encoder:
                 f"the model's {token} token. Remove that token from the text, and put media in user turns."
             )
 
+        ends = [match.end() for match in found]
+        growths = (len(expansion) - len(match.group()) for match, expansion in zip(found, texts, strict=True))
+        grown = list(itertools.accumulate(growths, initial=0))
+
         def moved(offset: int) -> int:
-            growth = (len(t) - len(m.group()) for m, t in zip(found, texts, strict=True) if m.end() <= offset)
-            return offset + sum(growth)
+            return offset + grown[bisect.bisect(ends, offset)]
 
-        expanded, expansions, done = "", [], 0
+        segments, done = [], 0
         for match, expansion in zip(found, texts, strict=True):
-            expanded += text[done : match.start()] + expansion
-            expansions.append((len(expanded) - len(expansion), len(expanded)))
+            segments += [text[done : match.start()], expansion]
             done = match.end()
-        return expanded + text[done:], [(moved(start), moved(stop)) for start, stop in replies], expansions
-
-    def _tokenize(self, text: str, add_special_tokens: bool) -> tuple[np.ndarray, np.ndarray]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise BadSample("has half of a surrogate pair, such as a cut-off emoji. Remove it.") from None
-        tokens = self._tokenizer(
-            text,
-            add_special_tokens=add_special_tokens,
-            return_offsets_mapping=True,
-            verbose=False,
-        )
-        offsets = np.fromiter(itertools.chain.from_iterable(tokens["offset_mapping"]), np.int64)
-        return np.array(tokens["input_ids"], dtype=np.int64), offsets.reshape(-1, 2)
+        expansions = [(moved(match.start()), moved(match.end())) for match in found]
+        return "".join([*segments, text[done:]]), [(moved(start), moved(stop)) for start, stop in replies], expansions
 
 
 @contextlib.contextmanager

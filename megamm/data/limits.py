@@ -2,7 +2,7 @@
 
 ROW_BYTES = 64 * 2**20  # of JSON
 NESTING = 64
-MESSAGES = 1000  # each reply is found by rendering all of them
+MESSAGES = 1000
 PARTS = 100_000  # messages, content parts, calls and frames together
 MEDIA_ITEMS = 1000
 MEDIA_BYTES = 2**30  # of a download, or of a sample in a tar

@@ -45,6 +45,7 @@ class OnlineCollator(Collator):
         cut = encoded.cut(int(places[-1]) + 1)
         if cut is None or not torch.equal(encoded.input_ids[places], wanted):
             raise BadSample("has other reply tokens than for the student. Give both one template with --chat-template.")
+        self.teacher.check_positions(cut)
         return cut
 
 

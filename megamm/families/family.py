@@ -80,6 +80,7 @@ class Family:
     closing: str = ""  # the token that a reply stops at, if the template writes it only to open the next turn
     bidirectional_media: bool = False  # each unbroken run of feature tokens attends both ways
     inferred: bool = False  # from Hugging Face's conventions, because nobody has described the model
+    empty_system: bool = False  # it is trained and served with a system message, even an empty one
 
     def component_of(self, name: str) -> str:
         matches = [

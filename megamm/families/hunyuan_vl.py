@@ -21,4 +21,5 @@ FAMILY = Family(
     limit_pixels=grid.limit_pixels,
     positions=grid.positions,
     batches_media=False,  # One axis numbers the images through a whole batch.
+    empty_system=True,
 )

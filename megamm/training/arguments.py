@@ -160,6 +160,7 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
 
     add = first_group(parser, "objective")
     add("--loss-normalization", choices=NORMALIZATIONS, default="token", help="What counts equally in the loss.")
+    add("--train-on-prompt", action="store_true", help="Supervise all text, not only replies. Media is never.")
     add("--task", choices=["causal-lm", "classification"], default="causal-lm", help="What the model learns.")
     add("--num-labels", type=int, metavar="N", help="Classes, which rows number from 0 in their `label`.")
     add("--label-names", nargs="+", metavar="NAME", help="The classes in order, for rows whose `label` is a name.")

@@ -79,7 +79,7 @@ def describe_data(args: Namespace, dataset: Dataset, loader: Loader, processor: 
     description = {
         "sources": dataset.describe(),
         **dataclasses.asdict(loader.options),
-        **{name: getattr(args, name) for name in ("global_batch_size", *_PROCESSOR_FLAGS)},
+        **{name: getattr(args, name) for name in ("global_batch_size", "train_on_prompt", *_PROCESSOR_FLAGS)},
         "columns": columns_from(args).describe(),
         "chat_template": hashlib.sha256(str(processor.chat_template).encode()).hexdigest(),
     }
@@ -89,7 +89,10 @@ def describe_data(args: Namespace, dataset: Dataset, loader: Loader, processor: 
 def keeps_position(args: Namespace, data: dict[str, Any], resumed: Checkpoint) -> bool:
     """Whether the run goes on from the checkpoint's place in the data."""
     # A checkpoint from before these flags had no mapping and no prompt, and ignored columns without being told to.
-    earlier = {"columns": {flag: value for flag, value in data["columns"].items() if flag == "--ignore-columns"}}
+    earlier: dict[str, Any] = {
+        "columns": {flag: value for flag, value in data["columns"].items() if flag == "--ignore-columns"}
+    }
+    earlier |= {"train_on_prompt": False}
     saved, now = _by_name(earlier | resumed.manifest["data"]), _by_name(data)
     common = saved.keys() & now.keys()  # A setting that a later release adds was at its default before.
     changes = differences({key: saved[key] for key in common}, {key: now[key] for key in common})

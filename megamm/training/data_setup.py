@@ -31,9 +31,11 @@ from megamm.training.tower_setup import tower_options
 _LIST_VERSION = 1
 
 
-def build_encoder(processor: Any, architecture: Architecture) -> Encoder:
+def build_encoder(args: Namespace, processor: Any, architecture: Architecture) -> Encoder:
     model = (processor, architecture.family, architecture.skeleton)
-    return LabelEncoder(*model, architecture.labels) if architecture.labels else Encoder(*model)
+    if architecture.labels:
+        return LabelEncoder(*model, architecture.labels, args.seq_length)
+    return Encoder(*model, args.seq_length, args.train_on_prompt)
 
 
 def build_collator(
@@ -98,4 +100,5 @@ def stored_lengths(args: Namespace, collator: Collator, name: str) -> Path | Non
         [processor.to_dict(), processor.chat_template, processor.tokenizer.backend_tokenizer.to_str()],
         collator.dealing_cost(Work(*range(1, len(Work()) + 1))),
     ]
+    facts.append(collator.encoder.train_on_prompt)
     return cache_folder(given_cache(args)) / "lengths" / name_for(*facts)

@@ -19,12 +19,16 @@ def architecture_for(args: Namespace, source: HFSource) -> Architecture:
     architecture = replace(source.architecture, mtp_depths=args.mtp_num_layers or 0, labels=_labels(args, source))
     if not architecture.sizes.experts and (flags := args.given & _EXPERT_FLAGS):
         raise UserError(f"{min(flags)} needs a mixture of experts, and {source.name} has none. Remove it.")
-    if (limit := steady_length(source.config)) and args.seq_length > limit:
+    check_steady_length(source, args.seq_length)
+    return architecture
+
+
+def check_steady_length(source: HFSource, seq_length: int) -> None:
+    if (limit := steady_length(source.config)) and seq_length > limit:
         raise UserError(
             f"beyond {limit} tokens, {source.name} changes its positions with the longest sample beside them, so "
             f"packing and the layout would change the loss. Use --seq-length {limit} or less."
         )
-    return architecture
 
 
 def processor_for(args: Namespace, source: HFSource) -> Any:

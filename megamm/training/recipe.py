@@ -45,7 +45,7 @@ class Recipe:
 
     def batches_and_loss(self, datasets: Mapping[str, Dataset]) -> tuple[Collator, Objective]:
         args, architecture = self.args, self.architecture
-        collator = build_collator(args, architecture, build_encoder(self.processor(), architecture), datasets)
+        collator = build_collator(args, architecture, build_encoder(args, self.processor(), architecture), datasets)
         if architecture.draft:
             return drafting(args, collator, architecture)
         collator, distillation = teaching(args, collator, architecture, self.teacher)

@@ -17,6 +17,7 @@ from megamm.families.skeleton import DecoderSizes
 from megamm.models.architecture import Architecture
 from megamm.models.distilling import Distillation
 from megamm.training.datasets import given_cache
+from megamm.training.model_setup import check_steady_length
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ def open_teacher(args: Namespace) -> Teacher | None:
     if args.teacher_model is None:
         return None
     source = open_source(args.teacher_model, args.trust_remote_code)
+    check_steady_length(source, args.seq_length)
     return Teacher(source, source.architecture)
 
 
@@ -68,4 +70,5 @@ def _encoder_of(args: Namespace, teacher: Teacher, student: Encoder) -> Encoder:
             f"--teacher-model {args.teacher_model} has another tokenizer than the student: {difference}. "
             "Use a teacher of the same series, or train on its replies from `megamm label --generate`."
         )
-    return Encoder(processor, teacher.source.family, teacher.architecture.skeleton)
+    model = processor, teacher.source.family, teacher.architecture.skeleton
+    return Encoder(*model, args.seq_length, args.train_on_prompt)

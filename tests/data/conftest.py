@@ -13,9 +13,9 @@ def encoder(tiny):
     """encoder(name, template) is the encoder of that tiny model."""
 
     @functools.cache
-    def build(name="qwen2_5_vl", template=None):
+    def build(name="qwen2_5_vl", template=None, **settings):
         source = open_source(str(tiny(name)))
-        return Encoder(load_processor(source, chat_template=template), source.family, source.skeleton)
+        return Encoder(load_processor(source, chat_template=template), source.family, source.skeleton, **settings)
 
     return build
 

@@ -1,13 +1,27 @@
 """Tokens and labels of one sample."""
 
+import shutil
+
 import pytest
+import tokenizers
 import torch
 from PIL import Image
+from transformers import PreTrainedTokenizerFast
 
-from megamm.errors import BadSample
+from megamm.checkpoint.processor import load_processor
+from megamm.checkpoint.source import open_source
+from megamm.data import tokenizing
+from megamm.data.collate import Collator
+from megamm.data.dataset import dataset_of_rows
+from megamm.data.encode import Encoder
+from megamm.data.formats.locate import Locator
+from megamm.data.sample import Media, Sample, Turn
+from megamm.data.tokenizing import Tokenizing
+from megamm.errors import BadSample, UserError
+from megamm.families.inference import infer_family
 from tests.support import oracle
 from tests.support.conversations import chat
-from tests.support.labels import dialogue, encode_row, supervised_texts, trl_template
+from tests.support.labels import NO_END_TOKEN, ROLE_TOKENS_ONLY, dialogue, encode_row, supervised_texts, trl_template
 
 WIDE, TALL = Image.new("RGB", (150, 60)), Image.new("RGB", (40, 90))
 END = "<|im_end|>"
@@ -121,3 +135,126 @@ def test_tiny_and_thin_images_work_or_are_bad_samples(encoder):
         assert encoder(name).tower_inputs(item.media)["pixel_values"].numel()
     with pytest.raises(BadSample, match="aspect ratio"):
         encode_row(encoder(), dialogue("what", "a", image=Image.new("RGB", (603, 3))))
+
+
+def test_a_template_without_an_end_token_trains_the_tokenizers(encoder):
+    ours, row = encoder("llava", NO_END_TOKEN), dialogue("<image>what", "a cat", "what", "a dog", image=WIDE)
+    assert supervised_texts(ours, row) == [" a cat</s>", " a dog</s>"]
+    messages = chat("what", "a cat", WIDE)["messages"] + chat("what", "a dog")["messages"]
+    messages[0]["content"][0]["image"] = WIDE
+    assert torch.equal(ours.template.process(messages)["input_ids"][0], encode_row(ours, row).input_ids)
+
+
+def test_an_inferred_family_learns_to_stop_at_the_next_roles_token(tiny):
+    source = open_source(str(tiny("glm4v")))
+    family = infer_family(source.config)
+    ours = Encoder(load_processor(source, chat_template=ROLE_TOKENS_ONLY), family, source.skeleton)
+    assert supervised_texts(ours, dialogue("what", "a cat", "what", "a dog")) == ["a cat<|user|>", "a dog<|user|>"]
+
+
+def test_hunyuan_gets_the_empty_system_message_that_its_trainer_and_client_send(encoder):
+    turns = encoder("hunyuan_vl").processor.chat_template.removeprefix("<s>")
+    system = "{% if messages[0].role == 'system' %}{{ messages[0].content }}<pad>"
+    system += "{% set messages = messages[1:] %}{% endif %}"
+    ours = encoder("hunyuan_vl", f"<s>{system}{turns}")
+    for row, text in [(dialogue("what", "a"), ""), (dialogue("what", "a", system="red"), "red")]:
+        sent = [{"role": "system", "content": text}, *chat("what", "a")["messages"]]
+        wanted = ours.processor.apply_chat_template(sent[:2], add_generation_prompt=True)
+        assert wanted == f"<s>{text}<pad>what<hy_User>"
+        assert ours.processor.tokenizer.decode(encode_row(ours, row).input_ids) == f"{wanted}a<hy_Assistant>"
+    assert ours.template.prompt(Sample((Turn("user", ("what",)),)))[0] == "<s><pad>what<hy_User>"
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "glm4v", "gemma3", "llava", "idefics3"])
+def test_an_image_in_a_reply_stays_there_without_loss(encoder, name):
+    ours = encoder(name)
+    sample = Sample((Turn("user", ("what",)), Turn("assistant", ("a", *[Media("image", WIDE)] * 2, "cat"))))
+    encoded = ours.encode(sample)
+    trained = ours.processor.tokenizer.decode(encoded.input_ids[encoded.supervised])
+    assert trained.strip() == f"acat{ours.template.end_token}"
+    first, *_, last = encoded.supervised.nonzero()[:, 0]
+    assert [first < item.tokens[0] < last for item in encoded.media] == [True, True]
+
+
+def test_no_token_of_masked_text_is_trained(encoder):
+    parts = [{"type": "text", "text": text, "weight": weight} for text, weight in [("cat", 0), (" a ", 1), ("dog", 0)]]
+    assert supervised_texts(encoder("llava"), dialogue("what", parts)) == [" a", "</s>"]
+
+
+class TestTrainOnPrompt:
+    @pytest.mark.parametrize(
+        ("name", "media"),
+        [
+            ("qwen2_5_vl", ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]),
+            ("llava", ["<image>"]),
+            ("glm4v", ["<|begin_of_image|>", "<|image|>", "<|end_of_image|>"]),
+        ],
+    )
+    def test_all_is_supervised_but_media_and_its_frame(self, encoder, name, media):
+        row = dialogue("<image>what<image>", "a cat", "what", "a dog", images=[WIDE, TALL])
+        sample = encode_row(encoder(name, train_on_prompt=True), row)
+        assert torch.equal(sample.input_ids, encode_row(encoder(name), row).input_ids)
+        ids = torch.tensor(encoder(name).processor.tokenizer.convert_tokens_to_ids(media))
+        assert torch.equal(sample.supervised[1:], ~torch.isin(sample.input_ids, ids)[1:])
+        assert not sample.supervised[0] and not sample.notice
+
+    def test_a_reply_that_a_row_leaves_out_is_trained_with_a_notice(self, encoder):
+        row = dialogue("what", "a dog", "what", "a cat")
+        row["messages"][1]["loss"] = False
+        sample = encode_row(encoder(train_on_prompt=True), row)
+        assert sample.supervised[1:].all() and "--train-on-prompt" in sample.notice
+
+    def test_a_row_still_needs_a_reply(self, encoder):
+        with pytest.raises(BadSample, match="to learn from"):
+            encode_row(encoder(train_on_prompt=True), dialogue("what"))
+
+
+class TestFarTooLong:
+    @pytest.fixture
+    def tokenized(self, monkeypatch):
+        """The lengths of the texts that the tokenizer gets."""
+        lengths, call = [], Tokenizing.__call__
+        monkeypatch.setattr(
+            Tokenizing, "__call__", lambda self, text, add: lengths.append(len(text)) or call(self, text, add)
+        )
+        return lengths
+
+    @pytest.mark.parametrize("long_turn", [0, 1])
+    def test_40_mb_are_found_too_long_from_their_start(self, encoder, tokenized, long_turn):
+        texts = ["what", "a cat"]
+        texts[long_turn] = "the cat " * 5_000_000
+        rows = {"train": dataset_of_rows([dialogue(*texts)], "rows", Locator())}
+        sample, (finding,) = Collator(rows, encoder(seq_length=64), 64, "token", torch.float32).encode("train", 0)
+        assert (sample, finding.kind) == (None, "long") and finding.cause.startswith("has over ")
+        assert sum(tokenized) < 10**6
+
+    def test_the_start_is_cut_as_the_whole_would_be(self, encoder, monkeypatch):
+        monkeypatch.setattr(tokenizing, "_CHARACTERS_AT_ONCE", 100)
+        row = dialogue(*["<image>what", "the cat sits " * 9] * 80, images=[WIDE] * 80)
+        whole = encode_row(encoder(), row)
+        for most in (70, 211, 333):
+            start = encode_row(encoder(seq_length=most), row)
+            assert start.is_partial and most < len(start) < len(whole)
+            ours, wanted = start.cut(most), whole.cut(most)
+            assert torch.equal(ours.input_ids, wanted.input_ids) and torch.equal(ours.supervised, wanted.supervised)
+            assert [item.extent for item in ours.media] == [item.extent for item in wanted.media]
+
+
+def test_a_folder_without_vocabulary_files_is_refused(tiny, tmp_path):
+    folder = shutil.copytree(tiny("qwen2_5_vl"), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    source = open_source(str(folder))
+    with pytest.raises(UserError, match="no vocabulary"):
+        Encoder(load_processor(source), source.family, source.skeleton)
+
+
+def test_text_that_a_tokenizer_drops_is_refused_and_text_that_it_does_not_know_is_reported():
+    def built(**unknown):
+        core = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "<unk>": 2}, [], **unknown))
+        return Tokenizing(PreTrainedTokenizerFast(tokenizer_object=core, **unknown))
+
+    assert built()("a b\n", False)[0].tolist() == [0, 1]
+    with pytest.raises(BadSample, match="'c', which the tokenizer drops"):
+        built()("abc", False)
+    knowing = built(unk_token="<unk>")
+    assert "writes <unk>" in knowing.notice("abc", *knowing("abc", False))
+    assert not knowing.notice("a<unk>", *knowing("a<unk>", False))

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from megamm.commands.label import command
+from megamm.data.chat.ending import Ending
 from megamm.data.teacher.sample_key import sample_key
 from megamm.data.teacher.tokenizers import tokenizer_difference
 from megamm.errors import BadSample, TeacherMismatch, UserError
@@ -16,6 +17,7 @@ from megamm.losses.divergence import DIVERGENCES
 from megamm.losses.offline_distillation import offline_distillation
 from tests.support import oracle
 from tests.support.conversations import chat, noise_image, write_rows
+from tests.support.labels import NO_END_TOKEN, dialogue
 from tests.support.launch import words
 from tests.support.teachers import Student, rows_of
 
@@ -48,6 +50,31 @@ def test_rows_are_found_after_moving_shuffling_and_cutting_and_with_other_image_
         assert torch.equal(ours.logprobs, theirs.logprobs)
     cut = student.open(logits).lookup(student.dataset[11], student.targets(11)[:2], 11)
     assert torch.equal(cut.logprobs, wanted[0].logprobs[:2])
+
+
+def test_logits_for_prompts_are_stored_and_read_only_with_the_flag(model, data, logits, tmp_path):
+    with pytest.raises(UserError, match=r"line 1: was labelled in .* without --train-on-prompt"):
+        Student(model, data, train_on_prompt=True).read(logits)
+    folder = labelled(model, data, tmp_path, "--top-k 4 --train-on-prompt")
+    with pytest.raises(UserError, match=r"line 1: was labelled in .* with --train-on-prompt"):
+        Student(model, data).read(folder)
+    student, sample = Student(model, data, train_on_prompt=True), oracle.load_samples(model, data)[0]
+    inputs = {name: x for name, x in sample.items() if name != "labels"}
+    scores = oracle.load_model(model)(**inputs).logits[0, :-1].log_softmax(1)
+    is_text = oracle.with_prompt_labels(student.encoder.processor, sample)["labels"][0, 1:] != -100
+    torch.testing.assert_close(student.read(folder)[0].logprobs, scores[is_text].topk(4).values, rtol=1e-5, atol=0)
+
+
+def test_logits_that_were_stored_without_the_end_token_serve_the_other_tokens(tiny, tmp_path, monkeypatch):
+    data = write_rows(tmp_path / "rows.jsonl", [dialogue("what", "a cat", "what", "a dog")])
+    (tmp_path / "t.jinja").write_text(NO_END_TOKEN)
+    with monkeypatch.context() as as_released:
+        as_released.setattr(Ending, "after", lambda self, text, place: (place, ""))
+        folder = labelled(tiny("llava"), data, tmp_path / "out", f"--top-k 2 --chat-template {tmp_path}/t.jinja")
+    student = Student(tiny("llava"), data, chat_template=NO_END_TOKEN)
+    (top,) = student.read(folder)
+    ends = student.targets(0) == student.encoder.processor.tokenizer.eos_token_id
+    assert ends.sum() == 2 and torch.equal((top.ids < 0).all(1), ends)
 
 
 def test_other_text_or_another_image_is_refused_at_the_first_row_that_differs(model, logits, moved):
@@ -151,6 +178,14 @@ class TestEasyDistill:
             torch.testing.assert_close(top.tail[-count:].exp(), torch.tensor([0] + [0.25] * (count - 1)))
         cut = student.open(tmp_path / "logits.json").lookup(student.dataset[0], student.targets(0)[:-2], 0)
         assert torch.equal(cut.ids, top.ids[:-2])
+
+    def test_prompts_that_are_trained_get_no_probabilities(self, model, student, lines, tmp_path):
+        path, on_prompt = write_rows(tmp_path / "logits.json", lines), Student(model, tmp_path / "data.json", True)
+        top, targets = on_prompt.read(path)[0], on_prompt.targets(0)
+        known = (top.ids >= 0).any(1)
+        assert len(top) == len(targets) > len(student.targets(0))
+        assert known.tolist() == [False] * (len(top) - len(lines[0]) - 1) + [True] * len(lines[0]) + [False]
+        assert torch.equal(top.ids[known, 0], targets[known])
 
     def test_a_split_keeps_the_files_row_numbers(self, student, lines, tmp_path):
         student.dataset = student.dataset.split([1, 1])[1]

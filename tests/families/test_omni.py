@@ -170,6 +170,16 @@ def test_videos_with_and_without_sound_in_one_row_are_each_placed_as_if_alone(tm
         assert torch.equal(ours[:, start : end + 1], moved)
 
 
+@pytest.mark.parametrize("name", OMNI)
+def test_a_sound_right_after_a_video_is_interleaved_as_its_own_would_be(tmp_path, tiny, name):
+    own, silent, beside = video(tmp_path, 12, 30_000), video(tmp_path, 12), sound(tmp_path, 30_000)
+    wanted = stock_inputs(AutoProcessor.from_pretrained(tiny(name)), [own], size=SMALL)
+    sample = assert_as_processed(tiny(name), build(tiny(name)), [silent, beside], wanted)
+    assert [item.media.source for item in sample.media] == [silent.path, beside.path]
+    apart = encode_row(build(tiny(name), {"videos_kwargs": {"size": SMALL}}), row_of([silent, beside]))
+    assert apart.media[0].tokens[-1] < apart.media[1].extent.start
+
+
 def test_truncation_keeps_a_video_and_its_sound_or_drops_both(tmp_path, tiny):
     encoder, clip = build(tiny(QWEN2_5)), video(tmp_path, 12, 30_000)
     sample = encode_row(encoder, {"messages": 2 * row_of([clip])["messages"]})

@@ -6,6 +6,20 @@ import itertools
 from megamm.data.formats.locate import Locator
 from megamm.data.formats.rows import parse_row
 
+# As LLaVA-1.5's: no token ends a turn, a message's images come first, and a space follows each text.
+NO_END_TOKEN = (
+    "{% for turn in messages %}{{ turn.role | upper }}: "
+    "{% for part in turn.content if part.type == 'image' %}<image>\n{% endfor %}"
+    "{% for part in turn.content if part.type == 'text' %}{{ part.text }} {% endfor %}"
+    "{% endfor %}{% if add_generation_prompt %}ASSISTANT:{% endif %}"
+)
+# As GLM-4V's: only the next role's token ends a turn, and only a user's content may be a list.
+ROLE_TOKENS_ONLY = (
+    "{% for turn in messages %}<|{{ turn.role }}|>\n{% if turn.role == 'user' %}"
+    "{% for part in turn.content %}{{ part.text or '<|begin_of_image|><|image|><|end_of_image|>' }}{% endfor %}"
+    "{% else %}{{ turn.content }}{% endif %}{% endfor %}{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+
 
 def encode_row(encoder, row):
     return encoder.encode(parse_row(row, Locator()))

@@ -112,6 +112,14 @@ def encode(processor, messages, **settings):
     return {**inputs, "labels": labels}
 
 
+def with_prompt_labels(processor, sample):
+    """As EasyDistill's collator labels a sample of Qwen2.5-VL: all but the image's tokens and the two around them."""
+    media = processor.tokenizer.convert_tokens_to_ids(["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"])
+    labels = sample["input_ids"].masked_fill(torch.isin(sample["input_ids"], torch.tensor(media)), -100)
+    labels[0, 0] = -100
+    return {**sample, "labels": labels}
+
+
 @functools.lru_cache(maxsize=16)
 def load_samples(model, data, processor_kwargs="{}"):
     processor = AutoProcessor.from_pretrained(model, **json.loads(processor_kwargs))

@@ -18,9 +18,10 @@ from tests.support import oracle
 class Student:
     """Reads stored logits as training does."""
 
-    def __init__(self, model, data, **settings):
+    def __init__(self, model, data, train_on_prompt=False, **settings):
         source = open_source(str(model))
-        self.encoder = Encoder(load_processor(source, **settings), source.family, source.skeleton)
+        model = load_processor(source, **settings), source.family, source.skeleton
+        self.encoder = Encoder(*model, train_on_prompt=train_on_prompt)
         self.dataset, self.vocabulary = open_dataset("data", [str(data)]), DecoderSizes.of(source.config).vocabulary
 
     def open(self, logits, temperature=1.0):

@@ -26,7 +26,7 @@ def run(argv: Sequence[str]) -> None:
     architecture, processor = architecture_for(args, source), processor_for(args, source)
     datasets = provide_datasets(datasets_from_flags, args)
     _check_output(args.output)
-    encoder = build_encoder(processor, architecture)
+    encoder = build_encoder(args, processor, architecture)
     workers = Workers(build_collator(args, architecture, encoder, datasets), args.num_workers)
     try:
         surveys = [survey_set(name, workers, stream_settings(args, name)[0], args.all) for name in datasets]

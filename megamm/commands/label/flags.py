@@ -35,7 +35,7 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
         ("--api-key --concurrency --retries --request-timeout", args.teacher_url, "needs --teacher-url"),
         ("--max-new-tokens --temperature --system-prompt --replies-file", args.generate, "needs --generate"),
         ("--top-p --sample-top-k --seed", args.temperature, "needs --generate and a --temperature above 0"),
-        ("--kd-temperature", args.top_k, "needs --top-k"),
+        ("--kd-temperature --train-on-prompt", args.top_k, "needs --top-k"),
         ("--on-long-sample", args.seq_length, "needs --seq-length"),
         ("--max-skipped-fraction", "skip" in (args.on_bad_sample, args.on_long_sample), "needs a policy of skip"),
     ]
@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--config", metavar="FILE", help="YAML of flag names and values, or an EasyDistill job.")
     add("--top-k", type=count, metavar="K", help="Store the K likeliest tokens. Default without --generate: 64.")
     add("--kd-temperature", type=positive, default=1.0, metavar="T", help="Of the stored values. Default: 1.")
+    add("--train-on-prompt", action="store_true", help="Store them for all text, for a run with this flag.")
 
     add = parser.add_argument_group("replies").add_argument
     add("--generate", action="store_true", help="Write the data with the teacher's last reply.")

@@ -49,6 +49,8 @@ def open_job(args: Namespace, device: torch.device, group: dist.ProcessGroup) ->
     settings = {flag_for(name): getattr(args, name) for name in _DECISIVE.split()}
     settings["the digest of --data-path"] = name_for(digests, len(dataset))
     settings |= columns_from(args).describe()
+    if args.train_on_prompt:
+        settings["--train-on-prompt"] = True
     replies = None
     if args.generate:  # Replies name their media by absolute paths.
         settings |= {
@@ -67,7 +69,7 @@ def open_job(args: Namespace, device: torch.device, group: dist.ProcessGroup) ->
         )
     source = open_source(args.teacher_model, args.trust_remote_code)
     processor = processor_for(args, source)
-    encoder = Encoder(processor, source.family, source.skeleton)
+    encoder = Encoder(processor, source.family, source.skeleton, args.seq_length, args.train_on_prompt)
     weights, fingerprint = open_weights(source)
     tokenizer, template = tokenizer_fingerprint(processor.tokenizer), name_for(processor.chat_template)
     settings["the digest of --teacher-model"] = name_for(fingerprint, tokenizer)

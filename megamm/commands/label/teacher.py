@@ -54,8 +54,10 @@ class LocalTeacher:
             with row.failing():
                 assert row.sample is not None
                 nothing = np.zeros(0), np.zeros((0, k)), np.zeros((0, k)), np.zeros(0)
-                row.record = Record(sample_key(row.sample), 0, *nothing)  # so that training knows it was skipped
+                key = sample_key(row.sample, self._encoder.train_on_prompt)
+                row.record = Record(key, 0, *nothing)  # so that training knows it was skipped
                 encoded = self._encoder.encode(row.sample) if self._args.generate else self._within_limit(row.sample)
+                self._encoder.check_positions(encoded)
                 items.append(Item(row, row.sample, self._encoder.template.render(row.sample).text, encoded))
         for batch, inputs in self._batches(items, "right"):
             states = self._hidden_states(inputs)  # [batch, longest, H]
@@ -69,7 +71,7 @@ class LocalTeacher:
         encoded, most = self._encoder.encode(sample), self._args.seq_length
         if most and len(encoded) > most:
             raise LongSample(
-                f"has {len(encoded)} tokens ({encoded.media_tokens} for media), more than --seq-length {most}. "
+                f"has {encoded.size}, more than --seq-length {most}. "
                 "Raise --seq-length, lower --max-pixels, or shorten the row."
             )
         return encoded

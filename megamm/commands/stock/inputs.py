@@ -74,7 +74,7 @@ def on_device(inputs: dict[str, Any], device: torch.device) -> dict[str, Any]:
 
 def _contents(encoder: Encoder, item: Item) -> dict[str, Any]:
     """The processor's arguments for this sample's media."""
-    if len(item.encoded.media) != len(item.sample.media):
+    if len({placed.extent for placed in item.encoded.media}) != len(item.encoded.media):
         raise BadSample("has a video whose sound is heard, which only training takes. Give the sound as its own item.")
     if len({encoder.family.modalities[kind].inputs for kind in item.kinds}) < len(item.kinds):
         raise BadSample(f"has both {' and '.join(item.kinds)}, and the stock processor keeps only one. Split the row.")

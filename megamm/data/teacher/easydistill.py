@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterator
+from copy import copy as shallow_copy
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,6 +25,8 @@ class EasyDistillLogits:
         self, path: Path, dataset: Dataset, encoder: Encoder, temperature: float, vocabulary: int, cache: Path
     ) -> None:
         self._path, self._dataset, self._encoder, self.shared = path, dataset, encoder, vocabulary
+        self._replies_only = shallow_copy(encoder)
+        self._replies_only.train_on_prompt = False
         self._lines = Index(path, _scan, cache, variant="logits")
         if temperature != 1:
             raise UserError(f"{path} holds EasyDistill's probabilities at temperature 1. Remove --kd-temperature.")
@@ -50,19 +53,21 @@ class EasyDistillLogits:
         if sample.turns[-1].role != "assistant" or not sample.turns[-1].trained:
             raise BadSample(f"does not end with a reply that is trained, which {where} is for.")
         whole = self._encoder.encode(sample)  # `target_ids` may be cut, and do not show where replies begin.
-        places = whole.supervised.nonzero()[:, 0]
-        earlier = max((places.diff() > 1).nonzero()[:, 0].tolist(), default=-1) + 1
-        reply = whole.input_ids[places[earlier:]]
+        replies = self._replies_only.encode(sample) if self._encoder.train_on_prompt else whole
+        places = replies.supervised.nonzero()[:, 0]
+        places = places[max((places.diff() > 1).nonzero()[:, 0].tolist(), default=-1) + 1 :]
+        reply = whole.input_ids[places]
         # Generation that ran into its limit wrote no end token. Every token that it did write is listed.
         is_unended = len(top) == len(reply) - 1 and bool((top.ids == reply[:-1, None]).any(1).all())
         if len(top) == len(reply) + 1 and not self._encoder.template.end_token:
             top = top[:-1]
-        if len(top) != len(reply) and not is_unended:
+        if not len(reply) or (len(top) != len(reply) and not is_unended):
             raise BadSample(
                 f"has a last reply of {len(reply)} tokens, and {where} has {len(top)}. The logits are of other data "
                 "or another tokenizer, or the reply splits otherwise than it was generated."
             )
-        return TopK.join([TopK.unknown(earlier), top, TopK.unknown(1)])[: len(target_ids)]
+        earlier = int(whole.supervised[: places[0]].sum())
+        return TopK.join([TopK.unknown(earlier), top, TopK.unknown(len(target_ids))])[: len(target_ids)]
 
     def _read(self, row: int) -> tuple[TopK, str]:
         entry = self._lines[row if self._selected is None else int(self._selected[row])]

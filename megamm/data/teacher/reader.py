@@ -78,16 +78,32 @@ class StoredLogits:
         if not self._same_template and text != text_key(self._encoder.template.render(sample).text):
             raise self._other("chat template" if self._same_tokenizer else "tokenizer")
         targets, ids, logprobs, tail = self._read(number, slice(start, start + min(count, len(target_ids))))
-        if not torch.equal(targets.long(), target_ids):
-            raise self._other("tokenizer")
-        return TopK(ids.long(), logprobs, tail)
+        top = TopK(ids.long(), logprobs, tail)
+        if torch.equal(targets.long(), target_ids):
+            return top
+        # Version 0.1.0 stored nothing for the end tokens that a template lacks. They get only cross-entropy.
+        stored = target_ids != self._encoder.processor.tokenizer.get_added_vocab().get(
+            self._encoder.template.end_token, -1
+        )
+        if not torch.equal(targets[: int(stored.sum())].long(), target_ids[stored]):
+            raise self._other("chat template" if self._same_tokenizer else "tokenizer")
+        return TopK.join([top, TopK.unknown(1)])[torch.where(stored, stored.cumsum(0) - 1, -1)]
+
+    def _entry(self, sample: Sample, train_on_prompt: bool) -> list[int]:
+        """Empty if there is none."""
+        high, low = sample_key(sample, train_on_prompt)
+        first, last = (np.searchsorted(self._index[0], high, side) for side in ("left", "right"))
+        return next((entry[2:].tolist() for entry in self._index[:, first:last].T if entry[1] == low), [])
 
     def _find(self, sample: Sample) -> list[int]:
-        high, low = sample_key(sample)
-        first, last = (np.searchsorted(self._index[0], high, side) for side in ("left", "right"))
-        for entry in self._index[:, first:last].T:
-            if entry[1] == low:
-                return entry[2:].tolist()
+        on_prompt = self._encoder.train_on_prompt
+        if entry := self._entry(sample, on_prompt):
+            return entry
+        if self._entry(sample, not on_prompt):
+            raise TeacherMismatch(
+                f"was labelled in {self._folder} {'without' if on_prompt else 'with'} --train-on-prompt. "
+                "Give that flag to both `megamm label` and training, or to neither."
+            )
         raise TeacherMismatch(
             f"is not among the samples in {self._folder}, which was made from other data: its text or its media "
             f"differ. {_AGAIN}"

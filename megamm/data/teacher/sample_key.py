@@ -15,7 +15,7 @@ from megamm.data.sample import MaskedText, Media, Sample
 _PROBES, _PROBE_BYTES = 64, 2**16  # A file of more than these 4 MiB is read in evenly spread pieces.
 
 
-def sample_key(sample: Sample) -> tuple[int, int]:
+def sample_key(sample: Sample, train_on_prompt: bool = False) -> tuple[int, int]:
     """128 bits, as two int64. Part of the stored format: a change here needs a new version."""
     turns = [
         [
@@ -27,7 +27,10 @@ def sample_key(sample: Sample) -> tuple[int, int]:
         ]
         for turn in sample.turns
     ]
-    options = [dict(sample.template_kwargs)] if sample.template_kwargs else []  # Without them, the key is as it was.
+    # Without these options, the key is as it was.
+    options: list[Any] = [dict(sample.template_kwargs)] if sample.template_kwargs else []
+    if train_on_prompt:
+        options.append("--train-on-prompt")
     digest = name_for(turns, sample.tools, *options)
     return _int64(digest[:16]), _int64(digest[16:])
 
