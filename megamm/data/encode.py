@@ -87,6 +87,7 @@ class Encoder:
         self.template = ChatTemplate(processor, family.closing, family.empty_system)
         self._backbone = skeleton.get_submodule(family.backbone)
         self._tokenizer, self._steady_length = processor.tokenizer, steady_length(skeleton.config)
+        self._context_length = getattr(skeleton.config.get_text_config(), "max_position_embeddings", None)
         self._placeholders = {kind: m.placeholder(processor) for kind, m in family.modalities.items()}
         self._filled = {kind: m.feature_token(processor) for kind, m in family.modalities.items()}
         self._filled_ids = {kind: self._tokenizer.convert_tokens_to_ids(token) for kind, token in self._filled.items()}
@@ -209,7 +210,10 @@ class Encoder:
 
     def _length_to_encode(self, text: str, expansions: Sequence[Range]) -> int:
         """In characters, and never inside media."""
-        length = self._tokenize.characters_for(text, self.seq_length) if self.seq_length else len(text)
+        most = self.seq_length or self._context_length
+        length = self._tokenize.characters_for(text, most) if most else len(text)
+        if length < len(text) and not self.seq_length:
+            raise BadSample(f"has far more than the {most} tokens that the model takes. Shorten or remove the row.")
         return max([length, *(stop for start, stop in expansions if start < length)])
 
     def _placed(self, input_ids: np.ndarray, owners: np.ndarray, planned: Sequence[_Planned]) -> Iterator[PlacedMedia]:

@@ -228,6 +228,11 @@ class TestFarTooLong:
         assert (sample, finding.kind) == (None, "long") and finding.cause.startswith("has over ")
         assert sum(tokenized) < 10**6
 
+    def test_without_a_seq_length_the_models_context_is_the_limit(self, encoder, tokenized):
+        with pytest.raises(BadSample, match="far more than the 2048 tokens"):
+            encode_row(encoder("llava"), dialogue("what", "the cat " * 200_000))
+        assert sum(tokenized) < 10**6
+
     def test_the_start_is_cut_as_the_whole_would_be(self, encoder, monkeypatch):
         monkeypatch.setattr(tokenizing, "_CHARACTERS_AT_ONCE", 100)
         row = dialogue(*["<image>what", "the cat sits " * 9] * 80, images=[WIDE] * 80)

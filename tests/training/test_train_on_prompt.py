@@ -64,13 +64,14 @@ def test_a_classifier_refuses_it(flags):
         check_flags(parse_flags(words(flags, "--train-on-prompt --task classification --num-labels 2")))
 
 
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    return tiny_models.save("llava", tmp_path_factory.mktemp("t"), rope_parameters=rope, max_position_embeddings=64)
+
+
 class TestTeachersPositions:
     LONG = dialogue("what", "the cat sits " * 30)
-
-    @pytest.fixture(scope="class")
-    def teacher(self, tmp_path_factory):
-        rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
-        return tiny_models.save("llava", tmp_path_factory.mktemp("t"), rope_parameters=rope, max_position_embeddings=64)
 
     def test_a_seq_length_beyond_them_is_refused(self, flags, teacher):
         with pytest.raises(UserError, match="Use --seq-length 64 or less"):
