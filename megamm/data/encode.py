@@ -131,8 +131,8 @@ class Encoder:
         supervised = (overlapped(offsets, spans) >= 0) & ~within(offsets, frames)
         supervised[:1] = False
         placed = tuple(self._placed(input_ids, overlapped(offsets, expansions), planned[: len(expansions)]))
-        for item in placed:
-            supervised[item.tokens.numpy()] = False
+        for track in placed:
+            supervised[track.tokens.numpy()] = False
         ids, marks = torch.from_numpy(input_ids), torch.from_numpy(supervised)
         return EncodedSample(ids, marks, placed, notice, is_partial=length < len(expanded))
 

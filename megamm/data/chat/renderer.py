@@ -22,7 +22,7 @@ _CALL_ID = "call00001"  # Mistral's templates insist on nine characters.
 _CALL = {"type": "function", "id": _CALL_ID, "function": {"name": "f", "arguments": {}}}
 _RESULT = Turn("tool", (MARK,), extras=(("tool_call_id", _CALL_ID),))
 # For each role, conversations in which it says the mark.
-_PROBES = {
+_PROBES: dict[str, list[tuple[Turn, ...]]] = {
     "user": [(Turn("user", (MARK,)),)],
     "assistant": [(QUESTION, MARKED_REPLY)],
     "system": [(Turn("system", (MARK,)), QUESTION)],
@@ -135,7 +135,7 @@ class Renderer:
 
 def _message(turn: Turn, parts: Sequence[Any]) -> dict[str, Any]:
     content = [{"type": "text", "text": str(part)} if isinstance(part, str) else {"type": part.kind} for part in parts]
-    message = {"role": turn.role, "content": content, **dict(turn.extras)}
+    message: dict[str, Any] = {"role": turn.role, "content": content, **dict(turn.extras)}
     if turn.tool_calls:
         message["tool_calls"] = list(turn.tool_calls)
     if "reasoning_content" in message:  # Each template reads one of the three.
