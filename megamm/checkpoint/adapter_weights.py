@@ -1,6 +1,6 @@
 """The weights of a run with LoRA. It saves and exports the adapter alone, and reads the rest from its base."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +15,8 @@ from megamm.checkpoint.weights_on_top import WeightsOnTop
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
 from megamm.models.lora import by_expert
-from megamm.parallel.pieces import Piece
+from megamm.models.token_rows import ROWS
+from megamm.parallel.pieces import Piece, piece_of
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class AdapterWeights(WeightsOnTop):
                     )
 
     def to_load(self, pieces: Mapping[str, Sequence[Piece]]) -> dict[str, list[Piece]]:
-        own = {*self._lora.factors, *(self._given.keys if self._given else ())}
+        own = {*self._lora.factors, *self._lora.row_names, *(self._given.keys if self._given else ())}
         from_base = self.base.by_key({name: held for name, held in pieces.items() if name not in own})
         return from_base | self.by_key({name: held for name, held in pieces.items() if name in own})
 
@@ -50,26 +51,41 @@ class AdapterWeights(WeightsOnTop):
         if key not in self.placements:
             return self.base.read(key, box)
         name = self.placements[key].name
-        if self._given is not None:
+        if self._given is not None and name in self._given.keys:
             return self._given.store.read(self._given.keys[name], box)
+        if name in self._lora.row_names:
+            return self._rows_of_base(name.removesuffix(f".{ROWS}"))[box]
         factor = torch.zeros(self._tensors[name].shape)
         if self._lora.factors[name][1] == "A":  # by PEFT's rule
             generator = torch.Generator().manual_seed(seed_for(self._seed, name))
             factor.uniform_(-(factor.shape[1] ** -0.5), factor.shape[1] ** -0.5, generator=generator)
         return factor[box]
 
-    def merged(self, trained: Callable[[str], torch.Tensor]) -> Iterator[torch.Tensor]:
-        """The values of the base's entries, with the adapter added in. `trained` reads that by key."""
-        for entry in self.base.entries:
-            where = self.base.placements.get(entry.key)
-            if where is None:
-                yield self.base.carried[entry.key]
-            elif where.name in self._keys:
-                yield where.of(trained(self._keys[where.name]))
-            elif where.name in self._lora.targets:
-                yield self.base.read(entry.key, ()).float() + self._update(where, trained)
-            else:
-                yield self.base.read(entry.key, ())
+    def merged(self, entry: Entry, trained: Callable[[str], torch.Tensor]) -> torch.Tensor:
+        """The value of one of the base's entries, with the adapter added in. `trained` reads that by key."""
+        where = self.base.placements.get(entry.key)
+        if where is None:
+            return self.base.carried[entry.key]
+        if where.name in self._keys:
+            return where.of(trained(self._keys[where.name]))
+        value, table = self.base.read(entry.key, ()), where.name.removesuffix(".weight")
+        if where.name in self._lora.targets:
+            return value.float() + self._update(where, trained)
+        if table in self._lora.token_rows:
+            rows = trained(self._keys[f"{table}.{ROWS}"]).float()
+            return value.float().index_copy(0, torch.tensor(self._lora.token_rows[table]), rows)
+        return value
+
+    def merged_keys(self) -> list[str]:
+        """Those of the base that the adapter changes."""
+        names = {*self._keys, *self._lora.targets, *(f"{table}.weight" for table in self._lora.token_rows)}
+        return [key for key, where in self.base.placements.items() if where.name in names]
+
+    def _rows_of_base(self, table: str) -> torch.Tensor:
+        name, ids = f"{table}.weight", self._lora.token_rows[table]
+        (key,) = self.base.by_key({name: piece_of(self._tensors[name])})
+        columns = slice(0, self._tensors[name].shape[1])
+        return torch.cat([self.base.read(key, (slice(row, row + 1), columns)).float() for row in ids])
 
     def _update(self, where: Placement, trained: Callable[[str], torch.Tensor]) -> torch.Tensor:
         a, b = (trained(self._keys[f"{where.name}_lora.{side}"]).float() for side in "AB")

@@ -5,13 +5,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from megamm.checkpoint.hub import fetch_weights
+from megamm.checkpoint.hub import fetch_weights, is_folder, split_commit
 from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
 from megamm.checkpoint.safetensors_folder import SafetensorsFolder
 from megamm.checkpoint.store import TensorStore
 from megamm.errors import UserError
 
-Origin = Checkpoint | str | None  # a checkpoint, a Hugging Face name or folder, or random weights
+Origin = Checkpoint | str | None  # a checkpoint, a Hugging Face folder or pinned name, or random weights
 
 
 def open_store(origin: Origin) -> tuple[TensorStore | None, str | None]:
@@ -27,6 +27,20 @@ def address_of(origin: Origin) -> str | None:
     if isinstance(origin, Checkpoint):
         return str(origin.folder.resolve())
     return str(folder.resolve()) if origin and (folder := Path(origin).expanduser()).is_dir() else origin
+
+
+def describe_hub_source(address: str, revision: str | None) -> dict[str, str | None] | None:
+    """The `hub` of a manifest's `origin`: the name, `--hf-revision` and the commit that it meant. None for a folder."""
+    name, commit = split_commit(address)
+    return {"name": name, "revision": revision, "commit": commit} if commit else None
+
+
+def revision_for(name: str, given: str | None, loaded: Checkpoint | None) -> str | None:
+    """A checkpoint's run stays at its commit, unless `--hf-revision` now names another revision."""
+    hub = loaded.manifest["origin"].get("hub") if loaded else None
+    if hub and hub["name"] == name and given in (None, hub["revision"]) and not is_folder(name):
+        return hub["commit"]
+    return given
 
 
 def describe_base(origin: Origin, fingerprint: str | None, seed: int) -> dict[str, Any]:

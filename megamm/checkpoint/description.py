@@ -1,22 +1,32 @@
-"""Writes everything of a model but its weights, with a config that tells of what the run added."""
+"""Writes everything of a model but its weights: the source's files, changed only where the run changed something."""
 
 import copy
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from megamm.checkpoint.draft_format import write_draft_config
+from megamm.checkpoint.draft_format import DRAFT_CONFIG, write_draft_config
+from megamm.checkpoint.manifest import is_checkpoint
+from megamm.checkpoint.megatron_checkpoint import Checkpoint
+from megamm.checkpoint.model_files import Files, editing, read_model_files, write_files
 from megamm.checkpoint.peft_format import write_config
+from megamm.checkpoint.processor_files import with_settings_of
+from megamm.checkpoint.resaved_files import find_source, has_resaved_files, mended_files
+from megamm.checkpoint.safetensors_folder import ADAPTER_CONFIG
+from megamm.checkpoint.source import HFSource
 from megamm.models.architecture import Architecture
+
+_GENERATION_CONFIG = "generation_config.json"
 
 
 def amended(config: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
     config = copy.deepcopy(config)
+    outer, text = _outer_and_text(config)
     if architecture.mtp_depths:  # Inference engines build as many layers as this says.
-        outer = config.get("thinker_config", config)
-        text = outer.get("text_config", outer)
         text["mtp_num_hidden_layers"] = max(architecture.mtp_depths, text.get("mtp_num_hidden_layers") or 0)
+    if architecture.added_rows and text.get("vocab_size") != architecture.sizes.vocabulary:
+        for part in (text, *(part for part in (config, outer) if part.get("vocab_size"))):
+            part["vocab_size"] = architecture.sizes.vocabulary
     if labels := architecture.labels:
         config.pop("num_labels", None)
         config["id2label"] = {str(index): label for index, label in enumerate(labels)}
@@ -27,17 +37,73 @@ def amended(config: dict[str, Any], architecture: Architecture) -> dict[str, Any
     return config
 
 
-def amending(describe: Callable[[Path], None], architecture: Architecture, base: str | None) -> Callable[[Path], None]:
-    """`base` is where the weights under an adapter are."""
+def files_of_run(source: HFSource, processor: Any, architecture: Architecture, trust_remote_code: bool) -> Files:
+    """They are read now, because their folder may be in a checkpoint that is pruned later."""
+    files = with_settings_of(processor, _files_of(source), trust_remote_code)
+    with editing(files, "config.json") as config:
+        changed = amended(config, architecture)
+        config.clear()
+        config.update(changed)
+    return files
 
-    def describe_and_amend(folder: Path) -> None:
-        describe(folder)
-        config = json.loads((folder / "config.json").read_bytes())
-        if (changed := amended(config, architecture)) != config:
-            (folder / "config.json").write_text(json.dumps(changed, indent=2))
+
+def stop_at(files: Files, config: Any, token: int, is_new_template: bool) -> None:
+    """Makes generation stop at the token that ends a turn. A model that does so with its own template stays as it is.
+
+    `config` is the loaded one, whose class supplies the ids that the file leaves out.
+    """
+    defaults = config.get_text_config()
+    stops = getattr(config, "eos_token_id", None)
+    stops = getattr(defaults, "eos_token_id", None) if stops is None else stops
+    with editing(files, _GENERATION_CONFIG) as generation:
+        if token in _as_list(generation.get("eos_token_id") if generation else stops) and not is_new_template:
+            return
+        if not generation:  # Once there is such a file, the config's own ids are no longer read.
+            ids = {name: getattr(defaults, name, None) for name in ("bos_token_id", "pad_token_id")}
+            generation.update({name: value for name, value in ids.items() if value is not None})
+        _add_stop(generation, stops, token)
+    with editing(files, "config.json") as stored:
+        outer, text = _outer_and_text(stored)
+        for part in (text, *(part for part in (stored, outer) if part.get("eos_token_id") is not None)):
+            _add_stop(part, stops, token)
+
+
+def describer(files: Files, architecture: Architecture, base: str | None) -> Callable[[Path], None]:
+    """A function that writes the description into a folder. `base` is where the weights under an adapter are."""
+
+    def describe(folder: Path) -> None:
+        write_files(files, folder)
         if architecture.lora:
             write_config(folder, architecture, base)
         if architecture.draft:
             write_draft_config(folder, architecture.draft, architecture.config.dtype)
 
-    return describe_and_amend
+    return describe
+
+
+def _files_of(source: HFSource) -> Files:
+    if is_checkpoint(source.folder.parent):
+        checkpoint = Checkpoint(source.folder.parent)
+        if has_resaved_files(checkpoint):
+            files = mended_files(checkpoint, find_source(checkpoint))
+            return {name: content for name, content in files.items() if name not in (ADAPTER_CONFIG, DRAFT_CONFIG)}
+    return read_model_files(source.folder)
+
+
+def _outer_and_text(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The sections of the model that writes text, and of its decoder. In a flat config both are the whole."""
+    outer = config.get("thinker_config", config)
+    return outer, outer.get("text_config", outer)
+
+
+def _add_stop(section: dict[str, Any], default: int | list[int] | None, token: int) -> None:
+    stops = _as_list(section.get("eos_token_id")) or _as_list(default)
+    if token not in _as_list(section.get("eos_token_id")):
+        stops = list(dict.fromkeys([*stops, token]))
+        section["eos_token_id"] = stops if len(stops) > 1 else token
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    if ids is None:
+        return []
+    return [ids] if isinstance(ids, int) else list(ids)

@@ -1,23 +1,26 @@
 """Writes a folder that plain `from_pretrained` loads, laid out like the source."""
 
 import contextlib
-import dataclasses
 import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 
 from megamm import __version__
+from megamm.checkpoint.adapter_weights import AdapterWeights
 from megamm.checkpoint.durable import check_writable, flush_to_disk, write_atomically
+from megamm.checkpoint.export_dtypes import choose_dtypes, holds_exactly
 from megamm.checkpoint.manifest import is_checkpoint
+from megamm.checkpoint.model_files import editing, write_files
 from megamm.checkpoint.safetensors_folder import ADAPTER_CONFIG, ADAPTER_FILE, fingerprint_of, write_safetensors
-from megamm.checkpoint.store import DTYPE_NAMES, DTYPES, Entry
+from megamm.checkpoint.store import DTYPES, Entry
 from megamm.errors import UserError
 
-EXPORT_DTYPES = ("float32", "bfloat16", "float16")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 _MARKER = "megamm_export.json"
 _CONFIGS = ("config.json", ADAPTER_CONFIG)
 _STAGING = ".partial-export"
@@ -47,16 +50,35 @@ def export_model(
     values: Iterator[torch.Tensor],
     dtype: str | None = None,
 ) -> None:
-    """`describe(folder)` writes the config and the processor. `values` come in the order of `entries`."""
+    """`describe(folder)` writes the config and the processor, and `dtype` replaces the config's own.
+
+    `values` come in the order of `entries`.
+    """
     with export_folder(output) as folder:
         describe(folder)
         if dtype is not None:
-            name = DTYPE_NAMES[getattr(torch, dtype)]
-            entries = [dataclasses.replace(e, dtype=name) if DTYPES[e.dtype].is_floating_point else e for e in entries]
-            _set_dtype(folder / "config.json", dtype)
+            _set_dtype(folder, dtype)
         # transformers would take a folder with both for a model that has an adapter on top.
         (folder / ("config.json" if entries[0].file == ADAPTER_FILE else ADAPTER_CONFIG)).unlink(missing_ok=True)
-        write_safetensors(folder, entries, values)
+        write_safetensors(folder, entries, (_finite(entry, next(values), output) for entry in entries))
+
+
+def export_merged(
+    output: Path,
+    describe: Callable[[Path], None],
+    weights: AdapterWeights,
+    adapter: Callable[[str], torch.Tensor],
+    export_dtype: str | None,
+    trained_in_fp32: bool,
+) -> None:
+    """Writes the base with the adapter added in. `adapter` reads that one's tensors by key."""
+    entries, dtype = choose_dtypes(
+        weights.base.entries,
+        export_dtype,
+        weights.merged_keys() if trained_in_fp32 else None,
+        lambda entry: holds_exactly(entry, weights.merged(entry, adapter)),
+    )
+    export_model(output, describe, entries, (weights.merged(entry, adapter) for entry in entries), dtype)
 
 
 @contextlib.contextmanager
@@ -74,11 +96,43 @@ def export_folder(output: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _set_dtype(path: Path, dtype: str) -> None:
-    config = json.loads(path.read_bytes())
-    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
-        part.update(dict.fromkeys({"dtype", "torch_dtype"} & part.keys(), dtype))
-    path.write_text(json.dumps(config, indent=2))
+def _finite(entry: Entry, value: torch.Tensor, output: Path) -> torch.Tensor:
+    """Returns `value` in the entry's dtype, which may be too narrow for it."""
+    stored = value.to(DTYPES[entry.dtype])
+    if _is_finite(stored):
+        return stored
+    if _is_finite(value):
+        raise UserError(
+            f"nothing was exported to {output}: {entry.key} reaches {float(value.abs().max()):g}, which overflows "
+            f"{str(stored.dtype).removeprefix('torch.')}. Pass --export-dtype float32."
+        )
+    raise UserError(
+        f"nothing was exported to {output}: {entry.key} is not finite. Export an earlier checkpoint with "
+        "`megamm export --ckpt-step`, or train again with a lower --lr."
+    )
+
+
+def _is_finite(value: torch.Tensor) -> bool:
+    """By its extremes, which takes no tensor of the same size. A NaN makes both NaN."""
+    if not value.is_floating_point() or not value.numel():
+        return True
+    return all(bool(extreme.isfinite()) for extreme in value.aminmax())
+
+
+def _set_dtype(folder: Path, dtype: str) -> None:
+    def set_in(section: dict[str, Any]) -> None:
+        for name, value in section.items():
+            if isinstance(value, dict) and name.endswith("_config"):
+                set_in(value)
+            elif isinstance(value, str) and name in _DTYPE_KEYS:
+                section[name] = dtype
+
+    files = {"config.json": (folder / "config.json").read_bytes()}
+    with editing(files, "config.json") as config:
+        set_in(config)
+        if not any(config.get(name) for name in _DTYPE_KEYS):  # A loader would take that of the first tensor.
+            config["dtype"] = dtype
+    write_files(files, folder)
 
 
 def _publish(staging: Path, output: Path) -> None:

@@ -1,22 +1,50 @@
-"""Turns a folder or a Hub name into a folder on this machine, downloading only the files that are asked for."""
+"""Turns a folder or a Hub name into a folder on this machine, downloading only the files that are asked for.
 
+A name may be pinned to a commit, as `org/model@commit`. No name on the Hub has that sign.
+"""
+
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import tqdm
 
-from megamm.checkpoint.safetensors_folder import ADAPTER_CONFIG, ADAPTER_FILE
+from megamm.checkpoint.safetensors_folder import ADAPTER_CONFIG, ADAPTER_FILE, PREDICTOR_PATH
 from megamm.errors import UserError
 
 VOICES = "spk_dict.pt"  # A model that speaks does not load without it. It is copied, and never unpickled.
-DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", VOICES]  # all of a model but its weights
-_WEIGHTS = ["model*.safetensors"]
+DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", VOICES]  # all of a model but its weights
+_WEIGHTS = ["model*.safetensors", PREDICTOR_PATH]
+_PINNED = re.compile(r"([\w.-]+(?:/[\w.-]+)?)@([0-9a-f]{40})")
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN, on every node"
 
 
-def fetch_description(name: str) -> Path:
-    return _locate(name, DESCRIPTION)
+def is_folder(name: str) -> bool:
+    return Path(name).expanduser().is_dir()
+
+
+def split_commit(address: str) -> tuple[str, str | None]:
+    """The name, and the commit that it is pinned to."""
+    pinned = _PINNED.fullmatch(address)
+    if pinned is None or is_folder(address):
+        return address, None
+    return pinned[1], pinned[2]
+
+
+def pinned(name: str, folder: Path) -> str:
+    """The address of the very files that were fetched into `folder`, wherever the Hub's branches move."""
+    if is_folder(name):
+        return name
+    return f"{split_commit(name)[0]}@{folder.name}"  # The Hub's cache names a snapshot for its commit.
+
+
+def fetch_description(name: str, revision: str | None = None) -> Path:
+    if revision is not None and is_folder(name):
+        raise UserError(f"--hf-revision is for a model on the Hub, and {name} is a folder. Remove the flag.")
+    return _locate(name, DESCRIPTION, revision)
 
 
 def fetch_weights(name: str) -> Path:
@@ -35,22 +63,44 @@ def fetch_adapter(name: str) -> Path:
     return folder
 
 
+def find_locally(name: str) -> Path | None:
+    """The folder, or the Hub's cache of the name. Nothing is downloaded."""
+    if is_folder(name):
+        return Path(name).expanduser()
+    try:
+        config = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    except ValueError:  # a path, and no name
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
 class _Silent(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **{**options, "disable": True})
 
 
-def _locate(name: str, patterns: list[str]) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
+def _locate(address: str, patterns: list[str], revision: str | None = None) -> Path:
+    if is_folder(address):
+        return Path(address).expanduser()
+    name, commit = split_commit(address)
+    revision = commit or revision
+    bars = None if _WEIGHTS[0] in patterns and sys.stderr.isatty() else _Silent
+    subfolders = "model*/*" if patterns == _WEIGHTS else "*/*"  # A pattern's star also matches a slash.
     try:
-        bars = None if _WEIGHTS[0] in patterns and sys.stderr.isatty() else _Silent
         return Path(
-            huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=bars)
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=[subfolders], tqdm_class=bars
+            )
         )
+    except GatedRepoError:
+        raise UserError(f"{name} is gated. Accept its terms on its page on the Hub, and {_LOG_IN}.") from None
+    except RevisionNotFoundError:
+        raise UserError(f"{name} has no revision {revision}. Give --hf-revision a branch, a tag or a commit.") from None
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
+        at = f" at revision {revision}" if revision else ""
+        private = f" If it is private, {_LOG_IN}." if isinstance(error, RepositoryNotFoundError) else ""
         raise UserError(
-            f"{name} is neither a folder nor a model that could be fetched from the Hub ({reason}). "
-            "Check the name, or download the model and give its folder."
+            f"{name} is neither a folder nor a model that could be fetched from the Hub{at} ({reason}). "
+            f"Check the name, or download the model and give its folder.{private}"
         ) from None

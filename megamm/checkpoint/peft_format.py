@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from megamm.checkpoint.hub import split_commit
 from megamm.checkpoint.safetensors_folder import ADAPTER_CONFIG
 from megamm.checkpoint.store import Entry
 from megamm.checkpoint.weights import renaming
@@ -16,11 +17,13 @@ from megamm.errors import UserError
 from megamm.models.architecture import Architecture
 from megamm.models.lora import Factors, Lora
 from megamm.models.lora_targets import adaptable
+from megamm.models.token_rows import ROWS
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*?)((?:\.base_layer)*)\.lora_([AB])\.weight")
+_ROWS = ".token_adapter.trainable_tokens_delta"  # Despite its name it replaces the rows.
 _VARIANTS = """
-    use_dora lora_bias fan_in_fan_out layer_replication trainable_token_indices alora_invocation_tokens use_qalora
+    use_dora lora_bias fan_in_fan_out layer_replication alora_invocation_tokens use_qalora
     arrow_config use_bdlora velora_config kasa_config monteclora_config
 """
 _DEFAULTS = {"lora_alpha": 8, "lora_dropout": 0.0, "use_rslora": False, "alpha_pattern": {}, "bias": "none"}
@@ -39,6 +42,8 @@ def peft_keys(architecture: Architecture) -> dict[str, str]:
             # PEFT wraps a module once for each of its adapted parameters, so the first lies deepest.
             siblings = [other for other in lora.targets if other.rpartition(".")[0] == path]
             keys[name] = f"{_PREFIX}{path}{'.base_layer' * siblings[::-1].index(weight)}.lora_{side}.weight"
+        elif name in lora.row_names:
+            keys[name] = _PREFIX + name.removesuffix(f".{ROWS}") + _ROWS
         elif name in lora.whole or architecture.is_added(name):
             keys[name] = _PREFIX + name
     return keys
@@ -51,9 +56,11 @@ def write_config(folder: Path, architecture: Architecture, base: str | None) -> 
     (usual, _), *_ = Counter(lora.targets.values()).most_common(1)
     others = {re.escape(patterns[weight]): factors for weight, factors in lora.targets.items() if factors != usual}
     modules = [patterns[weight] for weight in lora.targets if patterns[weight] != weight]
-    config = {
+    name, commit = split_commit(base) if base else (None, None)
+    config: dict[str, Any] = {
         "peft_type": "LORA",
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": name,
+        "revision": commit,
         "task_type": _task_type(architecture),
         "auto_mapping": {"base_model_class": model_class.__name__, "parent_library": model_class.__module__},
         "inference_mode": True,
@@ -69,6 +76,8 @@ def write_config(folder: Path, architecture: Architecture, base: str | None) -> 
     }
     if experts := [weight for weight in lora.targets if patterns[weight] == weight]:
         config["target_parameters"] = experts
+    if lora.token_rows:
+        config["trainable_token_indices"] = dict(lora.token_rows)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
 
 
@@ -101,8 +110,13 @@ def read_adapter(folder: Path, entries: Sequence[Entry], stock: Architecture) ->
     tensors = stock.skeleton.state_dict(keep_vars=True)
     to_name, keys, targets, whole = renaming(stock.skeleton, tensors), {}, {}, set()
     shapes = {entry.key.removeprefix(_PREFIX): entry.shape for entry in entries}
+    token_rows = {}
     for entry in entries:
         key = entry.key.removeprefix(_PREFIX)
+        if key.endswith(_ROWS):
+            table = key.removesuffix(_ROWS)
+            token_rows[table], keys[f"{table}.{ROWS}"] = _token_ids(folder, config, table, stock), entry.key
+            continue
         if (match := _FACTOR.fullmatch(key)) is None:
             name = key if key in tensors else to_name(key)
             whole.add(name)
@@ -124,10 +138,23 @@ def read_adapter(folder: Path, entries: Sequence[Entry], stock: Architecture) ->
         keys[name] = entry.key
     whole = {name for name in whole if not stock.is_added(name)}
     ordered = {weight: targets[weight] for weight in weights if weight in targets}
-    lora = Lora(ordered, frozenset(whole), config["lora_dropout"], config["use_rslora"])
+    lora = Lora(ordered, frozenset(whole), config["lora_dropout"], config["use_rslora"], token_rows)
     if lacking := sorted(lora.factors.keys() - keys.keys()) or ["any factor"] * (not targets):
         raise UserError(f"{folder} lacks {lacking[0]}. Save the adapter again.")
     return lora, keys
+
+
+def _token_ids(folder: Path, config: dict[str, Any], table: str, stock: Architecture) -> tuple[int, ...]:
+    """Those whose rows the adapter holds. PEFT lists them by the end of a module's name, or for the embedding alone."""
+    ids = config.get("trainable_token_indices")
+    if isinstance(ids, dict):
+        ids = next((listed for name, listed in ids.items() if table.endswith(name)), None)
+    if table not in stock.token_tables or not isinstance(ids, list) or not all(type(one) is int for one in ids):
+        raise UserError(
+            f"{folder} has rows of {table}, but that is not this model's embedding or head, or "
+            "trainable_token_indices does not list them. Merge it into its model with PEFT."
+        )
+    return tuple(ids)
 
 
 def _adapted_weight(

@@ -1,4 +1,4 @@
-"""Loads the model's processor with the user's settings built in, so that saving it keeps them."""
+"""Loads the model's processor with the user's settings built in, so that its `to_dict` tells them."""
 
 import contextlib
 import difflib
@@ -13,6 +13,7 @@ from PIL import Image
 from transformers import AutoProcessor, AutoTokenizer
 from transformers.video_utils import VideoMetadata
 
+from megamm.checkpoint.added_tokens import add_to_tokenizer
 from megamm.checkpoint.rehearsal import rehearse
 from megamm.checkpoint.source import HFSource
 from megamm.checkpoint.text_processor import TextProcessor
@@ -36,6 +37,7 @@ def load_processor(
     else:
         processor = _load_text(source, trust_remote_code)
 
+    add_to_tokenizer(processor.tokenizer, list(source.added_tokens))
     if chat_template is not None:
         processor.chat_template = _read_template(chat_template)
     processor.chat_template = processor.chat_template or processor.tokenizer.chat_template
@@ -44,6 +46,13 @@ def load_processor(
     if source.family.inferred:
         rehearse(source, processor)
     return processor
+
+
+def load_tokenizer(source: HFSource, trust_remote_code: bool) -> Any:
+    """Through the processor, which may add tokens of its own."""
+    if source.family.modalities:
+        return _load_multimodal(source, None, None, trust_remote_code).tokenizer
+    return _load_text(source, trust_remote_code).tokenizer
 
 
 def _load_text(source: HFSource, trust_remote_code: bool) -> TextProcessor:

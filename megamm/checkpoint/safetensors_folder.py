@@ -17,6 +17,9 @@ from megamm.errors import UserError
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 ADAPTER_FILE, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+# Engines load every weight file at the top of a folder, and reject a multi-token predictor that their class lacks.
+PREDICTOR_FILE = "predictor.safetensors"
+PREDICTOR_PATH = f"mtp/{PREDICTOR_FILE}"
 _SHARD_BYTES = 5 * 10**9
 
 
@@ -24,12 +27,14 @@ class SafetensorsFolder:
     def __init__(self, folder: Path, only_file: str | None = None) -> None:
         self.folder = folder
         files = [only_file] if only_file else _files(folder)
-        self.entries = [entry for file in files for entry in _read_header(folder / file)]
+        if not only_file and (folder / PREDICTOR_PATH).is_file():
+            files.insert(0, PREDICTOR_FILE)
+        self.entries = [entry for file in files for entry in _read_header(_path(folder, file))]
         self._files = {entry.key: entry.file for entry in self.entries}
 
     def read(self, key: str, box: tuple[slice, ...] = ()) -> torch.Tensor:
         # Opened per tensor: the pages of a file that stays mapped would add up in this process's memory.
-        with safe_open(self.folder / self._files[key], framework="pt") as file:
+        with safe_open(_path(self.folder, self._files[key]), framework="pt") as file:
             return file.get_slice(key)[box] if box else file.get_tensor(key)
 
     def fingerprint(self) -> str:
@@ -56,12 +61,14 @@ def write_safetensors(folder: Path, entries: Sequence[Entry], values: Iterator[t
     """`values` come in the order of `entries`. The library's own writer would need a whole shard in memory."""
     for name, together in itertools.groupby(entries, key=lambda entry: entry.file):
         shard = list(together)
-        with (folder / name).open("wb") as file:
+        _path(folder, name).parent.mkdir(exist_ok=True)
+        with _path(folder, name).open("wb") as file:
             file.write(_header(shard))
             for entry in shard:
                 value = next(values).to(DTYPES[entry.dtype]).contiguous()
                 assert value.shape == entry.shape, entry.key
                 file.write(value.reshape(-1).view(torch.uint8).numpy().data)
+    entries = [entry for entry in entries if entry.file != PREDICTOR_FILE]
     files = {entry.key: entry.file for entry in entries}
     if set(files.values()) not in ({SINGLE_FILE}, {ADAPTER_FILE}):
         index = {"metadata": {"total_size": sum(map(_byte_size, entries))}, "weight_map": files}
@@ -76,6 +83,10 @@ def in_shards(entries: Sequence[Entry]) -> list[Entry]:
         return list(entries)
     files = (f"model-{number:05}-of-{numbers[-1]:05}.safetensors" for number in numbers)
     return [dataclasses.replace(entry, file=file) for entry, file in zip(entries, files, strict=True)]
+
+
+def _path(folder: Path, file: str) -> Path:
+    return folder / (PREDICTOR_PATH if file == PREDICTOR_FILE else file)
 
 
 def _byte_size(entry: Entry) -> int:

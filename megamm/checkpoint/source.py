@@ -2,15 +2,14 @@
 
 import functools
 import json
-import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 
-from megamm.checkpoint.hub import DESCRIPTION, VOICES, fetch_description
+from megamm.checkpoint.hub import fetch_description, pinned
 from megamm.checkpoint.safetensors_folder import ADAPTER_CONFIG
 from megamm.errors import UserError
 from megamm.families import family_for, plan_for
@@ -26,46 +25,27 @@ class HFSource:
     config: Any
     family: Family
     plan: DecoderPlan
+    added_tokens: Mapping[str, int] = field(default_factory=dict)  # with their ids; `config` has room for them
+    added_rows: tuple[int, ...] = ()  # those ids, and any others that the embedding grew by
+
+    @property
+    def address(self) -> str:
+        """The folder's name, or the Hub's with the commit that was read."""
+        return pinned(self.name, self.folder)
 
     @functools.cached_property
     def architecture(self) -> Architecture:
-        """The stock model, with nothing added."""
-        return Architecture(self.config, self.family, self.plan)
+        """The stock model, with no module added."""
+        return Architecture(self.config, self.family, self.plan, added_rows=self.added_rows)
 
     @property
     def skeleton(self) -> Any:
         """The whole model, without weights. Read it; do not change it."""
         return self.architecture.skeleton
 
-    def describer(self, processor: Any) -> Callable[[Path], None]:
-        """A function that writes everything but the weights into a folder.
 
-        The configs keep their bytes, so that older releases still read them. They are read now, because their
-        folder may be a checkpoint that is pruned later.
-        """
-        paths = (self.folder / name for name in ("config.json", "generation_config.json", VOICES))
-        configs = {path.name: path.read_bytes() for path in paths if path.exists()}
-
-        def describe(folder: Path) -> None:
-            processor.save_pretrained(folder)
-            for name, content in configs.items():
-                (folder / name).write_bytes(content)
-
-        return describe
-
-
-def copy_description(source: Path, folder: Path) -> None:
-    """Copies the configs and the processor's files as they are."""
-    for pattern in (*DESCRIPTION, "additional_chat_templates/*.jinja"):
-        for path in source.glob(pattern):
-            if not path.name.startswith(("model.safetensors", "pytorch_model", "megamm_")):
-                copy = folder / path.relative_to(source)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, copy)
-
-
-def open_source(name: str, trust_remote_code: bool = False) -> HFSource:
-    folder = fetch_description(name)
+def open_source(name: str, trust_remote_code: bool = False, revision: str | None = None) -> HFSource:
+    folder = fetch_description(name, revision)
     try:
         model_type = json.loads((folder / "config.json").read_bytes()).get("model_type")
     except FileNotFoundError:

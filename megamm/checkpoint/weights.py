@@ -1,19 +1,22 @@
 """The weights that a run starts from: which stored key is which tensor of the stock model, and the rest."""
 
+import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key, revert_weight_conversion
 
+from megamm.checkpoint.added_tokens import GrownStore
 from megamm.checkpoint.placement import Placement, place
 from megamm.checkpoint.random_init import RandomInit
-from megamm.checkpoint.safetensors_folder import SINGLE_FILE, in_shards
+from megamm.checkpoint.safetensors_folder import PREDICTOR_FILE, SINGLE_FILE, in_shards
 from megamm.checkpoint.store import DTYPE_NAMES, Entry, TensorStore
 from megamm.errors import UserError
+from megamm.models import mtp
 from megamm.models.architecture import Architecture
 from megamm.parallel.pieces import Piece
 
@@ -23,11 +26,19 @@ _HEAD = r"(^|\.)lm_head\.weight$"
 
 
 class Weights:
-    def __init__(self, store: TensorStore | None, architecture: Architecture, seed: int) -> None:
-        """What `store` lacks is initialised from `seed`, and exported in the config's dtype."""
-        self._store, self._architecture, self._seed = store, architecture, seed
+    def __init__(
+        self, store: TensorStore | None, architecture: Architecture, seed: int, fresh_rows: Collection[int] = ()
+    ) -> None:
+        """What `store` lacks is initialised from `seed`, and exported in the config's dtype.
+
+        `fresh_rows` are the ids of added tokens that the stored weights have never seen.
+        """
+        self._architecture, self._seed = architecture, seed
         self._tensors = tensors = architecture.skeleton.state_dict(keep_vars=True)
         self._names, self._to_name = _first_names(tensors), renaming(architecture.skeleton, tensors)
+        if store and architecture.added_rows:
+            store = GrownStore(store, self._keys_to_grow(store), architecture.sizes.vocabulary, fresh_rows)
+        self._store = store
         stored = store.entries if store else []
         if architecture.classifier_class:  # which has no language head
             stored = [entry for entry in stored if not re.search(_HEAD, entry.key)]
@@ -39,7 +50,7 @@ class Weights:
             for name in self._names.values()
             if name not in found
         }
-        self.entries = [*stored, *self._entries_for_missing(stored)]
+        self.entries = with_predictor_apart([*stored, *self._entries_for_missing(stored)], architecture)
         self._keys: dict[str, dict[Placement, str]] = {}
         for key, where in self.placements.items():
             self._keys.setdefault(where.name, {})[where] = key
@@ -59,6 +70,10 @@ class Weights:
         """Of the keys of a tied tensor, the one that `by_key` uses."""
         where = self.placements[key]
         return self._keys[where.name][where]
+
+    def trained_keys(self, frozen: Collection[str]) -> list[str]:
+        names = set(self._architecture.trained(frozen))
+        return [key for key, where in self.placements.items() if where.name in names]
 
     def check(self, allow_missing: bool = False, allow_unexpected: bool = False) -> None:
         if self._store is None:
@@ -113,6 +128,17 @@ class Weights:
             return where.of(self._initialise(where.name))[box]
         return self._store.read(key, box)
 
+    def _keys_to_grow(self, store: TensorStore) -> list[str]:
+        """Of the embedding and the head. One that lacks more than the added rows is left for `check` to refuse."""
+        architecture, size, keys = self._architecture, self._architecture.sizes.vocabulary, []
+        tables = {f"{path}.weight" for path in architecture.token_tables}
+        for entry in (entry for entry in store.entries if len(entry.shape) == 2):
+            where, rows = self._place(entry.key, entry.shape), entry.shape[0]
+            is_table = re.search(_HEAD, entry.key) or (where and where.name in tables)
+            if is_table and rows <= size and set(range(rows, size)) <= set(architecture.added_rows):
+                keys.append(entry.key)
+        return keys
+
     def _place(self, key: str, shape: tuple[int, ...]) -> Placement | None:
         spellings = (self._to_name(key), key)
         return next(filter(None, (place(one, shape, self._names, self._tensors) for one in spellings)), None)
@@ -137,6 +163,15 @@ class Weights:
         file = stored[-1].file if stored else SINGLE_FILE
         entries = [Entry(key, file, tuple(tensor.shape), DTYPE_NAMES[tensor.dtype]) for key, tensor in by_key.items()]
         return entries if stored else in_shards(entries)
+
+
+def with_predictor_apart(entries: list[Entry], architecture: Architecture) -> list[Entry]:
+    """Gives a trained multi-token predictor a file of its own, unless the model's class expects one among its keys."""
+    expected = architecture.skeleton._keys_to_ignore_on_load_unexpected or ()
+    if not architecture.mtp_depths or any(re.search(pattern, f"{mtp.PATH}.fc.weight") for pattern in expected):
+        return entries
+    own = [dataclasses.replace(entry, file=PREDICTOR_FILE) for entry in entries if entry.key.startswith(f"{mtp.PATH}.")]
+    return own + [entry for entry in entries if not entry.key.startswith(f"{mtp.PATH}.")]
 
 
 def _listing(names: list[str]) -> str:

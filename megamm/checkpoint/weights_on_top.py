@@ -1,6 +1,6 @@
 """What an adapter's weights and a draft's have in common: only they are saved, and the rest is read from a base."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
@@ -23,3 +23,6 @@ class WeightsOnTop:
 
     def saved_as(self, key: str) -> str:
         return key
+
+    def trained_keys(self, frozen: Collection[str]) -> list[str]:
+        return list(self.placements)

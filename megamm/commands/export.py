@@ -3,65 +3,114 @@
 import argparse
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from megamm.checkpoint.adapter_weights import AdapterWeights
-from megamm.checkpoint.base_model import base_of, check_base, open_store
+from megamm.checkpoint.base_model import base_of, check_base, open_store, revision_for
 from megamm.checkpoint.draft_format import DRAFT_FORMATS, export_draft
-from megamm.checkpoint.hf_export import EXPORT_DTYPES, check_destination, export_model
+from megamm.checkpoint.export_dtypes import EXPORT_DTYPES, choose_dtypes, holds_exactly
+from megamm.checkpoint.hf_export import check_destination, export_merged, export_model
+from megamm.checkpoint.hub import fetch_description, pinned
 from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
+from megamm.checkpoint.model_files import Files, read_all_files, write_files
 from megamm.checkpoint.peft_format import read_adapter
-from megamm.checkpoint.source import copy_description, open_source
-from megamm.checkpoint.store import Entry
-from megamm.checkpoint.weights import Weights
+from megamm.checkpoint.resaved_files import find_source, has_resaved_files, mended_files
+from megamm.checkpoint.source import open_source
+from megamm.checkpoint.weights import Weights, with_predictor_apart
 from megamm.errors import UserError
+from megamm.models.architecture import Architecture
 
 
 def run(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="megamm export", description=__doc__)
-    parser.add_argument("--load", type=Path, required=True, help="A --save folder, or one checkpoint in it.")
-    parser.add_argument("--output", type=Path, required=True, help="The folder to write.")
-    parser.add_argument("--ckpt-step", type=int, metavar="N", help="Default: the latest.")
-    parser.add_argument("--export-dtype", choices=EXPORT_DTYPES, help="Default: that of the source.")
-    parser.add_argument("--merge-lora", action="store_true", help="Write a plain model in place of the adapter.")
-    parser.add_argument("--hf-model", metavar="NAME_OR_DIR", help="For --merge-lora: the base, if it has moved.")
-    parser.add_argument("--draft-format", choices=DRAFT_FORMATS, help="For a draft: its layout. Default: z-lab.")
-    args = parser.parse_args(argv)
-
+    args = _parse(argv)
     checkpoint = find_checkpoint(args.load, args.ckpt_step)
     if checkpoint is None:
         raise UserError(f"--load {args.load} holds no Megatron checkpoint. Give the --save folder of a run.")
+    _check_flags(args, checkpoint)
+    check_destination("--output", args.output, [args.load], checkpoint.origin)
+    checkpoint.verify()
+    given = None
+    if args.hf_model:
+        given = fetch_description(args.hf_model, revision_for(args.hf_model, args.hf_revision, checkpoint))
+    describe, trained = functools.partial(write_files, _files(checkpoint, given)), _trained_in_fp32(checkpoint)
+    if args.merge_lora:
+        weights = _adapter_on_base(checkpoint, pinned(args.hf_model, given) if given else None)
+        adapter = functools.lru_cache(4)(checkpoint.read)
+        export_merged(args.output, describe, weights, adapter, args.export_dtype, trained is not None)
+    else:
+        entries = checkpoint.entries
+        if checkpoint.manifest.get("model", {}).get("mtp_num_layers") and not checkpoint.is_adapter:
+            entries = with_predictor_apart(entries, _stock(checkpoint))
+        entries, dtype = choose_dtypes(
+            entries, args.export_dtype, trained, lambda entry: holds_exactly(entry, checkpoint.read(entry.key))
+        )
+        values = (checkpoint.read(entry.key) for entry in entries)
+        if checkpoint.is_draft:
+            export_draft(args.output, describe, entries, values, dtype, args.draft_format)
+        else:
+            export_model(args.output, describe, entries, values, dtype)
+    print(f"exported {checkpoint.folder} to {args.output}")
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="megamm export", description=__doc__)
+    add = parser.add_argument
+    add("--load", type=Path, required=True, help="A --save folder, or one checkpoint in it.")
+    add("--output", type=Path, required=True, help="The folder to write.")
+    add("--ckpt-step", type=int, metavar="N", help="Default: the latest.")
+    add("--export-dtype", choices=EXPORT_DTYPES, help="Default: fp32 for what trained in fp32, and else the source's.")
+    add("--merge-lora", action="store_true", help="Write a plain model in place of the adapter.")
+    add("--hf-model", metavar="NAME_OR_DIR", help="For --merge-lora or a checkpoint of 0.1.0: the source, if it moved.")
+    add("--hf-revision", metavar="REV", help="Its branch, tag or commit. Default: the checkpoint's.")
+    add("--draft-format", choices=DRAFT_FORMATS, help="For a draft: its layout. Default: z-lab.")
+    return parser.parse_args(argv)
+
+
+def _check_flags(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
     if args.merge_lora and (checkpoint.is_draft or not checkpoint.is_adapter):
         raise UserError(f"--merge-lora: {checkpoint.folder} is not from a run with LoRA. Remove the flag.")
     if args.draft_format and not checkpoint.is_draft:
         raise UserError(f"--draft-format: {checkpoint.folder} does not hold a draft. Remove the flag.")
-    if args.hf_model and not args.merge_lora:
+    if args.hf_model and not (args.merge_lora or has_resaved_files(checkpoint)):
         raise UserError("--hf-model needs --merge-lora.")
-    check_destination("--output", args.output, [args.load], checkpoint.origin)
-    checkpoint.verify()
-    if args.merge_lora:
-        entries, values = _merged(checkpoint, args.hf_model)
-    else:
-        entries, values = checkpoint.entries, (checkpoint.read(entry.key) for entry in checkpoint.entries)
-    describe = functools.partial(copy_description, checkpoint.description)
-    if checkpoint.is_draft:
-        export_draft(args.output, describe, entries, values, args.export_dtype, args.draft_format)
-    else:
-        export_model(args.output, describe, entries, values, args.export_dtype)
-    print(f"exported {checkpoint.folder} to {args.output}")
+    if args.hf_revision and not args.hf_model:
+        raise UserError("--hf-revision needs --hf-model.")
 
 
-def _merged(checkpoint: Checkpoint, moved: str | None) -> tuple[list[Entry], Iterator[torch.Tensor]]:
-    source, added = open_source(str(checkpoint.description)), checkpoint.manifest["model"]
-    stock = dataclasses.replace(source.architecture, mtp_depths=added["mtp_num_layers"], labels=tuple(added["labels"]))
+def _files(checkpoint: Checkpoint, given: Path | None) -> Files:
+    if not has_resaved_files(checkpoint):
+        return read_all_files(checkpoint.description)
+    source = given if given and (given / "config.json").exists() else find_source(checkpoint)
+    if source is None:
+        print("notice: this checkpoint lacks its source's own tokenizer files. --hf-model SOURCE restores them")
+    return mended_files(checkpoint, source)
+
+
+def _trained_in_fp32(checkpoint: Checkpoint) -> list[str] | None:
+    if "export" in checkpoint.manifest:
+        return checkpoint.manifest["export"]["trained_in_fp32"]
+    # Release 0.1.0 did not list them, so each tensor's values decide.
+    return [] if checkpoint.iteration and "--bf16" not in checkpoint.manifest["flags"] else None
+
+
+def _stock(checkpoint: Checkpoint) -> Architecture:
+    """The run's model, without its adapter."""
+    added, rows = checkpoint.manifest["model"], checkpoint.manifest.get("added_tokens", {}).get("rows", ())
+    return dataclasses.replace(
+        open_source(str(checkpoint.description)).architecture,
+        mtp_depths=added["mtp_num_layers"],
+        labels=tuple(added["labels"]),
+        added_rows=tuple(rows),
+    )
+
+
+def _adapter_on_base(checkpoint: Checkpoint, moved: str | None) -> AdapterWeights:
+    stock = _stock(checkpoint)
     store, fingerprint = open_store(base_of(checkpoint, moved))
     check_base(checkpoint, store, fingerprint)
     if isinstance(store, Checkpoint):
         store.verify()
     lora, _ = read_adapter(checkpoint.description, checkpoint.entries, stock)
     base = Weights(store, stock, checkpoint.manifest["base"]["seed"])
-    weights = AdapterWeights(base, dataclasses.replace(stock, lora=lora), None, seed=0)
-    return base.entries, weights.merged(functools.lru_cache(4)(checkpoint.read))
+    return AdapterWeights(base, dataclasses.replace(stock, lora=lora), None, seed=0)

@@ -29,6 +29,7 @@ class Architecture:
     labels: tuple[str, ...] = ()  # a classifier's
     lora: Lora | None = None
     draft: DraftSpec | None = None  # If there is one, nothing else trains.
+    added_rows: tuple[int, ...] = ()  # the ids of added tokens, which `config` has room for
 
     @functools.cached_property
     def sizes(self) -> DecoderSizes:
@@ -42,6 +43,15 @@ class Architecture:
     def skeleton(self) -> Any:
         """Read it; do not change it."""
         return self.build()
+
+    @functools.cached_property
+    def token_tables(self) -> tuple[str, ...]:
+        """The paths of the modules with a row for each token: the embedding, and a language head that is not tied."""
+        embedding = self.skeleton.get_submodule(self.family.decoder).get_input_embeddings()
+        path = next(path for path, module in self.skeleton.named_modules() if module is embedding)
+        if self.labels or self.skeleton.get_submodule(self.head).weight is embedding.weight:
+            return (path,)
+        return path, self.head
 
     def build(self) -> Any:
         """Without weights."""
@@ -69,7 +79,8 @@ class Architecture:
     def trains(self, name: str, frozen: Collection[str]) -> bool:
         if self.draft:
             return self.is_added(name)
-        may_train = self.lora is None or name in self.lora.factors or name in self.lora.whole
+        lora = self.lora
+        may_train = lora is None or name in lora.factors or name in lora.whole or name in lora.row_names
         return self.is_added(name) or (may_train and self.family.component_of(name) not in frozen)
 
     def trained(self, frozen: Collection[str]) -> list[str]:

@@ -26,6 +26,7 @@ from megamm.models.recompute import Recompute, recompute_together
 from megamm.models.rope import fix_frequencies
 from megamm.models.routing import Routing, watch_router
 from megamm.models.stage import Share, Stage
+from megamm.models.token_rows import apply_rows
 from megamm.models.tower_kernels import adapt_tower
 from megamm.parallel.experts import dispatch_tokens, shard_experts
 from megamm.parallel.fsdp import shard_fully
@@ -102,6 +103,7 @@ def build_stage(
             sharder.shard_layer(layer, plan, sizes, regathers=options.recompute.regathers and layer not in recomputed)
         for path in ends - ({head} if architecture.labels else set()):
             vocabulary = sharder.shard_vocabulary(hf.get_submodule(path), options.vocabulary)
+            sharder.sum_gradients_of(hf.get_submodule(path))  # the rows of added tokens, under LoRA
         for module in (decoder.norm, *predictors) if layout.sequence_parallel else ():
             sharder.sum_gradients_of(module)
     joined = []
@@ -116,6 +118,9 @@ def build_stage(
     if architecture.draft and post_process:
         adapt_draft(hf.draft, sharder, options.recompute)
     apply_adapters(hf)
+    for path, ids in architecture.lora.token_rows.items() if architecture.lora else ():
+        if path in ends:
+            apply_rows(hf.get_submodule(path), ids, vocabulary)
     in_place = ends_accumulate_in_place(options.dtype, layout.fsdp, options.overlaps_reduction)
     if options.device.type == "cpu":
         if not active().compiled:
@@ -244,4 +249,4 @@ def _describe_to_megatron(stage: Stage, summed: set[str]) -> None:
             allreduce=name not in stage.share.experts,
         )
     if stage.share_embeddings_and_output_weights and stage.pre_process != stage.post_process:
-        vars(stage.head_weight).update(shared_embedding=True, shared=stage.post_process)
+        vars(stage.head_parameter).update(shared_embedding=True, shared=stage.post_process)

@@ -16,7 +16,7 @@ class FlopCounter:
         skeleton, family, sizes = architecture.skeleton, architecture.family, architecture.sizes
         self._sizes = sizes
         training = architecture.trained(frozen)
-        factors = architecture.lora.factors if architecture.lora else {}
+        factors = {*architecture.lora.factors, *architecture.lora.row_names} if architecture.lora else set()
         self._reached = {family.component_of(name) for name in training}  # by gradients
         self._trained = {architecture.part_of(name) for name in training if name not in factors}
         self._head = sizes.hidden * (len(architecture.labels) or sizes.vocabulary * (1 + architecture.mtp_depths))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from megamm.kernels.grouped import Groups, grouped_linear
+from megamm.models.token_rows import ROWS, attach_rows
 
 
 class Factors(NamedTuple):
@@ -23,6 +24,7 @@ class Lora:
     whole: frozenset[str] = frozenset()  # the tensors that train in full beside them
     dropout: float = 0.0
     rank_stabilised: bool = False
+    token_rows: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # the ids that train, by their table's path
 
     def scale(self, weight: str) -> float:
         rank, alpha = self.targets[weight]
@@ -33,7 +35,13 @@ class Lora:
         """The name of each factor -> its weight, and "A" or "B"."""
         return {f"{weight}_lora.{side}": (weight, side) for weight in self.targets for side in "AB"}
 
+    @functools.cached_property
+    def row_names(self) -> frozenset[str]:
+        return frozenset(f"{table}.{ROWS}" for table in self.token_rows)
+
     def attach(self, model: nn.Module) -> None:
+        for table, ids in self.token_rows.items():
+            attach_rows(model.get_submodule(table), len(ids))
         for weight, (rank, _) in self.targets.items():
             path, _, leaf = weight.rpartition(".")
             module = model.get_submodule(path)

@@ -27,7 +27,7 @@ class Objective:
     distillation: Callable[..., tuple[torch.Tensor, dict[str, torch.Tensor]]] | None = None
 
     def __call__(self, stage: Stage, states: torch.Tensor, batch: Batch, taught: Any) -> Scores:
-        ensure_params_ready([stage.head_weight])
+        ensure_params_ready([stage.head_parameter])
         hidden, *embeddings = states.split(stage.architecture.sizes.hidden, -1)
         if stage.architecture.labels:
             return _classify(stage, hidden, batch)

@@ -14,6 +14,7 @@ from megamm.models.architecture import Architecture
 from megamm.models.merging import merge_inputs
 from megamm.models.packing import Packing
 from megamm.models.routing import Routing
+from megamm.models.token_rows import ROWS, trainable_part, weight_with_rows
 from megamm.models.towers import Towers
 from megamm.parallel.layout import Layout
 from megamm.parallel.pieces import Cut, Piece, piece_of
@@ -125,13 +126,19 @@ class Stage(MegatronModule):
         return self.share.cuts
 
     @property
-    def head_weight(self) -> nn.Parameter:
-        return self.hf.get_submodule(self.share.head).weight
+    def head_weight(self) -> torch.Tensor:
+        return weight_with_rows(self.hf.get_submodule(self.share.head))
+
+    @property
+    def head_parameter(self) -> nn.Parameter:
+        """The head's weight, or under LoRA the rows of added tokens in it."""
+        return trainable_part(self.hf.get_submodule(self.share.head))
 
     @property
     def head_gradient(self) -> torch.Tensor | None:
         """Megatron's buffer, where the loss may add to it directly."""
-        return getattr(self.head_weight, "main_grad", None) if self.accumulates_in_place else None
+        weight = self.hf.get_submodule(self.share.head).weight
+        return getattr(weight, "main_grad", None) if self.accumulates_in_place else None
 
     @functools.cached_property
     def towers(self) -> Towers:
@@ -150,7 +157,9 @@ class Stage(MegatronModule):
 
     def is_original(self, name: str) -> bool:
         """False where this stage, or this tensor-parallel rank, holds only a copy of `name`."""
-        tied_copy = name == f"{self.share.embedding}.weight" and not self.pre_process
+        tied_copy = (
+            name in (f"{self.share.embedding}.weight", f"{self.share.embedding}.{ROWS}") and not self.pre_process
+        )
         return not tied_copy and (name in self.cuts or self.layout.tp.rank == 0)
 
     def answers_for(self, name: str) -> bool:
@@ -169,10 +178,10 @@ class Stage(MegatronModule):
     @property
     def share_embeddings_and_output_weights(self) -> bool:
         tied = self.share.head == self.share.embedding
-        return tied and (self.pre_process or self.post_process) and self.head_weight.requires_grad
+        return tied and (self.pre_process or self.post_process) and self.head_parameter.requires_grad
 
     def shared_embedding_or_output_weight(self) -> nn.Parameter:
-        return self.head_weight
+        return self.head_parameter
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
         """Once placed, ignores Megatron's move and cast, which would turn RoPE's frequencies to bf16."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from unittest import mock
 
-from megamm.checkpoint.hf_export import EXPORT_DTYPES
+from megamm.checkpoint.export_dtypes import EXPORT_DTYPES
 from megamm.families.family import COMPONENTS
 from megamm.losses.divergence import DIVERGENCES
 from megamm.losses.normalization import NORMALIZATIONS
@@ -111,6 +111,8 @@ def _add_distillation_flags(parser: argparse.ArgumentParser) -> None:
 def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = first_group(parser, "model")
     add("--hf-model", metavar="NAME_OR_DIR", help="The model to start from: a Hub name or a folder.")
+    add("--hf-revision", metavar="REV", help="Its branch, tag or commit on the Hub. Checkpoints store the commit.")
+    add("--add-tokens", nargs="+", action="extend", metavar="TOKEN", help="Grow the tokenizer, embedding and head.")
     add("--random-init", action="store_true", help="Take only the config and the processor from --hf-model.")
     add("--allow-missing-tensors", action="store_true", help="Initialise tensors that the weights lack.")
     add("--allow-unexpected-tensors", action="store_true", help="Carry along tensors that the model lacks.")
@@ -169,7 +171,7 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
 def _add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     add = first_group(parser, "checkpoints")
     add("--export-hf", type=Path, metavar="DIR", help="At the end, write the model for from_pretrained.")
-    add("--export-dtype", choices=EXPORT_DTYPES, help="Default: that of the source.")
+    add("--export-dtype", choices=EXPORT_DTYPES, help="Default: fp32 for what trains in fp32, and else the source's.")
     add("--keep-last-checkpoints", type=int, metavar="N", help="Delete all but the last N (and the best).")
     add("--keep-best-checkpoint", action="store_true", help="Save and keep the one of lowest validation loss.")
     add(

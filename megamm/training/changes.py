@@ -41,7 +41,8 @@ def check_same_model(args: Namespace, source: HFSource, architecture: Architectu
     saved, given = (
         json.loads((folder / "config.json").read_bytes()) for folder in (resumed.description, source.folder)
     )
-    changes = differences(saved, amended(given, architecture))
+    # The run adds the end of a turn to those ids, and no weight depends on them.
+    changes = [line for line in differences(saved, amended(given, architecture)) if "eos_token_id was" not in line]
     origin = resumed.manifest["origin"]
     # A resumed run does not need the weights of --hf-model, so they may be absent. One rank's error ends all.
     compares = args.rank == 0 and not changes and origin["is_hf_model"]

@@ -11,6 +11,7 @@ from megamm.training.flag_rules import flag_for
 _FROZEN = "the target is frozen, and all of the draft trains"
 _REASONS = {  # by how the flags begin
     ("--lora-", "--merge-lora"): "a draft trains in full. For a target with an adapter, merge that first",
+    ("--add-tokens",): "a draft uses its target's embedding and head. Add the tokens when training the target",
     ("--teacher-",): "the target is the teacher. Use --kd-ratio",
     ("--task", "--num-labels", "--label-names", "--mtp-"): "a draft has an objective of its own",
     ("--freeze", "--component-lr", "--moe-aux-loss-coeff"): _FROZEN,

@@ -33,6 +33,7 @@ def with_lora(
     else:
         return stock, None
     lora = lora if args.lora_dropout is None else dataclasses.replace(lora, dropout=args.lora_dropout)
+    lora = _with_token_rows(args, stock, lora, is_checkpoint=loaded is not None)
     _check_peft_can_load(lora, stock)
     return dataclasses.replace(stock, lora=lora), given
 
@@ -45,6 +46,18 @@ def _from_flags(args: Namespace, stock: Architecture, rank: int) -> Lora:
     weights = find_targets(stock, args.lora_targets or ["language"], whole | frozen)
     whole = frozenset(name for name in whole if not stock.is_added(name))
     return Lora(dict.fromkeys(weights, Factors(rank, args.lora_alpha or 2 * rank)), whole)
+
+
+def _with_token_rows(args: Namespace, stock: Architecture, lora: Lora, is_checkpoint: bool) -> Lora:
+    """The rows of `--add-tokens` train in each table that does not train in full. An adapter keeps its own."""
+    if not lora.token_rows:
+        tables = [table for table in stock.token_tables if args.add_tokens and f"{table}.weight" not in lora.whole]
+        return dataclasses.replace(lora, token_rows=dict.fromkeys(tables, stock.added_rows))
+    held = {row for ids in lora.token_rows.values() for row in ids}
+    if held != set(stock.added_rows):
+        remedy = "Leave --add-tokens out" if is_checkpoint else "Give exactly their tokens to --add-tokens"
+        raise UserError(f"the adapter has rows for the token ids {sorted(held)}. {remedy}, or merge the adapter first.")
+    return lora
 
 
 def _check_flags_agree(args: Namespace, stock: Architecture, lora: Lora, folder: object) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megamm.checkpoint.description import amending
 from megamm.compat import cpu_device, fsdp, output, param_groups, saving, startup
 from megamm.data.teaching import OfflineCollator
 from megamm.data.workers import Workers
@@ -20,7 +19,7 @@ from megamm.training.arguments import parse_flags
 from megamm.training.data_setup import skip_policy
 from megamm.training.datasets import DatasetProvider, provide_datasets
 from megamm.training.draft_flags import check_draft_flags
-from megamm.training.export import export_run
+from megamm.training.export import describe_export, describe_run, export_run
 from megamm.training.feed import Feed
 from megamm.training.flag_parsing import AddFlags
 from megamm.training.flag_rules import check_flags
@@ -112,8 +111,8 @@ class Run:
             self._trackers = Trackers(args, fields["run_id"])
         job.before_failing.append(self._trackers.close_as_failed)
         metrics = Metrics(args, job, group, feed, collator.cost, models, self._trackers, log)
-        source, architecture = recipe.start.source, recipe.architecture
-        self._describe = amending(source.describer(recipe.processor()), architecture, recipe.start.hf_address)
+        architecture = recipe.architecture
+        self._describe = describe_run(recipe, collator.encoder.template.end_token, group)
         self.saver = Saver(args, state, metrics, self._describe, **fields, data=data)
         saving.save_with(self.saver.save)
         waits = FewerWaits(group, lambda: metrics.logged)
@@ -142,14 +141,14 @@ class Run:
         args, recipe, rank = self._args, self._recipe, self._job.rank
         download_weights(recipe.start, args.broadcast_weights, rank)
         if recipe.teacher is not None:
-            download_weights(Start(recipe.teacher.source, args.teacher_model), args.broadcast_weights, rank)
+            download_weights(Start(recipe.teacher.source, recipe.teacher.source.address), args.broadcast_weights, rank)
 
     def _open_models(self, group: dist.ProcessGroup) -> tuple[Model, Model | None]:
         args, recipe, teacher = self._args, self._recipe, self._recipe.teacher
         model = Model(recipe.architecture, open_weights(recipe.start, recipe.architecture, args, group, recipe.on_top))
         if teacher is None:
             return model, None
-        weights = open_weights(Start(teacher.source, args.teacher_model), teacher.architecture, args, group)
+        weights = open_weights(Start(teacher.source, teacher.source.address), teacher.architecture, args, group)
         return model, Model(teacher.architecture, weights)
 
     def _configure(self, feed: Feed) -> Any:
@@ -171,7 +170,7 @@ class Run:
                 shared[0] |= describe_origin(start, architecture, args)
         dist.broadcast_object_list(shared, src=0, group=group)
         model, teacher = changes.describe_model(architecture), changes.describe_teacher(args, architecture)
-        return {**shared[0], "model": model, "teacher": teacher}
+        return {**shared[0], "model": model, "teacher": teacher, "export": describe_export(args, self._weights)}
 
 
 def _patch_megatron(device: torch.device) -> None:

@@ -10,19 +10,29 @@ import torch
 import torch.distributed as dist
 
 from megamm.checkpoint.adapter_weights import AdapterWeights, StoredAdapter
-from megamm.checkpoint.base_model import Origin, address_of, base_of, check_base, describe_base, open_store
+from megamm.checkpoint.added_tokens import vocabulary_in
+from megamm.checkpoint.base_model import (
+    Origin,
+    address_of,
+    base_of,
+    check_base,
+    describe_base,
+    describe_hub_source,
+    open_store,
+)
 from megamm.checkpoint.draft_weights import DraftOrigin, DraftWeights
-from megamm.checkpoint.hub import fetch_weights
+from megamm.checkpoint.hub import fetch_description, fetch_weights, split_commit
 from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
 from megamm.checkpoint.run_weights import RunWeights
 from megamm.checkpoint.safetensors_folder import SafetensorsFolder
 from megamm.checkpoint.series import Series
-from megamm.checkpoint.source import HFSource, open_source
+from megamm.checkpoint.source import HFSource
 from megamm.checkpoint.store import Entry, TensorStore
 from megamm.checkpoint.weights import Weights
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
 from megamm.parallel.agreement import errors_shared, gather_lists
+from megamm.training.source_setup import describe_added_tokens, open_model
 
 
 @dataclass(frozen=True)
@@ -62,16 +72,17 @@ def find_start(args: Namespace) -> Start:
     described = args.hf_model or (str(loaded.description) if isinstance(loaded, Checkpoint) else loaded)
     if described is None:
         raise UserError("--hf-model is required, unless --load holds a checkpoint.")
-    weights = loaded or (None if args.random_init else args.hf_model)
     if args.lora_load and resumed is None and isinstance(loaded, Checkpoint) and loaded.is_adapter:
         raise UserError(f"--lora-load gives an adapter, and so does {loaded.folder}. Remove one.")
-    source = open_source(described, args.trust_remote_code)
+    source = open_model(args, described, loaded if isinstance(loaded, Checkpoint) else None, resumed is not None)
+    hf_model = source.address if args.hf_model else None
+    weights = loaded or (None if args.random_init else hf_model)
     if not (isinstance(loaded, Checkpoint) and loaded.is_adapter):
         return Start(source, weights, resumed)
     if loaded.is_draft and not args.drafting:
         raise UserError(f"{loaded.folder} holds a draft. Load it with pretrain_draft.py.")
     elsewhere = args.pretrained_checkpoint if resumed else None  # If not resumed, that may be the adapter itself.
-    moved = args.hf_model if loaded.manifest["origin"]["is_hf_model"] else elsewhere
+    moved = hf_model if loaded.manifest["origin"]["is_hf_model"] else elsewhere
     return Start(source, base_of(loaded, moved), resumed, loaded)
 
 
@@ -94,7 +105,7 @@ def open_weights(
     with errors_shared(group):
         on_top = architecture.lora or architecture.draft
         stock = dataclasses.replace(architecture, lora=None, draft=None) if on_top else architecture
-        weights = Weights(store, stock, _seed_of_base(start, args))
+        weights = Weights(store, stock, _seed_of_base(start, args), _unseen_rows(start, args))
         if group.rank() == 0:
             # What an earlier run was allowed needs no second permission.
             earlier = start.adapter or start.resumed
@@ -102,6 +113,8 @@ def open_weights(
                 args.allow_missing_tensors or bool(start.adapter), args.allow_unexpected_tensors or bool(earlier)
             )
             weights.carried  # noqa: B018 (reads them now)
+            if isinstance(given, StoredAdapter) and not start.adapter:
+                _check_same_tokens(given.store.folder, start.source, args)
         if isinstance(given, DraftOrigin):
             return DraftWeights(weights, architecture, given, args.seed)
         adapted = AdapterWeights(weights, architecture, given, args.seed) if architecture.lora else weights
@@ -112,8 +125,14 @@ def describe_origin(start: Start, architecture: Architecture, args: Namespace) -
     """The manifest's fields that say which weights the first run began with. It samples every weight file."""
     _, fingerprint = open_store(start.weights)
     earlier = start.adapter or start.resumed
-    origin = {"fingerprint": fingerprint, "is_hf_model": start.weights == args.hf_model}
+    origin = {
+        "fingerprint": fingerprint,
+        "is_hf_model": args.hf_model is not None and start.weights == start.source.address,
+        "hub": describe_hub_source(start.source.address, args.hf_revision),
+    }
     fields = {"origin": earlier.manifest["origin"] if earlier else origin}
+    if start.source.added_tokens:
+        fields["added_tokens"] = describe_added_tokens(start.source)
     if architecture.lora or architecture.draft:
         fields["base"] = describe_base(start.weights, fingerprint, _seed_of_base(start, args))
     return fields
@@ -121,6 +140,26 @@ def describe_origin(start: Start, architecture: Architecture, args: Namespace) -
 
 def _seed_of_base(start: Start, args: Namespace) -> int:
     return start.adapter.manifest["base"]["seed"] if start.adapter else args.seed
+
+
+def _unseen_rows(start: Start, args: Namespace) -> list[int]:
+    """The ids of the added tokens that the starting weights' own tokenizer lacks. The others keep their rows."""
+    origin, added = start.weights, start.source.added_tokens
+    if origin is None or not added:
+        return []
+    folder = origin.description if isinstance(origin, Checkpoint) else fetch_description(origin)
+    known = vocabulary_in(folder, args.trust_remote_code) or vocabulary_in(start.source.folder, args.trust_remote_code)
+    return [row for token, row in added.items() if known.get(token) != row]
+
+
+def _check_same_tokens(adapter: Path, source: HFSource, args: Namespace) -> None:
+    """An adapter's rows go by id, so another order of the same tokens would swap their meanings."""
+    known = vocabulary_in(adapter, args.trust_remote_code) if source.added_tokens else {}
+    for token, row in source.added_tokens.items():
+        if known.get(token, row) != row:
+            raise UserError(
+                f"--add-tokens gives {token} the id {row}, and {adapter} has {known[token]}. Keep its order."
+            )
 
 
 def _open_store(start: Start, broadcast: bool, group: dist.ProcessGroup) -> TensorStore | None:
@@ -181,6 +220,11 @@ def _check_save_folder(args: Namespace, loaded: Checkpoint | str | None, resumed
 
 def _check_all_see_the_same(start: Start, group: dist.ProcessGroup) -> None:
     steps = gather_lists([start.resumed.iteration if start.resumed else 0], group)
+    commits = gather_lists([split_commit(start.source.address)[1]], group)
+    if len(seen := sorted(set(filter(None, commits)))) > 1:
+        raise UserError(
+            f"the ranks see {start.source.name} at the commits {', '.join(seen)}. Give one as --hf-revision."
+        )
     if len(set(steps)) > 1:
         raise UserError(
             f"rank {steps.index(max(steps))} sees a checkpoint of step {max(steps)}, but rank "

@@ -66,6 +66,11 @@ def _encoder_of(args: Namespace, teacher: Teacher, student: Encoder) -> Encoder:
         remedy = " The teacher takes the student's settings unless --teacher-processor-kwargs is given."
         raise UserError(f"--teacher-model: {error}{remedy * (own is None and bool(settings or pixels))}") from None
     if difference := tokenizer_difference(processor.tokenizer, student.processor.tokenizer):
+        if args.add_tokens:
+            raise UserError(
+                f"--add-tokens needs a teacher that has the same tokens, and {difference}. Train the teacher with the "
+                "same --add-tokens first."
+            )
         raise UserError(
             f"--teacher-model {args.teacher_model} has another tokenizer than the student: {difference}. "
             "Use a teacher of the same series, or train on its replies from `megamm label --generate`."

@@ -10,11 +10,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from megamm.commands import export
 from tests.support import oracle
 from tests.support.conversations import write_rows
 from tests.support.launch import train
 from tests.support.layouts import FSDP, FULL, OVERLAPPED, SP, UNPACKED, cp, ep, pp, tp
 from tests.support.still import STILL, assert_matches, train_still
+from tests.support.tensors import assert_identical, stored_tensors
 
 
 class Head(nn.Module):
@@ -57,8 +59,8 @@ def with_one_stored_depth(source, folder):
     return tensors
 
 
-def load_head(model, folder, depths):
-    head, tensors = Head(model.get_decoder(), depths), load_file(folder / "model.safetensors")
+def load_head(model, folder, depths, file="model.safetensors"):
+    head, tensors = Head(model.get_decoder(), depths), load_file(folder / file)
     places = {f"mtp.{name}": value for name, value in head.state_dict().items()} | stored(head)
     for key in (key for key in tensors if key.startswith("mtp.")):
         places[key].copy_(tensors[key])
@@ -121,10 +123,25 @@ def test_targets_stay_inside_documents_too_short_for_a_depth(tmp_path, tiny):
     run, model = train_still(tmp_path, folder, data, flags, cp(2), ranks=2), oracle.load_model(folder)
     tokenizer = oracle.AutoProcessor.from_pretrained(folder).tokenizer
     ids = [tokenizer(text + tokenizer.eos_token, return_tensors="pt")["input_ids"] for text in texts]
-    head = load_head(model, tmp_path / "export", 1)
+    head = load_head(model, tmp_path / "export", 1, "mtp/predictor.safetensors")
     parameters = dict([*model.named_parameters(), *head.named_parameters("mtp")])
     samples = [{"input_ids": one, "labels": one} for one in ids]
     assert_matches(run, samples, parameters, functools.partial(predicted_losses, model, head, -1))
+
+
+def test_a_head_that_engines_would_reject_is_exported_apart_and_trains_on(tmp_path, tiny, data):
+    """vLLM loads every `*.safetensors` at the top of the folder, and fails on a key that its class lacks."""
+    source, first, second = tiny("llava"), tmp_path / "first", tmp_path / "second"
+    flags = ("--train-data-path", data, STILL, "--train-iters 1 --mtp-num-layers 1")
+    outputs = ("--lr 1e-2 --save", tmp_path / "saved", "--export-hf", first)
+    train(tmp_path, "--hf-model", source, *flags, *outputs, reuse=True).succeeded()
+    assert stored_tensors(first).keys() == stored_tensors(source).keys()
+    assert not (first / "model.safetensors.index.json").exists()
+    train(tmp_path, "--hf-model", first, *flags, "--export-hf", second, reuse=True).succeeded()
+    export.run(["--load", str(tmp_path / "saved"), "--output", str(tmp_path / "converted")])
+    for folder in (second, tmp_path / "converted"):
+        assert_identical(folder, first)
+        assert_identical(folder / "mtp", first / "mtp")
 
 
 def test_the_head_alone_trains_and_resumes(tmp_path, tiny, data):

@@ -5,11 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from transformers import AutoProcessor
 
 import pretrain_draft
 import pretrain_vlm
 from megamm.checkpoint.series import Series
-from tests.support.launch import command, train
+from megamm.commands import export as export_command
+from tests.support.launch import command, train, words
 from tests.support.layouts import SP, pp, tp
 from tests.support.tensors import assert_identical
 
@@ -68,6 +70,27 @@ def test_a_checkpoint_exports_the_same_model(tmp_path, stored, kind, config):
     settings = read_json(earlier / config)
     settings.pop("transformers_version", None)
     assert read_json(export / config).items() >= settings.items()
+
+
+def test_an_export_gets_back_the_files_of_the_source(tmp_path, stored):
+    source, export = stored / "model", tmp_path / "export"
+    (source / "merges.txt").write_text("#version: 0.2\n")
+    export_command.run(words("--load", stored / "full", "--hf-model", source, "--output", export))
+    for name in ("merges.txt", "tokenizer.json", "tokenizer_config.json"):
+        assert (export / name).read_bytes() == (source / name).read_bytes()
+    earlier, now = (AutoProcessor.from_pretrained(folder) for folder in (stored / "exports/full", export))
+    assert (now.to_dict(), now.chat_template) == (earlier.to_dict(), earlier.chat_template)
+
+
+def test_without_its_source_an_export_is_in_the_layout_of_older_readers_too(tmp_path, stored, capsys):
+    export = tmp_path / "export"
+    export_command.run(words("--load", stored / "full", "--output", export))
+    assert "--hf-model SOURCE restores them" in capsys.readouterr().out
+    assert read_json(export / "tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
+    section = read_json(export / "processor_config.json")["image_processor"]
+    assert read_json(export / "preprocessor_config.json").items() >= section.items()
+    earlier, now = (AutoProcessor.from_pretrained(folder) for folder in (stored / "exports/full", export))
+    assert (now.to_dict(), now.tokenizer.get_vocab()) == (earlier.to_dict(), earlier.tokenizer.get_vocab())
 
 
 def test_an_export_replaces_all_the_files_of_an_earlier_one(tmp_path, stored):

@@ -1,9 +1,13 @@
 """The published SmolVLM-256M gives the numbers of plain Hugging Face."""
 
 import json
+import shutil
 
 import pytest
+import torch
+from transformers import AutoModelForImageTextToText
 
+from megamm.checkpoint.hub import fetch_description
 from tests.support import oracle
 from tests.support.conversations import chat, noise_image, write_rows
 from tests.support.launch import train
@@ -47,6 +51,21 @@ def case(tmp_path_factory):
 def test_real_weights_match_plain_hf(tmp_path, case, ranks, steps, flags):
     data, expected = case
     inputs = ("--hf-model", MODEL, "--train-data-path", data, f"--processor-kwargs '{json.dumps(SMALL_TILES)}'")
+    if ranks == 1:
+        inputs += ("--valid-data-path", data, "--export-hf", tmp_path / "export")
     run = train(tmp_path, *inputs, RECIPE, flags, "--train-iters", steps, ranks=ranks, record=[2]).succeeded()
     assert_same_steps(run, expected[:steps])
     (run.folder / "gradients2.safetensors").unlink()
+    if ranks == 1:
+        assert_is_the_validated_model(tmp_path / "export", data, run.lines[-1]["valid_loss"])
+        shutil.rmtree(tmp_path / "export")
+
+
+def assert_is_the_validated_model(export, data, valid_loss):
+    """The source is stored in bf16. No dtype and no processor setting is given here: the export must state them."""
+    model = AutoModelForImageTextToText.from_pretrained(export)
+    assert model.dtype == torch.float32
+    assert oracle.evaluate(model, oracle.load_samples(export, data)) == pytest.approx(valid_loss, rel=1e-5)
+    changed = {"config.json", "preprocessor_config.json", "processor_config.json", "model.safetensors"}
+    for path in fetch_description(MODEL).iterdir():
+        assert ((export / path.name).read_bytes() != path.read_bytes()) == (path.name in changed), path.name

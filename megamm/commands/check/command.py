@@ -13,7 +13,6 @@ import transformers
 from safetensors.torch import load_file
 
 import pretrain_vlm
-from megamm.checkpoint.source import open_source
 from megamm.commands.check import miniature, reference
 from megamm.commands.check.flags import STEPS, not_checked, parse_check_flags, passed_on
 from megamm.commands.check.local_ranks import run_ranks
@@ -24,6 +23,7 @@ from megamm.errors import UserError
 from megamm.training.layout_rules import layout_string, plan_stages
 from megamm.training.model_setup import architecture_for, processor_for
 from megamm.training.optimizer_groups import check_components
+from megamm.training.source_setup import open_model
 from megamm.training.start import find_start
 from megamm.training.summary import describe_layout
 
@@ -32,7 +32,7 @@ def run(argv: Sequence[str]) -> None:
     torch.set_num_threads(1)  # The ranks are forked, and OpenMP's threads do not survive that.
     transformers.logging.disable_progress_bar()
     args = parse_check_flags(argv)
-    source = open_source(args.hf_model, args.trust_remote_code) if args.hf_model else find_start(args).source
+    source = open_model(args, args.hf_model) if args.hf_model else find_start(args).source
     stages = plan_stages(args, source.architecture.sizes)
     check_components(args, architecture_for(args, source))
     freezes_all = all(source.family.component_of(name) in args.freeze for name, _ in source.skeleton.named_parameters())

@@ -28,7 +28,7 @@ from megamm.training.hardware import synchronize
 def run(argv: Sequence[str]) -> None:
     args = parse_flags(argv)
     dataset = as_prompts(open_data(args))
-    source = open_source(args.hf_model, args.trust_remote_code)
+    source = open_source(args.hf_model, args.trust_remote_code, args.hf_revision)
     stored = open_whole_draft(args, source)
     encoder = open_encoder(args, source, stored)
     items = [_item(dataset, number, encoder) for number in range(len(dataset))[: args.max_samples]]

@@ -14,6 +14,7 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--hf-model", required=True, metavar="NAME_OR_DIR", help="The target.")
+    add("--hf-revision", metavar="REV", help="Its branch, tag or commit on the Hub.")
     add("--draft", required=True, metavar="NAME_OR_DIR", help="An exported draft, in either layout.")
     add("--data-path", nargs="+", required=True, metavar="PATH", help="Prompts, or conversations.")
     add("--max-new-tokens", type=bounded(int, "above 1", lambda x: x > 1), default=256, help="Default: 256.")

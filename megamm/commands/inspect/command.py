@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from megamm.checkpoint.source import open_source
 from megamm.commands.inspect.page import render_page
 from megamm.commands.inspect.survey import survey_set
 from megamm.data.workers import Workers
@@ -17,12 +16,13 @@ from megamm.training.datasets import datasets_from_flags, provide_datasets
 from megamm.training.flag_rules import check_flags
 from megamm.training.model_setup import architecture_for, processor_for
 from megamm.training.outputs import append_text
+from megamm.training.source_setup import open_model
 
 
 def run(argv: Sequence[str]) -> None:
     torch.set_num_threads(1)  # The workers are forked, and OpenMP's threads do not survive that.
     args = _parse(argv)
-    source = open_source(args.hf_model, args.trust_remote_code)
+    source = open_model(args, args.hf_model)
     architecture, processor = architecture_for(args, source), processor_for(args, source)
     datasets = provide_datasets(datasets_from_flags, args)
     _check_output(args.output)

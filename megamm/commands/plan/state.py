@@ -54,7 +54,8 @@ class Inventory:
         units = {name: number for number, name in enumerate(layers, 1)}
         in_decoder, embedding = f"{model.family.decoder}.layers.", f"{stage.share.embedding}.weight"
         self.tied, self._depth = stage.share.head == stage.share.embedding, model.sizes.layers
-        self.head_gradient = stage.head_weight.nbytes * stage.head_weight.requires_grad
+        head = stage.hf.get_submodule(stage.share.head)
+        self.head_gradient = head.weight.nbytes * stage.head_parameter.requires_grad
 
         def place(name: str) -> int | str:
             if name.startswith(in_decoder):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from megamm.checkpoint.source import open_source
 from megamm.errors import UserError
 from megamm.families.skeleton import DecoderSizes
 from megamm.models.architecture import Architecture
@@ -13,6 +12,7 @@ from megamm.training.draft_setup import with_draft
 from megamm.training.lora_setup import with_lora
 from megamm.training.model_setup import architecture_for
 from megamm.training.optimizer_groups import check_components
+from megamm.training.source_setup import open_model
 from megamm.training.start import Start, find_start
 from megamm.training.teacher_setup import open_teacher, sizes_to_lay_out
 from megamm.training.tower_setup import tower_options
@@ -58,7 +58,7 @@ class Workload:
 
 
 def open_workload(args: argparse.Namespace) -> Workload:
-    start = Start(open_source(args.hf_model, args.trust_remote_code), None) if args.hf_model else find_start(args)
+    start = Start(open_model(args, args.hf_model), None) if args.hf_model else find_start(args)
     stock = architecture_for(args, start.source)
     model, _ = with_draft(args, stock, start, _no_processor) if args.drafting else with_lora(args, stock, start.adapter)
     check_components(args, model)

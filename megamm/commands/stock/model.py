@@ -21,7 +21,7 @@ from megamm.parallel.transfer import fill
 
 def open_weights(source: HFSource) -> tuple[Weights, str]:
     """With their fingerprint."""
-    store = SafetensorsFolder(fetch_weights(source.name))
+    store = SafetensorsFolder(fetch_weights(source.address))
     weights = Weights(store, source.architecture, seed=0)
     weights.check(allow_unexpected=True)
     return weights, store.fingerprint()

@@ -1,0 +1,43 @@
+"""The dtypes in which an export stores its tensors."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+
+from megamm.checkpoint.store import DTYPE_NAMES, DTYPES, Entry
+
+EXPORT_DTYPES = ("float32", "bfloat16", "float16")
+_NARROW = ("BF16", "F16")
+
+
+def choose_dtypes(
+    entries: Sequence[Entry], given: str | None, trained: Collection[str] | None, is_exact: Callable[[Entry], bool]
+) -> tuple[list[Entry], str | None]:
+    """Returns the entries to export, and the dtype that the config must then state.
+
+    `given` is `--export-dtype`. `trained` holds the keys that trained in fp32, and is None after `--bf16` or an import.
+    `is_exact` tells whether an entry's own dtype holds its values without rounding.
+    """
+    if given is not None:
+        floating = {entry.key for entry in entries if DTYPES[entry.dtype].is_floating_point}
+        return _with_dtype(entries, floating, getattr(torch, given)), given
+    if trained is None:
+        return list(entries), None
+    moving = set(trained)
+    narrow = [entry for entry in entries if entry.dtype in _NARROW]
+    # What this run left frozen may have trained in the run that it started from.
+    widened = {entry.key for entry in narrow if entry.key not in moving and not is_exact(entry)}
+    if not all(is_exact(entry) for entry in narrow if entry.key in moving):
+        widened |= {entry.key for entry in narrow if entry.key in moving}
+    return _with_dtype(entries, widened, torch.float32), "float32"
+
+
+def holds_exactly(entry: Entry, value: torch.Tensor) -> bool:
+    """Whether `value`, which may be a piece of the entry's tensor, survives the entry's dtype."""
+    dtype = DTYPES[entry.dtype]
+    return value.dtype == dtype or torch.equal(value.to(dtype).to(value.dtype), value)
+
+
+def _with_dtype(entries: Sequence[Entry], keys: Collection[str], dtype: torch.dtype) -> list[Entry]:
+    return [dataclasses.replace(entry, dtype=DTYPE_NAMES[dtype]) if entry.key in keys else entry for entry in entries]

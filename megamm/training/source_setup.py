@@ -1,0 +1,44 @@
+"""Turns `--hf-model`, `--hf-revision` and `--add-tokens` into the model's source, and records them in checkpoints."""
+
+import dataclasses
+from argparse import Namespace
+from typing import Any
+
+from megamm.checkpoint.added_tokens import add_to_tokenizer, with_vocabulary
+from megamm.checkpoint.base_model import revision_for
+from megamm.checkpoint.megatron_checkpoint import Checkpoint
+from megamm.checkpoint.processor import load_tokenizer
+from megamm.checkpoint.source import HFSource, open_source
+from megamm.errors import UserError
+
+
+def open_model(args: Namespace, name: str, loaded: Checkpoint | None = None, resumes: bool = False) -> HFSource:
+    """`name` is `--hf-model` or what stands in for it. A `loaded` checkpoint's commit and added tokens carry over."""
+    source = open_source(name, args.trust_remote_code, revision_for(name, args.hf_revision, loaded))
+    earlier = loaded.manifest.get("added_tokens", {}) if loaded else {}
+    inherited, given = earlier.get("tokens", []), args.add_tokens or []
+    if not all(token.strip() for token in given):
+        raise UserError("--add-tokens has an empty token. Quote each one, as in '<box>'.")
+    if loaded and resumes and (further := [token for token in given if token not in inherited]):
+        raise UserError(
+            f"--add-tokens {further[0]} was not added in {loaded.folder}. Undo that, or start a new run with "
+            "--finetune and another --save folder."
+        )
+    tokens = tuple(dict.fromkeys([*inherited, *given]))
+    if not tokens:
+        return source
+    ids = add_to_tokenizer(load_tokenizer(source, args.trust_remote_code), tokens)
+    stock = source.architecture.sizes.vocabulary
+    size = max(stock, max(ids) + 1)
+    rows = tuple(sorted({*ids, *range(stock, size), *earlier.get("rows", [])}))
+    return dataclasses.replace(
+        source,
+        config=with_vocabulary(source.config, size),
+        added_tokens=dict(zip(tokens, ids, strict=True)),
+        added_rows=rows,
+    )
+
+
+def describe_added_tokens(source: HFSource) -> dict[str, Any]:
+    """A manifest's `added_tokens`."""
+    return {"tokens": list(source.added_tokens), "rows": list(source.added_rows)}
