@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from megamm.checkpoint.processor import load_processor
 from megamm.checkpoint.source import open_source
+from megamm.commands.check.reference import prepare_samples
 from megamm.data import tokenizing
 from megamm.data.collate import Collator
 from megamm.data.dataset import dataset_of_rows
@@ -263,3 +264,12 @@ def test_text_that_a_tokenizer_drops_is_refused_and_text_that_it_does_not_know_i
     knowing = built(unk_token="<unk>")
     assert "writes <unk>" in knowing.notice("abc", *knowing("abc", False))
     assert not knowing.notice("a<unk>", *knowing("a<unk>", False))
+
+
+@pytest.mark.parametrize(
+    ("name", "template", "end"), [("llava", NO_END_TOKEN, "</s>"), ("glm4v", ROLE_TOKENS_ONLY, "<|user|>")]
+)
+def test_the_reference_of_megamm_check_has_the_added_end_tokens(encoder, data, name, template, end):
+    ours = encoder(name, template)
+    for sample in prepare_samples(data, ours):
+        assert ours.processor.tokenizer.decode(sample["labels"][sample["labels"] != -100][-1:]) == end

@@ -7,11 +7,10 @@ import webdataset
 
 from megamm.checkpoint.processor import load_processor
 from megamm.checkpoint.source import open_source
-from megamm.data.encode import Encoder
 from megamm.data.sample import LmdbKey, Url
 from megamm.errors import UserError
 from megamm.training.arguments import parse_flags
-from megamm.training.data_setup import build_collator, stored_lengths
+from megamm.training.data_setup import build_collator, build_encoder, stored_lengths
 from megamm.training.datasets import datasets_from_flags, provide_datasets
 from megamm.training.flag_rules import check_flags
 from megamm.training.model_setup import architecture_for
@@ -87,13 +86,14 @@ def test_stored_lengths_are_named_for_what_decides_them(tiny):
 
     def name(flags, **settings):
         args, datasets = read(flags)
-        encoder = Encoder(load_processor(source, **settings), source.family, source.skeleton)
+        encoder = build_encoder(args, load_processor(source, **settings), source.architecture)
         return stored_lengths(args, build_collator(args, architecture_for(args, source), encoder, datasets), "train")
 
     base = "--train-data-path a"
     assert name(base) == name(f"{base} --seed 7 --global-batch-size 8")
     others = [name(f"{base} {flags}") for flags in ("b", "--seq-length 50", "--on-long-sample truncate")]
+    others.append(name(f"{base} --train-on-prompt"))
     others += [name(base, max_pixels=5000), name(base, settings={"videos_kwargs": {"fps": 1}})]
     columns = ("--prompt what", "--ignore-columns x", """--data-columns '{"text": "x"}'""")
     others += [name(f"{base} {flags}") for flags in columns]
-    assert len({name(base), *others}) == 9
+    assert len({name(base), *others}) == 10

@@ -120,8 +120,11 @@ class Renderer:
 
     def _find_media_text(self, kind: str) -> str:
         """What the template writes for an item of a user's: the placeholder and its frame."""
-        plain, shown = (self.turns(Turn("user", (*media, MARK))) for media in ((), (Media(kind, b""),)))
-        return shown[slice(*difference(shown, plain))]
+        item = Media(kind, b"")
+        plain, one, two = (self.turns(Turn("user", (*[item] * count, MARK))) for count in range(3))
+        if plain[slice(*difference(plain, one))].strip():  # With media, the template also frames the turn otherwise.
+            return two[slice(*difference(two, one))]
+        return one[slice(*difference(one, plain))]
 
     def _find_whether_placed(self, role: str, kind: str) -> bool:
         *earlier, last = _PROBES[role][-1]

@@ -206,6 +206,11 @@ def test_media_stays_where_it_is_in_a_reply(name):
     assert f"Here:{template(name).media_text('image')}See?" in text.replace(" ", "")
 
 
+def test_a_header_that_a_template_leaves_out_beside_media_is_no_part_of_the_media():
+    header = "{% if messages[0].content[0].type == 'text' %}Today is Monday. {% endif %}Chat: "
+    assert template(header + NO_END_TOKEN).media_text("image") == "<image>\n"
+
+
 def long_conversation(messages, chance, calls):
     turns = [user("Start.")]
     while len(turns) < messages:
