@@ -88,6 +88,7 @@ class Encoder:
         self._backbone = skeleton.get_submodule(family.backbone)
         self._tokenizer, self._steady_length = processor.tokenizer, steady_length(skeleton.config)
         self._context_length = getattr(skeleton.config.get_text_config(), "max_position_embeddings", None)
+        self._embedding_rows = skeleton.config.get_text_config().vocab_size
         self._placeholders = {kind: m.placeholder(processor) for kind, m in family.modalities.items()}
         self._filled = {kind: m.feature_token(processor) for kind, m in family.modalities.items()}
         self._filled_ids = {kind: self._tokenizer.convert_tokens_to_ids(token) for kind, token in self._filled.items()}
@@ -120,6 +121,7 @@ class Encoder:
         length = self._length_to_encode(expanded, expansions)
         expansions = [(start, stop) for start, stop in expansions if stop <= length]
         input_ids, offsets = self._tokenize(expanded[:length], self.adds_special_tokens(sample, expanded))
+        self._check_embedded(input_ids)
         notice = notice or self._tokenize.notice(expanded, input_ids, offsets)
         repeats, starts = np.ones(len(input_ids), dtype=np.int64), np.maximum.accumulate(offsets[:, 0])
         for (_, runs), (start, _) in zip(shortened, expansions, strict=False):
@@ -281,6 +283,16 @@ class Encoder:
             short += text[done : run.start()] + 3 * token
             runs[len(short) - 2 * len(token)], done = len(run.group()) // len(token) - 2, run.end()
         return short + text[done:], runs
+
+    def _check_embedded(self, input_ids: np.ndarray) -> None:
+        """A tokenizer may have tokens that the embedding has no row for. Only those that features replace need none."""
+        for index in input_ids[input_ids >= self._embedding_rows].tolist():
+            if index not in self._filled_ids.values():
+                token = self._tokenizer.convert_ids_to_tokens(index)
+                raise BadSample(
+                    f"has the token {token}, whose id {index} is beyond the embedding's {self._embedding_rows} rows. "
+                    f"Give it a row with --add-tokens '{token}'."
+                )
 
     def _check_openers(self, text: str, media: Sequence[Media]) -> None:
         for kind, opener in self._openers.items():

@@ -1,14 +1,19 @@
 """`--add-tokens` gives the numbers of plain transformers and PEFT on the model that it exports."""
 
+import shutil
+
 import peft
 import pytest
 import torch
 from transformers import AutoProcessor
 
 from megamm.checkpoint.megatron_checkpoint import find_checkpoint
+from megamm.checkpoint.processor import load_processor
+from megamm.checkpoint.source import open_source
 from megamm.commands import export as export_command
 from megamm.data.encode import Encoder
-from megamm.errors import UserError
+from megamm.data.sample import Sample, Turn
+from megamm.errors import BadSample, UserError
 from megamm.training.arguments import parse_flags
 from megamm.training.draft_flags import check_draft_flags, draft_flags
 from megamm.training.flag_rules import check_flags
@@ -17,7 +22,7 @@ from megamm.training.teacher_setup import _encoder_of
 from tests.support import oracle
 from tests.support.adapters import trained_parameters
 from tests.support.conversations import chat, noise_image, write_rows
-from tests.support.launch import train, words
+from tests.support.launch import command, train, words
 from tests.support.layouts import FSDP, OVERLAPPED, SP, pp, tp
 from tests.support.still import STILL, assert_matches, train_still
 
@@ -118,6 +123,37 @@ def recipe_of(*flags):
     args = parse_flags(words(*flags))
     check_flags(args)
     return read_recipe(args)
+
+
+def test_a_token_beyond_the_embedding_is_refused_until_it_is_added(tmp_path, tiny, rows):
+    source = shutil.copytree(tiny("idefics3"), tmp_path / "source")
+    tokenizer = tokenizer_of(source)
+    tokenizer.add_tokens(TOKENS)
+    tokenizer.save_pretrained(source)
+    sample, stock = Sample((Turn("user", ("what",)), Turn("assistant", ("<t6>",)))), open_source(str(source))
+    with pytest.raises(BadSample, match="Give it a row with --add-tokens '<t6>'"):
+        Encoder(load_processor(stock), stock.family, stock.skeleton).encode(sample)
+    recipe = recipe_of("--hf-model", source, "--train-data-path", rows, STILL, "--add-tokens <t6>")
+    encoded = Encoder(recipe.processor(), stock.family, recipe.architecture.skeleton).encode(sample)
+    assert int(encoded.input_ids.max()) == recipe.architecture.sizes.vocabulary - 1 == len(tokenizer) - 1
+
+
+def test_check_inspect_and_plan_see_the_grown_model(tmp_path, tiny, rows):
+    model, page = ("--hf-model", tiny("llava"), ADD), tmp_path / "report.html"
+    (output,) = command(tmp_path, "check", *model).succeeded().outputs
+    assert "gives the numbers of plain Hugging Face" in output
+    data = ("--train-data-path", rows, "--seq-length 140 --num-workers 0")
+    (output,) = command(tmp_path, "inspect", *model, *data, "--output", page).succeeded().outputs
+    assert "0 bad" in output
+    command(tmp_path, "plan", *model, "--lora-rank 2 --seq-length 140 --gpus 2 --gpu-memory 8 --dry-run").succeeded()
+
+
+def test_a_teacher_that_has_the_tokens_teaches_them(tmp_path, tiny, rows):
+    """The teacher is the student's own start, so they agree only if both have the same new rows."""
+    train_still(tmp_path, tiny("llava"), rows, ADD)
+    flags = ("--hf-model", tiny("llava"), "--train-data-path", rows, STILL, ADD, "--lora-rank 2")
+    run = train(tmp_path, *flags, "--teacher-model", tmp_path / "export", reuse=True).succeeded()
+    assert [line["distill_loss"] for line in run.steps] == pytest.approx([0, 0], abs=1e-6)
 
 
 def test_what_cannot_take_new_tokens_is_refused_by_name(tiny, rows):
