@@ -8,6 +8,7 @@ from pathlib import Path
 
 from megamm.checkpoint.adapter_weights import AdapterWeights
 from megamm.checkpoint.base_model import base_of, check_base, open_store, revision_for
+from megamm.checkpoint.description import stop_at
 from megamm.checkpoint.draft_format import DRAFT_FORMATS, export_draft
 from megamm.checkpoint.export_dtypes import EXPORT_DTYPES, choose_dtypes, holds_exactly
 from megamm.checkpoint.hf_export import check_destination, export_merged, export_model
@@ -15,9 +16,11 @@ from megamm.checkpoint.hub import fetch_description, pinned
 from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
 from megamm.checkpoint.model_files import Files, read_all_files, write_files
 from megamm.checkpoint.peft_format import read_adapter
+from megamm.checkpoint.processor import load_processor
 from megamm.checkpoint.resaved_files import find_source, has_resaved_files, mended_files
 from megamm.checkpoint.source import open_source
 from megamm.checkpoint.weights import Weights, with_predictor_apart
+from megamm.data.chat import ChatTemplate
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
 
@@ -84,7 +87,21 @@ def _files(checkpoint: Checkpoint, given: Path | None) -> Files:
     source = given if given and (given / "config.json").exists() else find_source(checkpoint)
     if source is None:
         print("notice: this checkpoint lacks its source's own tokenizer files. --hf-model SOURCE restores them")
-    return mended_files(checkpoint, source)
+    files = mended_files(checkpoint, source)
+    if any(word.startswith("--chat-template") for word in checkpoint.manifest["flags"]):
+        _stop_at_end_of_turn(files, checkpoint)
+    return files
+
+
+def _stop_at_end_of_turn(files: Files, checkpoint: Checkpoint) -> None:
+    """Release 0.1.0 left a base model's `eos_token_id` as it was."""
+    if checkpoint.is_draft or checkpoint.manifest.get("model", {}).get("labels"):
+        return
+    source = open_source(str(checkpoint.description))
+    processor = load_processor(source)
+    end = processor.tokenizer.get_vocab().get(ChatTemplate(processor, source.family.closing).end_token)
+    if end is not None:
+        stop_at(files, source.config, end, is_new_template=True)
 
 
 def _trained_in_fp32(checkpoint: Checkpoint) -> list[str] | None:

@@ -9,6 +9,7 @@ from transformers import AutoProcessor
 
 import pretrain_draft
 import pretrain_vlm
+from megamm.checkpoint.manifest import file_checksum, read_manifest, write_manifest
 from megamm.checkpoint.series import Series
 from megamm.commands import export as export_command
 from tests.support.launch import command, train, words
@@ -91,6 +92,20 @@ def test_without_its_source_an_export_is_in_the_layout_of_older_readers_too(tmp_
     assert read_json(export / "preprocessor_config.json").items() >= section.items()
     earlier, now = (AutoProcessor.from_pretrained(folder) for folder in (stored / "exports/full", export))
     assert (now.to_dict(), now.tokenizer.get_vocab()) == (earlier.to_dict(), earlier.tokenizer.get_vocab())
+
+
+def test_an_export_of_a_run_with_its_own_template_stops_at_the_end_of_its_turns(tmp_path, stored):
+    """The stored run is edited into one whose template ends a turn with another token than the model's own end."""
+    folder, export = stored / "full/iter_0000002", tmp_path / "export"
+    tokenizer, fields = AutoProcessor.from_pretrained(folder / "hf").tokenizer, read_manifest(folder)
+    template = folder / "hf/chat_template.jinja"
+    template.write_text(template.read_text().replace(tokenizer.eos_token, tokenizer.pad_token))
+    fields["files"]["hf/chat_template.jinja"] = file_checksum(template)
+    write_manifest(folder, fields | {"flags": [*fields["flags"], "--chat-template", "own.jinja"]})
+    export_command.run(words("--load", folder, "--output", export))
+    stops = [tokenizer.eos_token_id, tokenizer.pad_token_id]
+    assert read_json(export / "generation_config.json")["eos_token_id"] == stops
+    assert read_json(export / "config.json")["text_config"]["eos_token_id"] == stops
 
 
 def test_an_export_replaces_all_the_files_of_an_earlier_one(tmp_path, stored):
