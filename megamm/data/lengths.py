@@ -1,4 +1,4 @@
-"""The token count and cost of each row, measured once, by all workers of all ranks together."""
+"""The token count and cost of each row, measured by all workers of all ranks together."""
 
 import contextlib
 import itertools
@@ -51,6 +51,10 @@ class Lengths:
         lengths = self.records["length"][rows]
         self._ledger.refuse([self.findings[row] for row in rows[lengths == 0].tolist()])
         return lengths.tolist()
+
+    def forget(self, rows: list[int]) -> None:
+        """They are measured again when they are next asked for. Media that is away now may be back by then."""
+        self.records["state"][[row for row in rows if self.records["state"][row] == _KNOWN]] = _UNKNOWN
 
     def work_ahead(self, rows: np.ndarray, pace: int) -> None:
         """Notes rows that will be needed, and has all ranks start on about `pace` of those noted.
@@ -130,6 +134,8 @@ class Lengths:
         for field, column in zip(("length", "cost", "kinds"), measures.T, strict=True):
             self.records[field][rows] = column
         self.records["state"][rows] = _KNOWN
+        for row in self.findings.keys() & set(rows.tolist()):
+            del self.findings[row]
         for finding in gather_lists([finding for _, found in results for finding in found], self._group):
             if finding.kind == "notice":
                 self._ledger.notice(finding)

@@ -21,16 +21,17 @@ from megamm.data.ledger import Counts, Ledger, Policy
 from megamm.data.lengths import Lengths
 from megamm.data.mixture import Mixture, Progress, Step, StepShape
 from megamm.data.packing import deal_by_cost
+from megamm.data.position.carry import carry_over
+from megamm.data.position.contents import SourceContent, describe_sources
+from megamm.data.position.saved import SavedPosition
 from megamm.data.sample import KINDS
 from megamm.data.staging import Copier, Stager, without_media
 from megamm.data.step_media import StepMedia
-from megamm.data.stream import NothingUsable, Pack, Position, StreamOptions
+from megamm.data.stream import NothingUsable, Pack, StreamOptions
 from megamm.data.workers import Workers
 from megamm.errors import UserError
 from megamm.parallel.agreement import AgreedError, gather_objects
 from megamm.parallel.layout import Layout
-
-_STATE_VERSION = 1
 
 
 class _Planned(NamedTuple):
@@ -38,6 +39,7 @@ class _Planned(NamedTuple):
     orders: list[Order]  # this rank's micro-batches
     tasks: list[Future]
     media: StepMedia
+    left_out: list[Finding]  # of the rows of the windows that the step begins
 
     def deal_media(self) -> None:
         """A collective. What has failed is raised in the step's own turn."""
@@ -100,33 +102,35 @@ class Loader:
         self._stager, self._cache = stager or Stager(torch.device("cpu"), threaded=workers.count > 0), cache
         self._lengths = Lengths(name, workers, group, self.ledger, stored_lengths)
         self._batches: list[Batch] = []
+        self._contents: list[SourceContent] | None = None
         self.position: tuple[Progress, ...] = ()  # of the first packs that no started step has taken
         self.begin(Layout(), 0)
 
     def count_steps(self, epochs: int, at_most: int | None = None) -> int:
+        """From `self.position` until that many epochs have ended."""
         if at_most is None:
             self._lengths.measure_all()
-        mixture, steps = Mixture(self.dataset, self._lengths, self.options, self.shape), 0
+        mixture, steps = Mixture(self.dataset, self._lengths, self.options, self.shape, self.position), 0
         while mixture.epoch < epochs and steps != at_most:
             self._next_step(mixture)
             steps += 1
         return steps
 
     def state(self) -> dict[str, Any]:
-        """Where the stream stands, as JSON for a checkpoint. Later releases must still read it."""
-        streams = [{**one.position._asdict(), "packs": one.packs} for one in self.position]
-        return {"version": _STATE_VERSION, "streams": streams, "rows": self.ledger.counts._asdict()}
+        """Where the stream stands, as JSON for a checkpoint. Only rank 0's is whole."""
+        if self._contents is None:
+            self._contents = describe_sources(self.dataset, with_fingerprints=self._group.rank() == 0)
+        return SavedPosition(self.position, self.options, self._contents, self.ledger.counts).to_json()
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """The next `begin` at `self.position` continues exactly where `state` was taken, in any layout."""
-        if state.get("version") != _STATE_VERSION:
-            raise UserError("the saved data position is from another release of megamm. Resume with that release.")
-        if len(state["streams"]) != len(self.position):
-            raise UserError("the saved data position is of another mixture. Give the same sources and weights.")
-        self.position = tuple(
-            Progress(Position(one["epoch"], one["window"], one["offset"]), one["packs"]) for one in state["streams"]
-        )
-        self.ledger.counts = Counts(**state["rows"])
+    def restore(self, state: dict[str, Any], data: dict[str, Any] | None = None) -> list[str]:
+        """The next `begin` at `self.position` goes on from where `state` was taken, in any layout. A collective.
+
+        `data` is the checkpoint's description of its data, which a state of version 1 needs. Returns notices.
+        """
+        saved = SavedPosition.from_json(state, data)
+        self.position, notices = carry_over(saved, self.dataset, self._lengths, self.options)
+        self.ledger.counts = saved.counts
+        return notices
 
     def begin(self, layout: Layout, steps: int, position: tuple[Progress, ...] = ()) -> None:
         """Gets ready to hand out `steps` steps from `position` on, or from the start."""
@@ -164,8 +168,7 @@ class Loader:
         self._batches = []
         prepared, self._prepared = self._prepared, None
         planned, batches, failures, work, further_weights = collected = prepared or self._collect()
-        known, entered = self._lengths.findings, planned.step.entered.tolist()
-        self.ledger.add_step(len(entered), [known[row] for row in entered if row in known] + failures, not work.weight)
+        self.ledger.add_step(len(planned.step.entered), planned.left_out + failures, not work.weight)
         self.position, self.work, self.source = planned.step.after, work, planned.step.source
 
         for batch in batches if rescale_weights else ():
@@ -206,6 +209,7 @@ class Loader:
             if any(finding.kind == "changed" for finding in found):
                 self._lengths.forget_stored()
             self.ledger.refuse(sorted(found))
+            self._forget([finding.row for finding in found if finding.kind == "changed"])
             failed |= {finding.row: finding for finding in found}
             for index, order in enumerate(orders):
                 if (rows := tuple(row for row in order.rows if row[0] not in failed)) != order.rows:
@@ -257,7 +261,15 @@ class Loader:
             orders.append(Order(self.name, tuple(itertools.chain(*rows)), kinds, step.source, epoch))
         tasks = [self._workers.submit(Collator.collate, order, self._layout) for order in orders]
         media = StepMedia(self._workers, self._stager, self._cache, self._layout, self._group)
-        self._planned.append(_Planned(step, orders, tasks, media))
+        known = self._lengths.findings
+        left_out = [known[row] for row in step.entered.tolist() if row in known]
+        self._planned.append(_Planned(step, orders, tasks, media, left_out))
+        self._forget([finding.row for finding in left_out if finding.kind == "bad"])
+
+    def _forget(self, rows: list[int]) -> None:
+        """Training tries a failed row again in each epoch. A held-out set stays as it was, so that losses compare."""
+        if rows and not self.shape.by_source:
+            self._lengths.forget(rows)
 
     def _next_step(self, mixture: Mixture) -> Step:
         try:

@@ -20,10 +20,13 @@ class StepShape:
 
 
 class Progress(NamedTuple):
-    """How far one stream has come."""
+    """How far one stream has come. `PackStream` describes the last two fields."""
 
+    number: int  # It seeds the stream, and stays with a source when others are added or removed.
     position: Position = Position()
-    packs: int = 0
+    packs: int = 0  # since the weights last changed
+    packed_from: tuple[int, ...] = ()
+    remaining: bytes = b""
 
 
 class Step(NamedTuple):
@@ -45,11 +48,12 @@ class Mixture:
         progress: Sequence[Progress] = (),
     ) -> None:
         self._shape, self._names = shape, [source.name for source in dataset.sources]
-        self._streams = source_streams(dataset, lengths, options, shape.by_source)
+        ranges = stream_ranges(dataset, shape.by_source)
+        progress = progress or [Progress(number) for number in range(len(ranges))]
+        self._streams = [stream_at(rows, lengths, options, one) for rows, one in zip(ranges, progress, strict=True)]
+        self._numbers = [one.number for one in progress]
         self._weights = np.array(dataset.weights or ())
-        self._taken = np.zeros(len(self._streams), dtype=np.int64)
-        for number, one in enumerate(progress):
-            self._streams[number].position, self._taken[number] = one
+        self._taken = np.array([one.packs for one in progress], dtype=np.int64)
 
     @property
     def epoch(self) -> int:
@@ -57,7 +61,10 @@ class Mixture:
 
     @property
     def progress(self) -> tuple[Progress, ...]:
-        return tuple(Progress(one.position, int(taken)) for one, taken in zip(self._streams, self._taken, strict=True))
+        return tuple(
+            Progress(number, stream.position, int(taken), stream.packed_from, stream.remaining)
+            for number, stream, taken in zip(self._numbers, self._streams, self._taken, strict=True)
+        )
 
     def step(self) -> Step:
         shape, streams, source = self._shape, self._streams, ""
@@ -84,6 +91,17 @@ class Mixture:
 def source_streams(
     dataset: Dataset, lengths: Callable[[np.ndarray], Sequence[int]], options: StreamOptions, by_source: bool
 ) -> list[PackStream]:
-    ranges = dataset.ranges if by_source or dataset.weights else [range(len(dataset))]
-    seeds = (options.seed + (number << 32) for number in range(len(ranges)))  # or equal sizes would shuffle alike
-    return [PackStream(rows, lengths, dataclasses.replace(options, seed=next(seeds))) for rows in ranges]
+    ranges = stream_ranges(dataset, by_source)
+    return [stream_at(rows, lengths, options, Progress(number)) for number, rows in enumerate(ranges)]
+
+
+def stream_ranges(dataset: Dataset, by_source: bool) -> list[range]:
+    return dataset.ranges if by_source or dataset.weights else [range(len(dataset))]
+
+
+def stream_at(
+    rows: range, lengths: Callable[[np.ndarray], Sequence[int]], options: StreamOptions, progress: Progress
+) -> PackStream:
+    seed = options.seed + (progress.number << 32)  # or sources of equal size would shuffle alike
+    seeded = dataclasses.replace(options, seed=seed)
+    return PackStream(rows, lengths, seeded, progress.position, progress.packed_from, progress.remaining)

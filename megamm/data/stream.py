@@ -1,7 +1,8 @@
 """The order of packs. It depends on the data, the seed and the sequence length, and never on the layout.
 
 Rows are shuffled, then packed within fixed windows. So training starts once one window is measured, and a
-position is three numbers from which one window is packed again.
+position is three numbers from which one window is packed again. With the lengths that it was packed from, a resumed
+stream knows which of that window's rows have trained, whatever has happened to them since.
 """
 
 import functools
@@ -16,6 +17,7 @@ from megamm.data.shuffle import permutation, permuted
 
 Pack = tuple[int, ...]  # row numbers
 _EMPTY_WINDOWS = 8  # so many in a row end the search for a usable row
+_TRAINED = -1  # in place of a length: the row trained before its window was packed anew
 
 
 class Position(NamedTuple):
@@ -43,7 +45,11 @@ class NothingUsable(Exception):
 
 
 class PackStream:
-    """The packs of one range of rows, epoch after epoch. Rows of length 0 are left out."""
+    """The packs of one range of rows, epoch after epoch. Rows of length 0 are left out.
+
+    `packed_from` are the lengths of the window that `position` stands within. `remaining` has a bit for each row, set
+    for those that the epoch of `position` is to hold; without it, that holds all.
+    """
 
     def __init__(
         self,
@@ -51,18 +57,25 @@ class PackStream:
         lengths: Callable[[np.ndarray], Sequence[int]],
         options: StreamOptions,
         position: Position = Position(),  # noqa: B008
+        packed_from: tuple[int, ...] = (),
+        remaining: bytes = b"",
     ) -> None:
-        self.position = position
+        self.position, self.packed_from, self.remaining = position, packed_from, remaining
         self.entered: list[np.ndarray] = []  # the rows of each window that was begun; the caller empties it
         self._rows, self._lengths, self._options = rows, lengths, options
-        self._windows = -(-len(rows) // options.window_rows)
+        self._partial_epoch = position.epoch if remaining else None
+        self._partial_rows = np.flatnonzero(np.unpackbits(np.frombuffer(remaining, np.uint8)))
         self._packs: dict[tuple[int, int], list[Pack]] = {}  # the latest window's
+        self._latest_lengths: tuple[int, ...] = ()
         self._window_rows = functools.lru_cache(maxsize=2)(self._find_window_rows)
 
     def take(self, count: int, stop_at_epoch_end: bool = False) -> list[Pack]:
         """The next `count` packs. Empty packs fill a step that the end of an epoch cuts short."""
-        if self.position.window >= self._windows:  # saved when the set was larger
+        if self.position.window >= self._windows(self.position.epoch):  # saved when the set was larger
             self.position = Position(self.position.epoch + 1)
+        is_begun = self.position.offset > 0
+        if is_begun and self.packed_from and not self._packs:
+            self._resume_window()
         taken: list[Pack] = []
         (epoch, window, offset), empty = self.position, 0
         while not (stop_at_epoch_end and epoch > self.position.epoch):
@@ -70,17 +83,21 @@ class PackStream:
             if len(taken) == count and (offset or not stop_at_epoch_end or self._pack_window(epoch, window)):
                 break
             packs = self._pack_window(epoch, window)
-            if not offset:
+            if not is_begun:
                 self.entered.append(self._window_rows(epoch, window))
-            empty = 0 if packs else empty + 1
-            if empty and empty >= min(self._windows, _EMPTY_WINDOWS):
+            # What an edit has left of a window or an epoch may well be only bad rows.
+            empty = 0 if packs or is_begun or epoch == self._partial_epoch else empty + 1
+            if empty and empty >= min(self._windows(epoch), _EMPTY_WINDOWS):
                 raise NothingUsable(int(self._window_rows(epoch, window)[0]))
             more = packs[offset : offset + count - len(taken)]
             taken += more
-            offset += len(more)
+            offset, is_begun = offset + len(more), False
             if offset >= len(packs):
                 (epoch, window), offset = self._after(epoch, window), 0
         self.position = Position(epoch, window, offset)
+        self.packed_from = self._latest_lengths if offset else ()
+        if epoch != self._partial_epoch:
+            self.remaining = b""
         return taken + [()] * (count - len(taken))
 
     def upcoming_rows(self) -> np.ndarray:
@@ -90,25 +107,72 @@ class PackStream:
             return np.empty(0, dtype=np.int64)
         return self._window_rows(*(self._after(epoch, window) if offset else (epoch, window)))
 
+    def passed(self) -> np.ndarray:
+        """A flag for each row: whether it has had its turn in this epoch."""
+        epoch, window, offset = self.position
+        flags = np.ones(len(self._rows), dtype=bool)
+        ahead = np.arange(min(window * self._options.window_rows, self._count(epoch)), self._count(epoch))
+        flags[self._rows_at(ahead, epoch) - self._rows.start] = False
+        if offset and len(ahead):
+            rows = self._window_rows(epoch, window)
+            lengths = np.array(self.packed_from or self._lengths(rows))
+            flags[rows[self._trained_places(lengths)] - self._rows.start] = True
+        return flags
+
+    def _count(self, epoch: int) -> int:
+        return len(self._partial_rows if epoch == self._partial_epoch else self._rows)
+
+    def _windows(self, epoch: int) -> int:
+        return -(-self._count(epoch) // self._options.window_rows)
+
     def _after(self, epoch: int, window: int) -> tuple[int, int]:
-        return (epoch, window + 1) if window + 1 < self._windows else (epoch + 1, 0)
+        return (epoch, window + 1) if window + 1 < self._windows(epoch) else (epoch + 1, 0)
 
     def _find_window_rows(self, epoch: int, window: int) -> np.ndarray:
-        options, count = self._options, len(self._rows)
-        places = np.arange(window * options.window_rows, min((window + 1) * options.window_rows, count))
-        return self._rows.start + (permuted(places, count, options.seed, epoch) if options.shuffle else places)
+        size = self._options.window_rows
+        return self._rows_at(np.arange(window * size, min((window + 1) * size, self._count(epoch))), epoch)
+
+    def _rows_at(self, places: np.ndarray, epoch: int) -> np.ndarray:
+        if self._options.shuffle:
+            places = permuted(places, self._count(epoch), self._options.seed, epoch)
+        return self._rows.start + (self._partial_rows[places] if epoch == self._partial_epoch else places)
+
+    def _resume_window(self) -> None:
+        """Packs what is left of the window anew, if any of those rows is no longer as it was measured."""
+        epoch, window, _ = self.position
+        before, rows = np.array(self.packed_from), self._window_rows(epoch, window)
+        left = ~self._trained_places(before)
+        now = np.where(left, self._lengths(rows), _TRAINED)
+        is_unchanged = (now[left] == before[left]).all()
+        self._keep_packs(epoch, window, before if is_unchanged else now)
+        if not is_unchanged:
+            self.position = Position(epoch, window)
+
+    def _trained_places(self, lengths: np.ndarray) -> np.ndarray:
+        """A flag for each row of the current window, which was packed from `lengths`."""
+        epoch, window, offset = self.position
+        flags = lengths == _TRAINED
+        for pack in self._packed_places(epoch, window, lengths)[:offset]:
+            flags[pack] = True
+        return flags
 
     def _pack_window(self, epoch: int, window: int) -> list[Pack]:
         if (epoch, window) not in self._packs:
-            options, rows = self._options, self._window_rows(epoch, window)
-            measured = np.asarray(self._lengths(rows))
-            rows, lengths = rows[measured > 0], measured[measured > 0].tolist()
-            if not options.packing:
-                packs = [[index] for index in range(len(rows))]
-            elif options.shuffle:
-                packs = pack_tightly(lengths, options.seq_length)
-                packs = [packs[index] for index in permutation(len(packs), options.seed, epoch, window)]
-            else:
-                packs = pack_in_order(lengths, options.seq_length)
-            self._packs = {(epoch, window): [tuple(rows[pack].tolist()) for pack in packs]}
+            self._keep_packs(epoch, window, np.asarray(self._lengths(self._window_rows(epoch, window))))
         return self._packs[epoch, window]
+
+    def _keep_packs(self, epoch: int, window: int, lengths: np.ndarray) -> None:
+        rows, packs = self._window_rows(epoch, window), self._packed_places(epoch, window, lengths)
+        self._packs = {(epoch, window): [tuple(rows[pack].tolist()) for pack in packs]}
+        self._latest_lengths = tuple(lengths.tolist())
+
+    def _packed_places(self, epoch: int, window: int, lengths: np.ndarray) -> list[np.ndarray]:
+        options, usable = self._options, np.flatnonzero(lengths > 0)
+        if not options.packing:
+            packs = [[index] for index in range(len(usable))]
+        elif options.shuffle:
+            packs = pack_tightly(lengths[usable].tolist(), options.seq_length)
+            packs = [packs[index] for index in permutation(len(packs), options.seed, epoch, window)]
+        else:
+            packs = pack_in_order(lengths[usable].tolist(), options.seq_length)
+        return [usable[pack] for pack in packs]

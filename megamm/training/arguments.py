@@ -178,7 +178,7 @@ def _add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
         "--on-changed-data",
         choices=["error", "continue", "restart"],
         default="error",
-        help="When resuming with other data: stop, keep the position, or start the data over.",
+        help="When resuming with other data: stop, go on with the rows that have not trained, or start the data over.",
     )
 
 

@@ -100,7 +100,7 @@ def keeps_position(args: Namespace, data: dict[str, Any], resumed: Checkpoint) -
     if changes and args.on_changed_data == "error":
         raise UserError(
             f"the data is not that of {resumed.folder}: {_joined(changes)}. Undo that, or pass --on-changed-data "
-            "continue to keep the position (right for a repaired row), or restart to read the data from its start."
+            "continue to go on with the rows that have not trained, or restart to read the data from its start."
         )
     if changes and args.on_changed_data == "restart" and args.train_epochs is not None:
         raise UserError(

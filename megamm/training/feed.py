@@ -31,7 +31,7 @@ class Feed(Callback):
         policy: Policy,
     ) -> None:
         """A collective: it counts the packs of every set that is read whole."""
-        self._device, self._layout = device, layout
+        self._device, self._layout, self._epochs = device, layout, args.train_epochs
         self._evaluated_at: int | None = None
         self._training_ended = False
         self.loaders: dict[str, Loader] = {}
@@ -51,6 +51,14 @@ class Feed(Callback):
                 self.steps[name] = args.train_iters or loader.count_steps(args.train_epochs)
             else:
                 self.steps[name] = loader.count_steps(1, at_most=args.eval_iters)
+
+    def resume(self, state: dict[str, Any], data: dict[str, Any], iteration: int) -> list[str]:
+        """Goes on from a checkpoint's position, taken after `iteration` steps. A collective. Returns notices."""
+        train = self.loaders["train"]
+        notices = train.restore(state, data)
+        if self._epochs is not None:  # After an edit, what is left may take more steps or fewer.
+            self.steps["train"] = iteration + train.count_steps(self._epochs)
+        return notices
 
     @property
     def eval_iters(self) -> int:

@@ -97,13 +97,15 @@ class Run:
         model, teacher = self._open_models(group)
         models = ModelProvider(args, model, teacher, objective, recipe.stages, job.device, group)
         feed = Feed(args, self._workers, group, job.device, lambda: models.layout, skip_policy(args, job.rank, job.say))
+        train, resumed = feed.loaders["train"], recipe.start.resumed
+        data = changes.describe_data(args, train.dataset, train, recipe.processor())
+        if resumed is not None and changes.keeps_position(args, data, resumed):
+            for notice in feed.resume(resumed.manifest["position"], resumed.manifest["data"], resumed.iteration):
+                job.say(f"notice: {notice}")
         self._weights, self._steps = model.weights, feed.steps["train"]
         self.model_provider, self.data_iterators, self.config = models, feed.provider(), self._configure(feed)
 
-        train, resumed = feed.loaders["train"], recipe.start.resumed
-        data = changes.describe_data(args, train.dataset, train, recipe.processor())
-        keeps_position = resumed is not None and changes.keeps_position(args, data, resumed)
-        state = RunState(args, job, group, model.weights, models, train, resumed, keeps_position)
+        state = RunState(args, job, group, model.weights, models, train, resumed)
         remaining = range(resumed.iteration + 1 if resumed else 1, self._steps + 1)
         profiling = profilers(args, job.device.type == "cuda", remaining)
         fields = self._manifest_fields(group)

@@ -33,7 +33,6 @@ class RunState(Callback):
     models: ModelProvider
     loader: Loader
     resumed: Checkpoint | None
-    keeps_position: bool
     optimizer_steps: int = 0
 
     def pieces(self) -> Pieces:
@@ -69,8 +68,6 @@ class RunState(Callback):
         state = context.train_state
         state.iteration = state.resume_iteration = resumed.iteration
         state.consumed_train_samples = resumed.iteration * self.args.global_batch_size
-        if self.keeps_position:
-            self.loader.restore(resumed.manifest["position"])
         if not (self.args.no_load_optim or (self.args.no_save_optim and not resumed.manifest["optimizer"])):
             with errors_shared(self.group):
                 self._restore_optimizer(resumed)

@@ -1,0 +1,1 @@
+"""A place in the data that outlives edits to the data."""
