@@ -56,30 +56,39 @@ class PackProbe(Callback):
         stage.forward, context.optimizer.step = forward, step
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    on_gpu = torch.cuda.is_available()
-    parser.add_argument("--shrink", type=int, default=1 if on_gpu else 8, help="Divides the model's sizes.")
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
+def measure(model_flags: list[str], rounds: int) -> list[str]:
+    """Trains the model that the flags name, and returns the table's lines."""
     with tempfile.TemporaryDirectory() as name:
         folder, probe = Path(name), PackProbe()
         Image.effect_noise((256, 256), 60).convert("RGB").save(folder / "image.jpg")
         messages = [{"role": "user", "content": "what is this"}, {"role": "assistant", "content": "a b c d " * 16}]
         row = json.dumps({"messages": messages, "images": ["image.jpg"]}) + "\n"
         (folder / "train.jsonl").write_text(row * (LONG + SHORT))  # An epoch is one full step and a short one.
-        flags = ["--hf-model", photo_set.write_model(folder / "model", args.shrink, args.shrink), "--random-init"]
-        flags += ["--train-data-path", folder / "train.jsonl", "--no-shuffle", "--no-packing", "--seq-length", 1024]
-        flags += ["--micro-batch-size", LONG, "--train-epochs", args.rounds + 1, "--lr", 1e-5, "--num-workers", 0]
-        pretrain_vlm.main([*map(str, flags), *["--bf16"] * on_gpu], callbacks=[probe])
+        flags = ["--train-data-path", folder / "train.jsonl", "--no-shuffle", "--no-packing", "--seq-length", 1024]
+        flags += ["--micro-batch-size", LONG, "--train-epochs", rounds + 1, "--lr", 1e-5, "--num-workers", 0]
+        pretrain_vlm.main([*model_flags, *map(str, flags)], callbacks=[probe])
     long, short = probe.steps[2::2], probe.steps[3::2]
-    print(f"\n{'tokens':>8}{'seconds':>10}{'activations, MiB':>18}")
+    lines = [f"{'tokens':>8}{'seconds':>10}{'activations, MiB':>18}"]
     for steps in (short, long):
         seconds = statistics.median(step["seconds"] for step in steps)
-        print(f"{steps[0]['tokens']:>8.0f}{seconds:>10.3f}{steps[0]['bytes'] / 2**20:>18.1f}")
+        lines.append(f"{steps[0]['tokens']:>8.0f}{seconds:>10.3f}{steps[0]['bytes'] / 2**20:>18.1f}")
     for key in ("tokens", "seconds", "bytes"):
         ratios = [one[key] / other[key] for one, other in zip(long, short, strict=True)]
-        print(f"{key}: {statistics.median(ratios):.2f} times (from {min(ratios):.2f} to {max(ratios):.2f})")
+        lines.append(f"{key}: {statistics.median(ratios):.2f} times (from {min(ratios):.2f} to {max(ratios):.2f})")
+    return lines
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    on_gpu = torch.cuda.is_available()
+    parser.add_argument("--shrink", type=int, default=1 if on_gpu else 8, help="Divides the model's sizes.")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--hf-model", str(photo_set.write_model(Path(folder), args.shrink, args.shrink)), "--random-init"]
+        if on_gpu:
+            flags.append("--bf16")
+        print("", *measure(flags, args.rounds), sep="\n")
 
 
 if __name__ == "__main__":

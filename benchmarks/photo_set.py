@@ -31,18 +31,22 @@ _TEMPLATE = (
 _WORDS = ["".join(random.Random(word).choices(string.ascii_lowercase, k=2 + word % 6)) for word in range(500)]
 
 
-def write_model(folder: Path, narrower: int = 1, shallower: int = 1, words: Sequence[str] = _WORDS) -> Path:
-    """A config and a processor, for --random-init. Each of `words` is a token. Images are as in the published model."""
+def write_processor(folder: Path, smaller: int = 1, words: Sequence[str] = _WORDS) -> dict[str, int]:
+    """Returns the token ids that a config needs. Each of `words` is a token. Images are as in the published model."""
     core = tokenizers.ByteLevelBPETokenizer()
     core.train_from_iterator([" ".join(words)] * 2, vocab_size=2048, show_progress=False)
     core.add_special_tokens(["<|im_start|>", "<|im_end|>", *_SPECIAL.values()])
     tokens = tf.PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, eos_token="<|im_end|>")
-    size = {"shortest_edge": 256 * 256 // narrower, "longest_edge": MAX_PIXELS // narrower}
+    size = {"shortest_edge": 256 * 256 // smaller, "longest_edge": MAX_PIXELS // smaller}
     images = tf.Qwen2VLImageProcessor(patch_size=16, size=size, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     tf.Qwen3VLProcessor(images, tokens, tf.Qwen3VLVideoProcessor(), chat_template=_TEMPLATE).save_pretrained(folder)
+    return {name: tokens.convert_tokens_to_ids(token) for name, token in _SPECIAL.items()}
 
+
+def write_model(folder: Path, narrower: int = 1, shallower: int = 1, words: Sequence[str] = _WORDS) -> Path:
+    """A config and a processor, for --random-init."""
     config: Any = true_config(NAME)
-    config.update({name: tokens.convert_tokens_to_ids(token) for name, token in _SPECIAL.items()})
+    config.update(write_processor(folder, narrower, words))
     text, tower = config.text_config, config.vision_config
     for part, names in ((text, "num_attention_heads vocab_size"), (tower, "num_heads out_hidden_size")):
         for name in ("hidden_size", "intermediate_size", *names.split()):

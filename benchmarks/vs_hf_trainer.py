@@ -1,14 +1,12 @@
-"""Tokens a second and peak memory of megamm, beside the best of HF Trainer and TRL's SFTTrainer.
+"""Tokens a second and peak memory of megamm on a CPU, beside the best of HF Trainer and TRL's SFTTrainer.
 
 All train the same samples in the same steps. Each setting gets its own process. A short sweep picks megamm's fastest
-and the two fastest others, which then run again for longer: step by step in turn on a CPU, and one by one on a GPU.
+and the two fastest others, which then run again for longer, step by step in turn. `benchmarks.gpu` races on a GPU.
 """
 
 import argparse
 import contextlib
-import importlib.util
 import os
-import shutil
 import statistics
 import sys
 import tempfile
@@ -23,21 +21,11 @@ WORKLOADS = ("frozen-tower", "full", "lora", "long-packs")
 Results = dict[Setting, list[Step]]
 
 
-def cpu_settings(samples: int, quick: bool) -> list[Setting]:
+def settings_to_sweep(samples: int, quick: bool) -> list[Setting]:
     tried = [(1, ""), (2, "length-grouped"), (4, "padding-free"), (8, "padding-free")]
     theirs = [Setting(trainer, *one) for trainer in ("hf", "trl") for one in tried]
     ours = [Setting("megamm", samples, "compiled"), Setting("megamm", 4, "compiled"), Setting("megamm", 4)]
     return [*theirs[1:4], ours[0]] if quick else theirs + ours
-
-
-def gpu_settings(samples: int, quick: bool) -> list[Setting]:
-    absent = [package for package in ("liger_kernel", "flash_attn") if not importlib.util.find_spec(package)]
-    if absent:
-        print(f"the opponents are not at their best without {' and '.join(absent)}")
-    batchings = [one + " liger" * ("liger_kernel" not in absent) for one in ("length-grouped", "padding-free")]
-    sizes = sorted({8, 16, samples // 4} | (set() if quick else {2, 4}))
-    theirs = [Setting(trainer, size, one) for trainer in ("hf", "trl") for one in batchings for size in sizes]
-    return theirs + [Setting("megamm", samples // parts, "compiled") for parts in (8, 4, 2)]
 
 
 def run(task: Task, settings: list[Setting], warm_up: int, steps: int) -> Results:
@@ -94,10 +82,10 @@ def report_memory(swept: Results) -> None:
             print(f"peak memory of {ours}: {swept[ours][-1].peak_bytes / least:.2f} of the others' least at that size")
 
 
-def prepare(args: argparse.Namespace, folder: Path, samples_a_step: int, warm_up: int, on_gpu: bool) -> Task:
+def prepare(args: argparse.Namespace, folder: Path, samples_a_step: int, warm_up: int) -> Task:
     samples = samples_a_step * (warm_up + args.steps)
     if args.offline:
-        workload.in_own_process(workload.write_generated, folder, samples, args.shrink or (1 if on_gpu else 8))
+        workload.in_own_process(workload.write_generated, folder, samples, args.shrink)
         model, processor = str(folder / "model"), {}
     else:
         workload.write_short_chats(folder, samples, samples_a_step * warm_up)
@@ -106,7 +94,7 @@ def prepare(args: argparse.Namespace, folder: Path, samples_a_step: int, warm_up
     if adapter:
         workload.in_own_process(workload.write_adapter, model, adapter)
     data, frozen = str(folder / "train.jsonl"), args.workload != "full"
-    return Task(model, data, samples_a_step, processor, frozen, adapter, args.bf16, workers=8 if on_gpu else 0)
+    return Task(model, data, samples_a_step, processor, frozen, adapter, args.bf16, workers=0)
 
 
 def main() -> None:
@@ -116,24 +104,22 @@ def main() -> None:
     add("--lora", dest="workload", action="store_const", const="lora", help="The same as --workload lora.")
     add("--hf-model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="A SmolVLM model.")
     add("--offline", action="store_true", help="Qwen3-VL-2B's shape with random weights, in place of --hf-model.")
-    add("--shrink", type=int, help="Divides that shape's sizes. Default: 1 on a GPU, and 8 on a CPU.")
+    add("--shrink", type=int, default=8, help="Divides that shape's sizes. Default: 8.")
     add("--bf16", action="store_true", help="With fp32 master weights on every side.")
     add("--steps", type=int, default=6, help="Timed steps for each winner of the sweep.")
     add("--quick", action="store_true", help="Sweep only the likeliest settings, and race one opponent.")
     args = parser.parse_args()
-    on_gpu = shutil.which("nvidia-smi") is not None and os.environ.get("CUDA_VISIBLE_DEVICES") != ""  # without torch
-    samples = (64 if on_gpu else 8) * (2 if args.workload == "long-packs" else 1)
-    warm_up, swept_steps = (4, min(3, args.steps)) if on_gpu else (1, 1)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    samples, warm_up = 16 if args.workload == "long-packs" else 8, 1
     with tempfile.TemporaryDirectory() as folder:
-        task = prepare(args, Path(folder), samples, warm_up, on_gpu)
-        swept = sweep(task, (gpu_settings if on_gpu else cpu_settings)(samples, args.quick), warm_up, swept_steps)
+        task = prepare(args, Path(folder), samples, warm_up)
+        swept = sweep(task, settings_to_sweep(samples, args.quick), warm_up, steps=1)
         ranked = sorted(swept, key=lambda setting: -speed(swept[setting]))
         ours, theirs = ([s for s in ranked if (s.trainer == "megamm") == mine] for mine in (True, False))
         if not (ours and theirs):
             sys.exit("no setting of one side ran")
         winners = [ours[0], *theirs[: 1 if args.quick else 2]]
-        groups = [[winner] for winner in winners] if on_gpu else [winners]  # A card does not hold several.
-        raced = {key: steps for group in groups for key, steps in run(task, group, warm_up, args.steps).items()}
+        raced = run(task, winners, warm_up, args.steps)
     report_race(raced, 1e-2 if args.bf16 else 1e-4, matmul_peak(args.bf16))
     report_memory(swept)
 

@@ -1,9 +1,9 @@
 """HF Trainer or TRL's SFTTrainer, with fused AdamW, as a careful user would set them up."""
 
-import importlib.util
 import itertools
 import json
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import transformers as tf
 from PIL import Image
 
 from benchmarks.trainer_race import workload
-from benchmarks.trainer_race.protocol import Side
+from benchmarks.trainer_race.protocol import Setting, Side, Task
 
 _PER_TOKEN = {"input_ids": 0, "labels": -100, "attention_mask": 0, "mm_token_type_ids": 0}  # with their padding
 
@@ -56,13 +56,12 @@ def positions(sample: dict[str, torch.Tensor], backbone: Any) -> torch.Tensor:
     return torch.cat([plain[None], axes])
 
 
-def load_model(side: Side) -> Any:
+def load_model(task: Task) -> Any:
     """Its weights stay fp32 under autocast, as megamm's masters do. What is frozen needs none."""
-    task, flash = side.task, torch.cuda.is_available() and importlib.util.find_spec("flash_attn")
-    attention = "flash_attention_2" if flash and task.bf16 else "sdpa"
-    model = tf.AutoModelForImageTextToText.from_pretrained(
-        task.model, dtype=torch.float32, attn_implementation=attention
-    )
+    options = {"attn_implementation": "sdpa", "use_kernels": False}  # or, on a GPU, it would fetch some from the Hub
+    model = tf.AutoModelForImageTextToText.from_pretrained(task.model, dtype=torch.float32, **options)
+    # Qwen3-VL says no, though its loss takes a step's token count. Trainer would then average the micro-batches' means.
+    model.accepts_loss_kwargs = True
     for name, parameter in model.named_parameters():
         if task.freezes_tower and ("vision_model." in name or ("visual." in name and "merger" not in name)):
             parameter.requires_grad = False
@@ -77,16 +76,15 @@ def load_model(side: Side) -> Any:
 def main() -> None:
     side = Side()
     task, setting = side.task, side.setting
-    torch.backends.cuda.enable_cudnn_sdp(False)  # as megamm does: it builds a plan for each new length
     tf.logging.set_verbosity_error()
     tf.logging.disable_progress_bar()
-    processor, model = tf.AutoProcessor.from_pretrained(task.model, **task.processor), load_model(side)
+    processor, model = tf.AutoProcessor.from_pretrained(task.model, **task.processor), load_model(task)
     backbone = (model.get_base_model() if task.adapter else model).model
 
     folder, lines = Path(task.data).parent, Path(task.data).read_text().splitlines()
-    rows = [json.loads(line) for line in lines[: side.steps * task.samples_a_step]]
+    rows = [json.loads(line) for line in lines[: side.steps * task.global_batch]]
     lengths = [encode(processor, row, folder)["input_ids"].shape[1] for row in rows]
-    steps = [list(step) for step in itertools.batched(range(len(rows)), task.samples_a_step)]
+    steps = [list(step) for step in itertools.batched(range(len(rows)), task.global_batch)]
     if "length-grouped" in setting.options:  # within each step, so that all sides' steps stay the same
         steps = [sorted(step, key=lengths.__getitem__) for step in steps]
 
@@ -100,9 +98,16 @@ def main() -> None:
         return collate(samples, "padding-free" in setting.options, backbone)
 
     items = [{"row": row} for step in steps for row in step]
+    train(model, processor, task, setting, items, collator, Reporter())
+
+
+def train(
+    model: Any, processor: Any, task: Task, setting: Setting, items: list[dict], collator: Callable, reporter: Any
+) -> None:
+    """Takes the items once, in order, with the trainer that the setting names."""
     with tempfile.TemporaryDirectory() as output:
-        settings = {"output_dir": output, **recipe(side)}
-        shared: dict[str, Any] = {"data_collator": collator, "callbacks": [Reporter()]}
+        settings = {"output_dir": output, "max_steps": len(items) // task.global_batch, **recipe(task, setting)}
+        shared: dict[str, Any] = {"data_collator": collator, "callbacks": [reporter]}
         if setting.trainer == "hf":
             tf.Trainer(model, tf.TrainingArguments(**settings), train_dataset=items, **shared).train()
             return
@@ -114,12 +119,11 @@ def main() -> None:
         trl.SFTTrainer(model, config, train_dataset=dataset, processing_class=processor, **shared).train()
 
 
-def recipe(side: Side) -> dict[str, Any]:
-    task, setting, on_gpu = side.task, side.setting, torch.cuda.is_available()
+def recipe(task: Task, setting: Setting) -> dict[str, Any]:
+    on_gpu = torch.cuda.is_available()
     return {
         "per_device_train_batch_size": setting.micro_batch,
-        "gradient_accumulation_steps": task.samples_a_step // setting.micro_batch,
-        "max_steps": side.steps,
+        "gradient_accumulation_steps": task.global_batch // setting.micro_batch,
         "learning_rate": workload.LR,
         "lr_scheduler_type": "constant",
         "adam_epsilon": workload.EPSILON,
@@ -130,6 +134,7 @@ def recipe(side: Side) -> dict[str, Any]:
         "gradient_checkpointing": False,  # which TRL would turn on
         "train_sampling_strategy": "sequential",
         "logging_steps": 1,
+        "logging_nan_inf_filter": False,  # which would wait for a GPU in each micro-batch
         "save_strategy": "no",
         "report_to": "none",
         "remove_unused_columns": False,

@@ -20,20 +20,15 @@ def main() -> None:
     class Reporter(Callback):
         def on_train_step_end(self, context: CallbackContext) -> None:
             line = json.loads(metrics.read_text().splitlines()[-1])
-            side.report(line["tokens"], line["loss"], line["mfu"], line["peak_memory_bytes"])
+            side.report(line["tokens"], line["loss"], line["mfu"])
 
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder) / "metrics.jsonl"
         flags = [
-            *("--hf-model", task.model, "--train-data-path", task.data, "--metrics-file", metrics),
-            *("--processor-kwargs", json.dumps(task.processor), "--num-workers", task.workers),
-            *("--no-shuffle", "--no-packing", "--seq-length", 16384, "--train-iters", side.steps),
-            *("--micro-batch-size", setting.micro_batch, "--global-batch-size", task.samples_a_step),
-            *("--lr", workload.LR, "--lr-decay-style", "constant", "--adam-eps", workload.EPSILON, "--weight-decay", 0),
+            *workload.megamm_flags(task, setting.micro_batch, side.steps),
+            *("--metrics-file", metrics, "--no-packing", "--seq-length", 16384),
             *("--fused-kernels", "on" if "compiled" in setting.options else "off"),
         ]
-        flags += ["--freeze", "vision"] * task.freezes_tower + ["--bf16"] * task.bf16
-        flags += ["--lora-load", task.adapter] if task.adapter else []
         with mock.patch.object(hardware, "peak_flops", return_value=1.0):  # so that `mfu` is FLOPs a second
             pretrain_vlm.main(list(map(str, flags)), callbacks=[Reporter()])
 

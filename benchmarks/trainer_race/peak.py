@@ -17,8 +17,8 @@ def main() -> None:
     from megamm.kernels.matmul import fastest_on_cpu, has_onednn
     from megamm.training.hardware import peak_flops
 
-    device, dtype = torch.device("cuda" if torch.cuda.is_available() else "cpu"), getattr(torch, sys.argv[1])
-    if device.type == "cpu" and dtype == torch.float32 and has_onednn():
+    device, dtype = torch.device("cpu"), getattr(torch, sys.argv[1])
+    if dtype == torch.float32 and has_onednn():
         use_kernels(Kernels(cpu_matmul=fastest_on_cpu()))
     print(max(peak_flops(device, dtype) for _ in range(_TRIES)))
 

@@ -14,8 +14,8 @@ class Setting(NamedTuple):
     """What a sweep varies."""
 
     trainer: str
-    micro_batch: int  # samples
-    options: str = ""  # of: length-grouped, padding-free, liger, compiled
+    micro_batch: int  # samples, or packs on a GPU
+    options: str = ""  # of: length-grouped, padding-free, liger, tower-recomputed, compiled
 
     def __str__(self) -> str:
         return f"{TRAINERS[self.trainer]}, micro-batch {self.micro_batch} {self.options}".strip()
@@ -26,7 +26,7 @@ class Task(NamedTuple):
 
     model: str
     data: str
-    samples_a_step: int
+    global_batch: int  # samples, or packs on a GPU
     processor: dict[str, Any]
     freezes_tower: bool
     adapter: str  # the folder of the PEFT adapter that trains, if one does
@@ -52,15 +52,9 @@ class Side:
         self.task, self.setting = Task(*task), Setting(*setting)
         self._wait()
 
-    def report(self, tokens: int, loss: float, flops_a_second: float = 0, gpu_bytes: int = 0) -> None:
+    def report(self, tokens: int, loss: float, flops_a_second: float = 0) -> None:
         """The time runs from one report to the next, so it holds all that a step costs, data loading included."""
-        import torch
-
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-            peak = max(gpu_bytes, torch.cuda.max_memory_allocated())
-        else:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         step = Step(tokens, time.perf_counter() - self._start, loss, peak, flops_a_second)
         print(REPORT + json.dumps(step), flush=True)
         self._wait()

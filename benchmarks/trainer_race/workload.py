@@ -9,11 +9,30 @@ from typing import Any
 
 from PIL import Image
 
+from benchmarks.trainer_race.protocol import Task
+
 LR, EPSILON = 1e-5, 1e-5
 # One tile of 256 pixels an image, so that a table takes minutes on two cores.
 _TILE = {"longest_edge": 256}
 SMOLVLM_PROCESSOR = {"do_image_splitting": False, "size": _TILE, "max_image_size": _TILE, "image_seq_len": 16}
 _WORDS = ["the", "a", "red", "bird", "sits", "on", "old", "wall", "near", "two", "green", "doors", "and", "sings"]
+
+
+def megamm_flags(task: Task, micro_batch: int, steps: int) -> list[str]:
+    """The recipe as megamm's flags. The caller says how samples are packed."""
+    flags = [
+        *("--hf-model", task.model, "--train-data-path", task.data, "--no-shuffle"),
+        *("--processor-kwargs", json.dumps(task.processor), "--num-workers", task.workers),
+        *("--micro-batch-size", micro_batch, "--global-batch-size", task.global_batch, "--train-iters", steps),
+        *("--lr", LR, "--lr-decay-style", "constant", "--adam-eps", EPSILON, "--weight-decay", 0),
+    ]
+    if task.freezes_tower:
+        flags += ["--freeze", "vision"]
+    if task.bf16:
+        flags += ["--bf16"]
+    if task.adapter:
+        flags += ["--lora-load", task.adapter]
+    return list(map(str, flags))
 
 
 def write_short_chats(folder: Path, samples: int, warm_up: int) -> Path:
@@ -56,9 +75,7 @@ def write_generated(folder: Path, samples: int, shrink: int) -> None:
     write_set(folder, samples, smaller=shrink, photos=min(samples, 256))
     config = tf.AutoConfig.from_pretrained(write_model(folder / "model", shrink, shrink))
     torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = tf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder / "model")
+    tf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
 
 
 def write_adapter(model: str, folder: Path) -> None:

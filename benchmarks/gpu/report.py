@@ -1,0 +1,38 @@
+"""Writes each result as it arrives, so that a run that is cut short keeps all that it had measured."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+REHEARSAL = "[rehearsal: no measurement]"
+
+
+class Report:
+    """Appends to report.txt, for people, and to figures.jsonl, for programs."""
+
+    def __init__(self, folder: Path, rehearsal: bool) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self._rehearsal = folder, rehearsal
+        self.stage = self.card = ""
+        self.headlines: list[str] = []  # to be repeated at the end
+
+    def say(self, text: str) -> None:
+        print(text, flush=True)
+        self._append("report.txt", text)
+
+    def record(self, kind: str, **values: Any) -> None:
+        facts = {"stage": self.stage, "kind": kind, "card": self.card, "rehearsal": self._rehearsal}
+        self._append("figures.jsonl", json.dumps(facts | values))
+
+    def figure(self, kind: str, text: str, *, headline: bool = False, **values: Any) -> None:
+        """Records the values, and says the text. A rehearsal's lines are each marked, wherever they get pasted."""
+        self.record(kind, **values)
+        if self._rehearsal:
+            text = f"{text}  {REHEARSAL}"
+        self.say(f"  {text}")
+        if headline:
+            self.headlines.append(f"{self.stage}: {text}")
+
+    def _append(self, name: str, line: str) -> None:
+        with (self.folder / name).open("a") as file:
+            print(line, file=file)
