@@ -24,6 +24,7 @@ def sweep(send: Send, task: Task, settings: list[Setting], packs: list[list[int]
     """`packs` holds the lengths of the rows, in order. Sends (setting, `Step`), or (setting, why it failed)."""
     # With several in sight, Trainer would use them all.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as megamm does: it builds a plan for each new length
     tf.logging.set_verbosity_error()
     tf.logging.disable_progress_bar()
     processor, original = tf.AutoProcessor.from_pretrained(task.model), hf_side.load_model(task)
