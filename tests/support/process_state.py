@@ -76,6 +76,8 @@ class ProcessState:
         found = [f"imported {name}" for name in _modules() - self._modules]
         if torch._dynamo.utils.counters["stats"]["unique_graphs"]:
             found.append("compiled code")
+        if torch.cuda.is_initialized():
+            found.append("a CUDA context")
         for thread in threading.enumerate():
             if thread is not threading.current_thread():
                 thread.join(_THREAD_EXIT_SECONDS)
