@@ -29,6 +29,13 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_real_model.py")
 
 
+def pytest_collection_finish():
+    if "megamm.training.arguments" in sys.modules:  # Otherwise no test needs Megatron, which is slow to import.
+        from tests.support.flag_caches import cache_flag_texts
+
+        cache_flag_texts()
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny(name, **changes to the decoder) is the folder of that model. Do not write to it."""

@@ -17,11 +17,10 @@ from PIL import Image
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import pretrain_draft  # noqa: F401
-from megamm.training import flag_names, hardware
+from megamm.training import hardware
 from megamm.training.arguments import parse_flags
 from tests.support import launch, tiny_models  # noqa: F401
-
-from megatron.training.argument_utils import ArgumentGroupFactory
+from tests.support.flag_caches import cache_flag_texts
 
 _STORE_WAIT_SECONDS = 5
 
@@ -44,20 +43,6 @@ for family, parts in {
 }.items():
     for part in parts:
         importlib.import_module(f"transformers.models.{family}.{part}_{family}")
-
-
-def _parse_flags_once():
-    """Megatron reads its own source for the help texts of its flags, and megamm searches for each one's remedy."""
-    texts, read = {}, ArgumentGroupFactory._get_field_docstrings
-
-    def read_once(factory, config_class):
-        if config_class not in texts:
-            texts[config_class] = read(factory, config_class)
-        return dict(texts[config_class])
-
-    ArgumentGroupFactory._get_field_docstrings = read_once
-    flag_names._remedy = functools.cache(flag_names._remedy)
-    parse_flags([])
 
 
 def _read_entry_points_once():
@@ -97,7 +82,8 @@ def _connect_as_soon_as_rank_0_listens():
     rendezvous._create_c10d_store = create_when_listening
 
 
-_parse_flags_once()
+cache_flag_texts()
+parse_flags([])
 _read_entry_points_once()
 _time_matmuls_once()
 _connect_as_soon_as_rank_0_listens()
