@@ -10,7 +10,8 @@ import transformers
 from tests.support import conversations, tiny_models, tiny_omni
 
 # The ranks of a test share one machine and talk over gloo.
-if "--gpu" not in sys.argv:
+# pytest-xdist's workers do not see the command line. They inherit what their parent has decided.
+if "--gpu" not in sys.argv and "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Indexes stay out of the user's cache. Models stay where they are.
 _CACHE = tempfile.TemporaryDirectory(prefix="megamm-cache-")
