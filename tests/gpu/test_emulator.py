@@ -11,6 +11,8 @@ from tests.support.emulated_gpu.tally import COMPILATION, GRAPH_BREAK, LAUNCH, P
 def places():
     x, host = torch.ones(3, device="cuda", requires_grad=True), torch.ones(3, requires_grad=True)
     assert x[1:].exp().is_cuda and torch.zeros_like(x).is_cuda and not x.cpu().is_cuda
+    with torch.device("cuda"):
+        assert torch.ones(1).is_cuda and torch.tensor([1]).is_cuda and not torch.ones(1, device="cpu").is_cuda
     assert not torch.nn.functional.one_hot(torch.arange(3)).is_cuda
     (x[:2].sum() * torch.tensor(2.0) + host.cuda().sum()).backward()
     assert x.grad.is_cuda and not host.grad.is_cuda

@@ -15,15 +15,17 @@ _host_groups = set()  # the names of those that were asked for as gloo's
 
 
 def install():
-    start, new_group = dist.init_process_group, dist.new_group
+    start, new_group, real_backend = dist.init_process_group, dist.new_group, dist.get_backend
 
     def init_process_group(backend=None, *args, device_id=None, pg_options=None, **kwargs):
-        start("gloo", *args, **kwargs)
+        start("fake" if backend == "fake" else "gloo", *args, **kwargs)
         _host_groups.clear()
         if backend == "gloo":
             _host_groups.add(dist.group.WORLD.group_name)
 
     def new_emulated_group(*args, backend=None, device_id=None, pg_options=None, **kwargs):
+        if real_backend() == "fake":  # as in the dry run of `megamm plan`
+            return new_group(*args, backend=backend, **kwargs)
         group = new_group(*args, backend="gloo", **kwargs)
         if isinstance(group, dist.ProcessGroup) and (backend or _backend_of()) == "gloo":
             _host_groups.add(group.group_name)

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch.nn.attention.bias import CausalBias
 from torch.utils import checkpoint
-from torch.utils._device import _device_constructors
+from torch.utils._device import DeviceContext, _device_constructors
 
 from tests.support.emulated_gpu import streams
 from tests.support.emulated_gpu.patching import replace, replace_properties, unpatched, unseen
@@ -64,11 +64,19 @@ def _device(tensor):
     return this_gpu() if on_device(tensor) else real_device(tensor)
 
 
+def _or_default(device):
+    """Inside `with torch.device(...)`, that one."""
+    if device is None:
+        for mode in reversed(torch.overrides._get_current_function_mode_stack()):
+            if isinstance(mode, DeviceContext):
+                return mode.device
+    return device
+
+
 def _create(make, *args, pin_memory=False, **kwargs):
-    if names_gpu(kwargs.get("device")):
+    if names_gpu(_or_default(kwargs.get("device"))):
         return put(make(*args, **kwargs | {"device": "cpu"}), DEVICE)
-    made = make(*args, **kwargs)
-    return made if place_of(made) == DEVICE else put(made, PINNED if pin_memory else HOST)
+    return put(make(*args, **kwargs), PINNED if pin_memory else HOST)
 
 
 def _create_like(make, like, *args, device=None, pin_memory=False, **kwargs):
@@ -86,7 +94,7 @@ def _from_data(make, data, *args, device=None, pin_memory=False, **kwargs):
         for item in data:
             if isinstance(item, torch.Tensor) and on_device(item):
                 streams.wait("item")
-    if not names_gpu(device):
+    if not names_gpu(device := _or_default(device)):
         made = make(data, *args, device=device, **kwargs)
         return put(made, PINNED) if pin_memory else made
     requires_grad = kwargs.pop("requires_grad", False)
