@@ -10,7 +10,7 @@ import torch
 from megamm.kernels.choice import active
 
 _VARIANTS = 64  # of one function: by width, rank, and what needs a gradient. torch stops compiling after 8.
-GROWTH = 4  # Compiled code serves inputs up to this many times the size that it was compiled for.
+_GROWTH = 4  # Compiled code serves inputs up to this many times the size that it was compiled for.
 
 Varying = int | slice | None  # the dimensions of one argument whose sizes change from call to call
 
@@ -35,6 +35,8 @@ def fused[F: Callable[..., Any]](*varying: Varying, padded: bool = False, tiled:
                     return function(*args, **kwargs)
                 for tensor, dimensions in marks:
                     torch._dynamo.maybe_mark_dynamic(tensor, dimensions)
+            if torch._dynamo.config.recompile_limit < _VARIANTS:  # It is per thread, and a backward pass has its own.
+                torch._dynamo.config.recompile_limit = _VARIANTS
             return _compiled(function, tiled)(*args, **kwargs)
 
         return run  # type: ignore[return-value]
@@ -53,29 +55,47 @@ def _varying_dimensions(args: Sequence[Any], varying: Sequence[Varying]) -> list
 
 @functools.cache
 def _compiled(function: Callable[..., Any], tiled: bool) -> Callable[..., Any]:
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _VARIANTS)
     # The oldest graph that fits runs, not the one used last. So a recomputation gets the graph of its forward pass.
     torch._C._dynamo.eval_frame._set_lru_cache(False)
     options: dict[str, Any] = {
         # Or a norm's backward pass would be compiled once for fewer than 4,096 rows, and once for more.
         "triton.mix_order_reduction_non_strict_mode": True,
         "triton.prefer_nd_tiling": tiled,
+        "assume_aligned_inputs": True,  # also views that start inside their storage. One that is not gets copied.
     }
-    return torch.compile(function, dynamic=False, backend=inductor_for_similar_sizes, options=options)
+    return torch.compile(function, dynamic=False, backend=_inductor_with_guards, options=options)
 
 
-def inductor_for_similar_sizes(
-    graph: torch.fx.GraphModule, example_inputs: list[Any], options: dict[str, Any] | None = None
-) -> Any:
-    """Inductor, with a guard that sends a much larger input to a compilation of its own.
+def _inductor_with_guards(graph: torch.fx.GraphModule, example_inputs: list[Any], options: dict[str, Any]) -> Any:
+    """To decide a condition on a symbolic size is to guard on it. Guards are kept with the code, also on disk."""
+    inputs = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+    tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+    _limit_growth(tensors)
+    for tensor in tensors:
+        _fix_row_stride(tensor)
+    return torch._inductor.compile(graph, example_inputs, options)
+
+
+def _limit_growth(tensors: list[torch.Tensor]) -> None:
+    """Sends a much larger input to a compilation of its own.
 
     Inductor splits reductions, and a GPU times tilings, for the first input alone. What suits a small one leaves most
-    of a GPU idle on a large one. The guard is stored with the code on disk, so it protects later runs too.
+    of a GPU idle on a large one.
     """
-    inputs = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
-    sizes = [x.numel() for x in inputs if isinstance(x, torch.Tensor)]
-    varying: list[Any] = [size for size in sizes if isinstance(size, torch.SymInt)]
-    if varying:
-        largest = max(varying, key=lambda size: size.node.hint)
-        bool(largest <= GROWTH * largest.node.hint)  # To decide a condition on a symbol is to guard on it.
-    return torch._inductor.compile(graph, example_inputs, options)
+    if varying := [x.numel() for x in tensors if isinstance(x.numel(), torch.SymInt)]:
+        largest = max(varying, key=_in_this_call)
+        bool(largest <= _GROWTH * _in_this_call(largest))
+
+
+def _fix_row_stride(tensor: torch.Tensor) -> None:
+    """Of some columns of a wider tensor, such as Q of a joined QKV. As a symbol it would forbid vector loads."""
+    strides = [
+        stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if isinstance(size, torch.SymInt)
+    ]
+    if strides:
+        int(min(strides, key=_in_this_call))
+
+
+def _in_this_call(size: Any) -> Any:
+    """Its value, with no guard on that."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size

@@ -69,7 +69,7 @@ def _gather_and_sum(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     return _sum_of_copies(rows.detach(), places)
 
 
-@fused(0, 0)
+@fused(0, 0, tiled=True)
 def _sum_of_copies(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     """In fp32. Term by term, so that all copies never exist twice, and the compiled kernel is no reduction."""
     first, *others = places.unbind(1)

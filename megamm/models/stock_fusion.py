@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from megamm.kernels.choice import active
@@ -34,11 +35,34 @@ def _fuse_rope(modeling: str) -> None:
     names = vars(sys.modules[modeling])
     for name in filter(_ROPE.fullmatch, list(names)):
         if not hasattr(names[name], "is_fused"):
-            names[name] = fused(*_token_dimensions(name, names[name]))(names[name])
+            names[name] = _fused_rope(names[name], of_tower=name.endswith("_vision"))
             vars(names[name])["is_fused"] = True
 
 
-def _token_dimensions(name: str, rope: Callable[..., Any]) -> list[int]:
-    """Tables are [..., tokens, dim], and so are a decoder's heads. A tower's are [..., tokens, heads, dim]."""
-    of_heads = -3 if name.endswith("_vision") else -2
-    return [-2 if given in ("cos", "sin", "freqs") else of_heads for given in inspect.signature(rope).parameters]
+def _fused_rope(rope: Callable[..., Any], of_tower: bool) -> Callable[..., Any]:
+    """Tables are [..., tokens, dim]. Heads are [..., heads, tokens, dim], or in a tower [..., tokens, heads, dim]."""
+    # Where the `kernels` package is installed, transformers wraps the function in a module.
+    parameters = inspect.signature(rope.forward if isinstance(rope, nn.Module) else rope).parameters
+
+    def token_dimensions(of_heads: int) -> list[int]:
+        return [-2 if name in ("cos", "sin", "freqs") else of_heads for name in parameters]
+
+    def with_tokens_first(*args: Any, **kwargs: Any) -> Any:
+        """As the heads lie in memory. Autograd would copy the gradient of a region's output into any other order."""
+        return _transposed(rope(*args, **kwargs))
+
+    for_tokens_first = fused(*token_dimensions(-3))(rope)
+    for_heads_first = fused(*token_dimensions(-2))(with_tokens_first)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if of_tower or kwargs.get("unsqueeze_dim") == 2:
+            return for_tokens_first(*args, **kwargs)
+        return _transposed(for_heads_first(*args, **kwargs))
+
+    return run
+
+
+def _transposed(heads: torch.Tensor | tuple[torch.Tensor, ...]) -> Any:
+    if isinstance(heads, torch.Tensor):
+        return heads.transpose(-3, -2)
+    return tuple(x.transpose(-3, -2) for x in heads)

@@ -75,7 +75,7 @@ class _WithoutProjections:
         for name, columns in zip(block.projections.names, projected.split(block.projections.widths, -1), strict=True):
             self._parts[name] = functools.partial(_given, columns)
         for name, norm in block.norms.items():
-            self._parts[name] = functools.partial(type(norm).forward, norm)
+            self._parts[name] = functools.partial(_normalized, norm)
 
     def __getattr__(self, name: str) -> Any:
         return self._parts[name] if name in self._parts else getattr(self._attention, name)
@@ -83,6 +83,13 @@ class _WithoutProjections:
 
 def _given(columns: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
     return columns
+
+
+def _normalized(norm: Any, heads: torch.Tensor) -> torch.Tensor:
+    """Rows are taken in the order of memory. In another the kernels would divide by the tokens, and transpose."""
+    if heads.ndim == 4 and heads.stride(1) < heads.stride(2):
+        return type(norm).forward(norm, heads.transpose(1, 2)).transpose(1, 2)
+    return type(norm).forward(norm, heads)
 
 
 def _note_arguments(
