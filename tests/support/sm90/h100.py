@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import compile_fx, ir
 from torch._inductor.graph import GraphLowering
+from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch.nn.attention import flex_attention
 from torch.utils import _triton
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from tests.support.sm90 import tracing
 
 _GPU = torch.device("cuda", 0)
+_FLEX_OPTIONS = 6  # among the arguments of its operator
 _PROPERTIES = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
     gcnArchName="",
@@ -95,6 +97,10 @@ def _on_gpu(graph, inputs):
                 values.append(node.meta.get("val"))
                 if "device" in node.kwargs:
                     node.update_kwarg("device", _GPU)
+                if (
+                    node.target is torch.ops.higher_order.flex_attention
+                ):  # On a CPU it keeps nothing for a backward pass.
+                    node.update_arg(_FLEX_OPTIONS, {**node.args[_FLEX_OPTIONS], "OUTPUT_LOGSUMEXP": True})
             module.recompile()
     tensors = [x for x in tree_leaves(values) if isinstance(x, torch.Tensor) and not _is_python_float(x)]
     for x in tensors:
@@ -116,6 +122,7 @@ def _note_instead_of_launching():
     triton_heuristics.CachingAutotuner.precompile = _returning(None)
     triton_heuristics.CachingAutotuner.run = tracing.note_launch
     triton_heuristics.StaticTritonCompileResult.can_statically_launch = staticmethod(_returning(None))
+    CompiledFxGraph.__call__ = tracing.noting_region(CompiledFxGraph.__call__)
     guards = torch._C._dynamo.guards
     guards._empty_strided_cuda = lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype)
     guards._reinterpret_tensor = _reinterpreted

@@ -1,5 +1,6 @@
 """Runs a function where the compiler believes in an H100, with nothing compiled yet."""
 
+import atexit
 import functools
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -31,4 +32,6 @@ def run_here(function, *args, **kwargs):
 def _worker():
     from tests.support.launch import CONTEXT  # imports Megatron, which `run_here` does not need
 
-    return ProcessPoolExecutor(1, CONTEXT)
+    worker = ProcessPoolExecutor(1, CONTEXT)
+    atexit.register(worker.shutdown)
+    return worker

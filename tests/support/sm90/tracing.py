@@ -4,23 +4,27 @@ import contextlib
 from dataclasses import dataclass, field
 
 import torch
+from torch._dynamo.utils import counters
 from torch._inductor.runtime.triton_heuristics import GridExpr
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
-from tests.support.sm90.ptx import Kernel, compile_kernel, widest_config
+from tests.support.sm90.ptx import Kernel, compile_kernel, widest_first
 
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "lift_fresh"}
-_open = []  # traces
+_open = []  # traces, each with the autotuner of each generated launch
+_regions = []  # that are running
 
 
 @dataclass
 class Launch:
     name: str
     backward: bool
+    in_region: bool  # launched by Inductor's module, and not around it
     generated: bool = False  # by Inductor; otherwise an operator of ATen, which counts as one kernel
     numels: dict = field(default_factory=dict)  # xnumel results, each reduced from r0_numel values
-    blocks: int | None = None  # of threads. An H100 has 132 multiprocessors to fill.
+    blocks: int | None = None  # of threads, under the widest tiling
+    tensors: dict = field(default_factory=dict)  # how many elements, by the name of the pointer
     kernel: Kernel | None = None
 
     def __str__(self):
@@ -29,8 +33,8 @@ class Launch:
             line += f"\n{'':12}{self.numels}, {self.blocks} blocks"
         if kernel := self.kernel:
             line += (
-                f" of {kernel.tile}\n{'':12}loads {kernel.loads}, stores {kernel.stores}, {kernel.divisions} divisions,"
-                f" {kernel.registers} registers, {kernel.spilled_bytes} bytes spilled"
+                f", tiled {kernel.tile}\n{'':12}loads {kernel.loads}, stores {kernel.stores},"
+                f" {kernel.divisions} divisions, {kernel.registers} registers, {kernel.spilled_bytes} bytes spilled"
             )
         return line
 
@@ -39,6 +43,7 @@ class Launch:
 class Trace:
     launches: list = field(default_factory=list)
     compilations: int = 0  # graphs that Dynamo made, each with its backward pass
+    graph_breaks: int = 0
     splits: list = field(default_factory=list)  # ways, of each reduction that was split while compiling
     code: list = field(default_factory=list, repr=False)  # Inductor's module, of each graph that it lowered
 
@@ -65,13 +70,14 @@ class Trace:
 def traced(ptx=True):
     """Gives a `Trace`, which is complete when the block ends. Without `ptx` no launch has its `kernel`."""
     trace, autotuners = Trace(), []
-    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    graphs, breaks = counters["stats"]["unique_graphs"], counters["graph_break"].total()
     _open.append((trace, autotuners))
     try:
         yield trace
     finally:
         _open.pop()
-    trace.compilations = torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs
+    trace.compilations = counters["stats"]["unique_graphs"] - graphs
+    trace.graph_breaks = counters["graph_break"].total() - breaks
     if ptx:
         for launch, autotuner in zip(trace.generated, autotuners, strict=True):
             launch.kernel = compile_kernel(autotuner)
@@ -102,12 +108,27 @@ def note_launch(autotuner, *args, stream, **_):
     """Stands in for `CachingAutotuner.run`."""
     names = [name for name in autotuner.triton_meta["signature"] if not name.isupper()]  # The others are the tile's.
     names += autotuner.inductor_meta.get("extra_launcher_args", ())
-    numbers = {name: value for name, value in zip(names, args, strict=False) if isinstance(value, int)}
+    arguments = dict(zip(names, args, strict=False))
+    numbers = {name: value for name, value in arguments.items() if isinstance(value, int)}
+    tensors = {name: value.numel() for name, value in arguments.items() if isinstance(value, torch.Tensor)}
     numels = {name: value for name, value in numbers.items() if name.endswith("numel")}
-    x, y, z = GridExpr.from_meta(autotuner.inductor_meta, widest_config(autotuner)).eval_slow(numbers)
+    x, y, z = GridExpr.from_meta(autotuner.inductor_meta, widest_first(autotuner)[0]).eval_slow(numbers)
     for trace, autotuners in _open:
-        trace.launches.append(Launch(autotuner.fn.__name__, _in_backward(), True, numels, x * y * z))
+        trace.launches.append(Launch(autotuner.fn.__name__, _in_backward(), True, True, numels, x * y * z, tensors))
         autotuners.append(autotuner)
+
+
+def noting_region(call):
+    """Wraps the method that runs a compiled graph."""
+
+    def run(graph, inputs):
+        _regions.append(graph)
+        try:
+            return call(graph, inputs)
+        finally:
+            _regions.pop()
+
+    return run
 
 
 def note_split(ways):
@@ -142,5 +163,5 @@ class NotingFakeMode(FakeTensorMode):
         only_shape = op.is_view or torch.Tag.inplace_view in op.tags or name in _NO_KERNEL
         if writes and not only_shape and not torch.compiler.is_compiling():
             for trace, _ in _open:
-                trace.launches.append(Launch(name, _in_backward()))
+                trace.launches.append(Launch(name, _in_backward(), bool(_regions)))
         return result
