@@ -66,10 +66,19 @@ def prepare_write(
     return functools.partial(dcp.save, strategy.state, storage_writer=writer, planner=planner, process_group=group)
 
 
+class _TensorProperties(index_types.TensorProperties):
+    """Reads those of any torch. Newer ones add the strides, which no reading here needs and on which 2.11 fails."""
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        super().__setstate__(state[:5])
+
+
 class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _INDEX_CLASSES:
             raise pickle.UnpicklingError(f"it refers to {module}.{name}, which no checkpoint index does")
+        if name == "TensorProperties":
+            return _TensorProperties
         return super().find_class(module, name)
 
 
