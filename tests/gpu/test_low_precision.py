@@ -5,19 +5,16 @@ import torch
 
 import pretrain_draft
 import pretrain_vlm
+from tests.gpu.errors import relative_error
 from tests.support import fla_stand_in, oracle
 from tests.support.drafts import draft_losses, load_draft
 from tests.support.layouts import FSDP, OVERLAPPED, SP, cp, ep, pp, tp
-from tests.support.parity import BASE, expect, norm_of_all
+from tests.support.parity import BASE, expect
 from tests.support.still import STILL
 
 TORCH_ONLY = "--attention-backend local --transformer-impl local --adam-impl torch"
 ALIGNED = {"intermediate_size": 64, "num_key_value_heads": 4}  # as Transformer Engine's FP8 needs
 FLASH = ("_flash_attention_forward", "_flash_attention_backward")
-
-
-def relative_error(gradients, truth):
-    return norm_of_all(gradients[name].float() - wanted for name, wanted in truth.items()) / norm_of_all(truth.values())
 
 
 def train_beside_plain_bf16(gpu, model, data, flags, **options):
