@@ -8,8 +8,8 @@ import torch
 
 
 def on_cpu() -> None:
-    """Liger's and TRL's kernels run in Triton's interpreter, which falls short of the compiler in three ways."""
-    if not importlib.util.find_spec("triton"):
+    """Liger's kernels run in Triton's interpreter, which falls short of the compiler in three ways."""
+    if not importlib.util.find_spec("liger_kernel"):
         return
     import triton.language as tl
     from triton.language.extra import libdevice
@@ -32,7 +32,7 @@ def on_cpu() -> None:
 
 def on_emulated_gpu() -> None:
     """Adds what only the opponents use: autocast, which must be the CPU's as the tensors are, and a pinning thread."""
-    on_cpu()
+    trl_loss = importlib.import_module("trl.kernels.chunked_logprob")
     importlib.import_module("tests.support.emulated_gpu").install()
     start = torch.autocast.__init__
 
@@ -41,6 +41,7 @@ def on_emulated_gpu() -> None:
 
     for owner, name, replacement in (
         (torch.autocast, "__init__", start_on_cpu),
+        (trl_loss, "_TRITON_AVAILABLE", False),  # The interpreter cannot run its kernels.
         (torch.cuda, "device_count", lambda: 1),
         (torch.accelerator, "current_device_index", lambda: 0),
         (torch.accelerator, "set_device_index", lambda index: None),
