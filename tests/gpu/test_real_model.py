@@ -80,7 +80,8 @@ def train_plain(model, samples, dtype):
 
 
 def gradients_under_eager_attention(model, samples):
-    plain = oracle.load_model(model, dtype=torch.bfloat16, attn_implementation="eager").train()
+    """Only in the decoder, which is where megamm has another attention kernel too."""
+    plain = oracle.load_model(model, dtype=torch.bfloat16, attn_implementation={"text_config": "eager"}).train()
     with arithmetic(torch.bfloat16):
         for term in oracle.weighted_losses(plain, samples):
             term.backward()
@@ -100,8 +101,8 @@ def assert_took_the_cuda_branches(run):
 def test_smolvlm_in_bf16_is_as_exact_as_plain_hf_in_bf16(gpu, model, photographs):
     """A step's loss may be off by as much as plain Hugging Face's bf16 moves its average token's loss.
 
-    This model's gradients are so sensitive to rounding in attention that Hugging Face's own two implementations differ
-    twofold in their error. The larger stands for that of bf16.
+    This model's gradients are very sensitive to rounding in the decoder's attention: the error of plain Hugging Face
+    varies about twofold with its kernel. The larger of two stands for that of bf16.
     """
     inputs = ("--hf-model", model, "--train-data-path", photographs, f"--processor-kwargs '{ONE_TILE}'")
     run = gpu.train(*inputs, RECIPE, record=[1], trace=True, timeout=900)
