@@ -10,7 +10,8 @@ import transformers
 from tests.support import conversations, tiny_models, tiny_omni
 
 # The ranks of a test share one machine and talk over gloo.
-if "--gpu" not in sys.argv:
+# pytest-xdist's workers do not see the command line. They inherit what their parent has decided.
+if "--gpu" not in sys.argv and "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Indexes stay out of the user's cache. Models stay where they are.
 _CACHE = tempfile.TemporaryDirectory(prefix="megamm-cache-")
@@ -27,6 +28,13 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """The slowest file starts first, or one worker would idle at the end while the other runs it."""
     items.sort(key=lambda item: item.path.name != "test_real_model.py")
+
+
+def pytest_collection_finish():
+    if "megamm.training.arguments" in sys.modules:  # Otherwise no test needs Megatron, which is slow to import.
+        from tests.support.flag_caches import cache_flag_texts
+
+        cache_flag_texts()
 
 
 @pytest.fixture(scope="session")
