@@ -19,8 +19,8 @@ from megamm.training.flag_rules import check_flags
 from megamm.training.teacher_setup import open_teacher
 from tests.support import oracle, parity, tiny_models
 from tests.support.conversations import write_rows
-from tests.support.labels import dialogue
-from tests.support.launch import train, words
+from tests.support.labels import NO_END_TOKEN, dialogue
+from tests.support.launch import command, train, words
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +57,12 @@ def test_a_draft_learns_from_all_text(tmp_path, flags, samples):
     draft = "--train-on-prompt --draft-layers 1 --draft-block-size 2"
     (step,) = train(tmp_path, flags, draft, main=pretrain_draft.main, reuse=True).succeeded().steps
     assert step["supervised_tokens"] == sum(int((one["labels"] != -100).sum()) for one in samples[: step["samples"]])
+
+
+def test_megamm_check_holds_it_and_added_end_tokens_to_plain_hf(tmp_path, tiny):
+    (tmp_path / "t.jinja").write_text(NO_END_TOKEN)
+    flags = f"--hf-model {tiny('llava')} --chat-template {tmp_path}/t.jinja --train-on-prompt"
+    assert "gives the numbers of plain Hugging Face" in command(tmp_path, "check", flags).succeeded().outputs[0]
 
 
 def test_a_classifier_refuses_it(flags):

@@ -58,7 +58,8 @@ def run(argv: Sequence[str]) -> None:
             args.expert_model_parallel_size,
         )
         miniature.write_conversations(folder / "data.jsonl", source.family.modalities)
-        samples = reference.prepare_samples(folder / "data.jsonl", Encoder(processor, source.family, source.skeleton))
+        encoder = Encoder(processor, source.family, source.skeleton, train_on_prompt=args.train_on_prompt)
+        samples = reference.prepare_samples(folder / "data.jsonl", encoder)
         longest = max(sample["input_ids"].shape[1] for sample in samples)
         flags = _miniature_flags(args, folder, small, longest) + passed_on(args, left_out)
         lines = _train(flags, args.world_size, folder)

@@ -17,7 +17,7 @@ PASSED_ON = """
     --use-torch-fsdp2 --torch-fsdp2-no-reshard-after-forward --use-distributed-optimizer
     --num-distributed-optimizer-instances --overlap-grad-reduce --overlap-param-gather
     --recompute-activations --recompute-granularity --recompute-method --recompute-num-layers --recompute-modules
-    --freeze --loss-normalization --no-packing --trust-remote-code
+    --freeze --loss-normalization --train-on-prompt --no-packing --trust-remote-code
     --balance-towers --no-balance-towers --tower-batch --tower-cache-gib
     --fixed-shapes --tp-regather --loss-memory --cpu-matmul
     --optimizer-cpu-offload --optimizer-offload-fraction --overlap-cpu-optimizer-d2h-h2d --use-precision-aware-optimizer
