@@ -58,7 +58,7 @@ class _Carrier:
 
     def _unchanged(self, group: list[int]) -> Progress | None:
         """The saved progress, if it still means the same rows."""
-        earlier = [self._was.get(number) for number in group]
+        earlier = [self._was.get(number, NEW) for number in group]
         same_order = dataclasses.replace(self._saved.options, truncate=self._options.truncate) == self._options
         if earlier not in self._saved_groups or not same_order:
             return None
