@@ -13,6 +13,7 @@ from megamm.checkpoint.hf_export import check_destination, export_folder
 from megamm.checkpoint.hub import fetch_model
 from megamm.errors import UserError
 from megamm.families import assembly, plan_for
+from megamm.training.path_flags import check_path_flags
 
 
 def run(argv: Sequence[str]) -> None:
@@ -21,6 +22,7 @@ def run(argv: Sequence[str]) -> None:
     parser.add_argument("--language-model", required=True, metavar="NAME_OR_DIR", help="A causal language model.")
     parser.add_argument("--output", type=Path, required=True, help="The folder to write, for --hf-model.")
     parser.add_argument("--seed", type=int, default=1234, help="Of the projector.")
+    check_path_flags(parser)
     args = parser.parse_args(argv)
     tf.logging.set_verbosity_error()
     tf.logging.disable_progress_bar()

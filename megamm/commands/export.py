@@ -23,6 +23,7 @@ from megamm.checkpoint.weights import Weights, with_predictor_apart
 from megamm.data.chat import ChatTemplate
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
+from megamm.training.path_flags import check_path_flags
 
 
 def run(argv: Sequence[str]) -> None:
@@ -67,6 +68,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--hf-model", metavar="NAME_OR_DIR", help="For --merge-lora or a checkpoint of 0.1.0: the source, if it moved.")
     add("--hf-revision", metavar="REV", help="Its branch, tag or commit. Default: the checkpoint's.")
     add("--draft-format", choices=DRAFT_FORMATS, help="For a draft: its layout. Default: z-lab.")
+    check_path_flags(parser)
     return parser.parse_args(argv)
 
 

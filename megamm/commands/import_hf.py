@@ -21,6 +21,7 @@ from megamm.checkpoint.weights import Weights
 from megamm.errors import UserError
 from megamm.parallel.agreement import host_group
 from megamm.parallel.pieces import piece_of
+from megamm.training.path_flags import check_path_flags
 
 
 def run(argv: Sequence[str]) -> None:
@@ -31,6 +32,7 @@ def run(argv: Sequence[str]) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the model.")
     parser.add_argument("--allow-missing-tensors", action="store_true", help="Leave them for training to initialise.")
     parser.add_argument("--allow-unexpected-tensors", action="store_true", help="Carry them along.")
+    check_path_flags(parser)
     args = parser.parse_args(argv)
 
     source, series = open_source(args.hf_model, args.trust_remote_code, args.hf_revision), Series(args.output)

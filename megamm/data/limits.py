@@ -10,3 +10,12 @@ IMAGE_PIXELS = 150_000_000  # also of one frame
 VIDEO_PIXELS = 2_000_000_000  # over the frames that are taken
 AUDIO_SECONDS = 3600
 READ_SECONDS = 120  # to fetch or decode one item
+
+# What a file may hold.
+YAML_BYTES = 16 * 2**20  # also with its aliases written out
+YAML_VALUES = 1_000_000
+BRACE_NAMES = 1_000_000  # that a pattern stands for
+UNPACKED_BYTES = 128 * 2**20  # Beyond this, a compressed file may grow only by the next factor.
+EXPANSION = 200
+MIXTURE_PARTS = 10_000
+REPEATS = 1000  # of a mixture's part

@@ -19,6 +19,7 @@ from megamm.training.flag_names import check_name, refused_flags
 from megamm.training.flag_parsing import AddFlags, first_group, json_object, refuse
 from megamm.training.help_page import arrange_help
 from megamm.training.megatron_flags import DEFAULTS, HONOURED
+from megamm.training.path_flags import check_path_flags
 from megamm.training.speed_flags import add_speed_flags
 from megamm.training.tower_flags import add_tower_flags
 from megamm.training.watching.flags import add_watching_flags
@@ -45,6 +46,7 @@ def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None
             extra_args_provider(parser)
         accepted = actions.keys() - refused
         settings.update(action.dest for flag, action in actions.items() if flag.startswith("--draft-"))
+        check_path_flags(parser, exempt=[flag for flag, action in actions.items() if action.dest not in settings])
         check = functools.partial(check_name, accepted, refused)
         sys.argv[1:] = words[:] = with_config_file(words, actions, check)
         for found in filter(None, map(_MEANT_AS_FLAG.match, words)):

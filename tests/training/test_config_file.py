@@ -60,3 +60,57 @@ def test_the_command_line_wins(tmp_path):
 def test_a_bad_file_is_named_with_its_key(tmp_path, text, message):
     with pytest.raises(UserError, match=f"run.yaml: .*{message}"):
         parse(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("line", "typed"),
+    [
+        ("label-names: [no, yes, null, On, 007, 1.10, 2024-01-02, 1:30]", "no yes null On 007 1.10 2024-01-02 1:30"),
+        ("seed: 0123", "0123"),
+        ("export-hf: 1.10", "1.10"),
+        ("wandb-exp-name: 2024-01-02T03:04:05", "2024-01-02T03:04:05"),
+        ("wandb-run-id: 0x1F", "0x1F"),
+        ("prompt: no", "no"),
+        ("split: [090, 010]", "090,010"),
+        ("data-columns: {answer: no, question: 2024}", '{"answer":"no","question":"2024"}'),
+        ("processor-kwargs: {a: 0123, b: 1e-3, c: False}", '{"a":123,"b":1e-3,"c":false}'),
+        ("processor-kwargs: {a: '5', b: [null, x]}", '{"a":"5","b":[null,"x"]}'),
+        ("bf16: yes", ""),
+    ],
+)
+def test_a_value_means_what_it_would_on_the_command_line(tmp_path, line, typed):
+    name = line.partition(":")[0]
+    from_file, from_words = parse(tmp_path, line), parse_flags([f"--{name}", *typed.split()])
+    assert getattr(from_file, name.replace("-", "_")) == getattr(from_words, name.replace("-", "_"))
+
+
+def test_anchors_and_merges_work(tmp_path):
+    args = parse(tmp_path, "save: &folder ck\nload: *folder\n<<: {lr: 1, seed: 2}\nseed: 3")
+    assert (args.save, args.load, args.lr, args.seed) == ("ck", "ck", 1, 3)
+
+
+def multiplying(opening, closing):
+    levels = [f"a{n + 1}: &a{n + 1} {opening}{', '.join([f'*a{n}'] * 9)}{closing}" for n in range(12)]
+    return "\n".join(["a0: &a0 {lr: 1}", *levels])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (multiplying("[", "]"), "aliases written out, it passes 1,000,000 values"),
+        (multiplying("{<<: [", "]}"), "aliases written out, it passes 1,000,000 values"),
+        (f"prompt: &a {'x' * 2**20}\nfreeze: [{'*a, ' * 99}]", "aliases written out, it passes .* 16 MiB at line 2"),
+        ("a: &a {b: *a}", "&a refers to itself"),
+        ("freeze: &a [*a]", "&a refers to itself"),
+        ("a: " + "{a: " * 100_000, "nested more than 64"),
+        ('{"a": ' * 100_000 + "1" + "}" * 100_000, "nested more than 64"),
+        ("\n".join(["a0: &a0 1", *(f"a{n + 1}: &a{n + 1} {{b: *a{n}}}" for n in range(99))]), "nested more than 64"),
+        ("#" * (2**24 + 1), "larger than 16 MiB"),
+        ("freeze: [[vision]]", "a list or a mapping within"),
+        ("? [a]\n: 1", "not valid YAML"),
+    ],
+    ids=range(11),
+)
+def test_a_file_past_a_limit_is_refused_before_it_is_built(tmp_path, text, message):
+    with pytest.raises(UserError, match=f"run.yaml: .*{message}"):
+        parse(tmp_path, text)

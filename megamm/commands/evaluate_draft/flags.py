@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from megamm.commands.stock.flags import add_data_flags, add_processor_flags, bounded, count, new_parser
+from megamm.training.path_flags import check_path_flags
 
 
 def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
@@ -25,4 +26,5 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument_group("as in training; the default is the processor beside the draft").add_argument
     add_processor_flags(add)
     add_data_flags(add)
+    check_path_flags(parser)
     return parser.parse_args(argv)

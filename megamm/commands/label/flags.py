@@ -9,6 +9,7 @@ from megamm.errors import UserError
 from megamm.training.config_file import flags_in, with_config_file
 from megamm.training.easydistill import labelling_settings
 from megamm.training.flag_parsing import check_conditions, refuse
+from megamm.training.path_flags import check_path_flags
 
 _LOCAL_ONLY = """
     --top-k --bf16 --shard-teacher --micro-batch-size --seq-length --on-long-sample --processor-kwargs
@@ -24,6 +25,8 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
             refuse(f"{flag} is not a flag of megamm label")
 
     words = with_config_file(argv, parser._option_string_actions, check_name, labelling_settings)
+    is_served = "--teacher-url" in flags_in(words)  # A server may name its models as it likes.
+    check_path_flags(parser, exempt=["--teacher-model"] if is_served else [])
     args = parser.parse_args(words)
     if not (args.teacher_model or args.teacher_url):
         raise UserError("give the teacher with --teacher-model or --teacher-url.")

@@ -1,0 +1,28 @@
+"""Gives every flag that takes a path the same rules: it is not empty, is no URL, and may start with `~`."""
+
+import argparse
+import functools
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from megamm.data.local_paths import local_path
+
+_METAVARS = ("PATH", "DIR", "FILE", "NAME_OR_DIR", "FILE_OR_TEXT")
+
+
+def check_path_flags(parser: argparse.ArgumentParser, exempt: Collection[str] = ()) -> None:
+    """Call it once all flags are added. A flag takes a path if its type or its metavar says so.
+
+    `exempt` lists flags whose text may mean something else, such as a script's own.
+    """
+    for action in parser._actions:
+        flag = action.option_strings[0] if action.option_strings else action.dest
+        if action.type is Path or (action.metavar in _METAVARS and flag not in exempt):
+            action.type = functools.partial(_checked, flag, action.type or str)
+            if action.nargs == "*":  # An unset shell variable leaves the flag without a value.
+                action.nargs = "+"
+
+
+def _checked(flag: str, convert: Callable[[str], Any], text: str) -> Any:
+    return convert(local_path(flag, text))
