@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from megamm.data.encode import EncodedSample, Encoder
+from megamm.data.formats.columns import ClassNumber
 from megamm.data.sample import Sample
 from megamm.errors import BadSample
 from megamm.families.family import Family
@@ -40,7 +41,7 @@ class LabelEncoder(Encoder):
         self, processor: Any, family: Family, skeleton: Any, labels: tuple[str, ...], seq_length: int | None = None
     ) -> None:
         super().__init__(processor, family, skeleton, seq_length)
-        self.labels = labels
+        self.labels, self._names = labels, frozenset(labels)
         self._numbers = {name: number for number, name in enumerate(labels)}
         if not any(re.fullmatch(r"-?\d+", name) for name in labels):  # or a number could mean two classes
             self._numbers |= {str(number): number for number in range(len(labels))}
@@ -61,8 +62,15 @@ class LabelEncoder(Encoder):
     def _number(self, label: Any) -> int:
         if label is None:
             raise BadSample("has no `label`, which --task classification needs. Add one, or remove the row.")
+        if isinstance(label, ClassNumber) and 0 <= label < len(label.names):
+            # Another file, or --label-names, may have the same classes in another order.
+            shares_names = label.names[label] in self._names or not self._names.isdisjoint(label.names)
+            if not shares_names and label < len(self.labels):
+                return int(label)
+            label = label.names[label]
         is_whole = isinstance(label, int | float) and float(label).is_integer()
         name = str(int(label)) if is_whole else label.strip() if isinstance(label, str) else None
+        name = label if isinstance(label, str) and label in self._names else name
         if name not in self._numbers:
             known = ", ".join(list(self._numbers)[:8]) + ", ..." * (len(self._numbers) > 8)
             raise BadSample(f"has the label {label!r}, and not one of {known}. Fix it, --num-labels or --label-names.")

@@ -11,6 +11,7 @@ import numpy as np
 
 from megamm.data.cache import name_for
 from megamm.data.containers import Rows
+from megamm.data.containers.chosen_rows import ChosenRows
 from megamm.data.formats.columns import Columns
 from megamm.data.formats.locate import Locator
 from megamm.data.formats.rows import parse_row
@@ -33,12 +34,13 @@ class File:
 
 @dataclass(frozen=True)
 class Source:
-    """What one path on the command line names."""
+    """What one path on the command line names, or one part of a mixture file."""
 
     name: str
     files: tuple[File, ...]
     weight: float | None = None
     share: tuple[float, float] = (0, 1)  # the part of [0, 1) that this split takes
+    weighs_rows: bool = False  # The weight is meant as a share of the rows, as other trainers' mixtures mean it.
 
     def __len__(self) -> int:
         return sum(map(len, self.files))
@@ -95,7 +97,10 @@ def _part(source: Source, low: float, high: float) -> Source:
         return source
     files = []
     for file in source.files:
-        places = (file.phase + np.arange(len(file.rows)) * _GOLDEN_RATIO) % 1
+        numbers = np.arange(len(file.rows))
+        if isinstance(file.rows, ChosenRows):  # A row's repeats stay in its split, and count only in training.
+            numbers = file.rows.numbers()[: file.rows.once() if low else None]
+        places = (file.phase + numbers * _GOLDEN_RATIO) % 1
         files.append(dataclasses.replace(file, selected=np.flatnonzero((low <= places) & (places < high))))
     return dataclasses.replace(source, files=tuple(files), share=(low, high))
 

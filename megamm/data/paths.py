@@ -1,32 +1,36 @@
-"""Opens what a data flag names: files, folders and globs, each with an optional weight before it."""
+"""Opens what a data flag names: files, folders, globs and mixture files, each with an optional weight before it."""
 
 import contextlib
-import glob
 import itertools
 import math
 import multiprocessing
 import os
 import random
+import sys
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from braceexpand import braceexpand
+import numpy as np
 from tqdm import tqdm
 
 from megamm.data.cache import cache_folder
-from megamm.data.containers import Rows, open_rows
-from megamm.data.containers.energon import Shard, energon_shards, is_energon
+from megamm.data.containers import Rows, open_rows, read_classes
+from megamm.data.containers.chosen_rows import choose_rows
+from megamm.data.containers.energon import Shard
 from megamm.data.dataset import Dataset, File, Source
 from megamm.data.formats.columns import Columns
 from megamm.data.formats.locate import Locator
+from megamm.data.local_paths import local_path
+from megamm.data.mixture_files import read_mixture
+from megamm.data.mixture_files.part import Part
+from megamm.data.shards import find_shards
 from megamm.errors import UserError
 
-_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".feather", ".tar", ".tgz")
-# What `datasets`, LLaMA-Factory and img2dataset keep beside the data.
-_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "_stats.json")
+_MOST_NOTICES = 20
 
 
 @dataclass(frozen=True)
@@ -43,25 +47,52 @@ class ReadOptions:
         return Locator(self.media_root or beside, self.lmdb, downloads)
 
 
+@dataclass
+class _Planned:
+    """A source before its files are opened."""
+
+    path: str
+    parts: list[Part]
+    weight: float | None
+    name: str | None = None  # that a mixture gives it
+
+
 def open_dataset(flag: str, words: Sequence[str], options: ReadOptions | None = None, split: str = "train") -> Dataset:
-    """`split` chooses among an Energon dataset's own splits."""
-    options, weighted = options or ReadOptions(), weighted_paths(flag, words)
+    """`split` chooses among a folder's or a metadataset's own splits."""
+    options, notices = options or ReadOptions(), list[str]()
+    with _naming(flag):
+        planned = _plan(flag, words, options, split, notices)
+        shards = [[find_shards(flag, part, notices) for part in one.parts] for one in planned]
+    opened = iter(_open_all(flag, [shard for source in shards for part in source for shard in part], options))
     sources = []
-    for (weight, pattern), name in zip(weighted, _names([pattern for _, pattern in weighted]), strict=True):
-        shards, is_one_file = _shards(flag, pattern, split), Path(pattern).expanduser().is_file()
-        # Small files would otherwise all give their rows to the same splits.
-        phases = [0 if is_one_file else zlib.crc32(os.fsencode(shard.path.name)) / 2**32 for shard in shards]
-        locators = [options.locator(shard.path.parent) for shard in shards]
-        opened = zip(_open_all(flag, shards, options), locators, phases, strict=True)
-        files = tuple(File(rows, locator, phase, columns=options.columns) for rows, locator, phase in opened)
-        if files and not any(map(len, files)):
-            raise UserError(f"{flag}: {pattern} has no rows. Fill it or leave it out.")
-        sources.append(Source(name, files, weight))
+    for one, name, by_part in zip(planned, _names(planned), shards, strict=True):
+        files: list[File] = []
+        for part, found in zip(one.parts, by_part, strict=True):
+            rows = list(itertools.islice(opened, len(found)))
+            if rows and not any(map(len, rows)):
+                raise UserError(f"{flag}: {', '.join(part.paths)} has no rows. Fill it or leave it out.")
+            notices += [notice for file in rows for notice in getattr(file, "notices", ())]
+            files += _files(part, found, rows, options)
+        if one.weight and not any(map(len, files)) and len(planned) > 1:
+            raise UserError(f"{flag}: {one.path} has a weight, but gives no rows. Leave it out.")
+        sources.append(Source(name, tuple(files), one.weight, weighs_rows=one.parts[0].weighs_rows))
+    if os.environ.get("RANK", "0") == "0":
+        for notice in list(dict.fromkeys(notices))[:_MOST_NOTICES]:
+            print(f"notice: {flag}: {notice}", file=sys.stderr)
     return Dataset(sources)
+
+
+def class_names(flag: str, words: Sequence[str], column: str) -> tuple[str, ...]:
+    """The names of the column's `ClassLabel` feature, from the first file of each training source. Indexes nothing."""
+    with _naming(flag):
+        parts = [part for one in _plan(flag, words, ReadOptions(), "train", []) for part in one.parts]
+        firsts = [shard.path for part in parts for shard in find_shards(flag, part, [])[:1]]
+        return tuple(dict.fromkeys(name for path in firsts for name in read_classes(path, column)))
 
 
 def weighted_paths(flag: str, words: Sequence[str]) -> list[tuple[float | None, str]]:
     """Megatron's form: `a b`, or `0.7 a 0.3 b`."""
+    words = [local_path(flag, word) for word in words]
     numbers = [_number(word) for word in words]
     if len(words) % 2 == 0 and None not in numbers[::2]:
         if not all(number is not None and 0 < number < math.inf for number in numbers[::2]):
@@ -82,46 +113,57 @@ def _number(word: str) -> float | None:
         return None
 
 
-def _names(patterns: Sequence[str]) -> list[str]:
-    """The shortest ends of the paths that tell them apart."""
-    parts = [Path(pattern).absolute().parts for pattern in patterns]
+def _plan(flag: str, words: Sequence[str], options: ReadOptions, split: str, notices: list[str]) -> list[_Planned]:
+    """A mixture's parts are sources of their own, unless only the whole has a weight."""
+    planned, weighted = [], weighted_paths(flag, words)
+    for weight, path in weighted:
+        parts = read_mixture(Path(path), split, options.media_root, notices)
+        if parts is None:
+            planned.append(_Planned(path, [Part((path,), split)], weight))
+        elif split == "train" and (total := sum(part.weight or 0 for part in parts)):
+            if weight is None and len(weighted) > 1:
+                raise UserError(f"{flag}: {path} weighs its parts, so give a weight before every path.")
+            share = (weight or 1) / total
+            planned += [_Planned(part.paths[0], [part], (part.weight or 0) * share, part.name) for part in parts]
+        elif weight is None:
+            planned += [_Planned(part.paths[0], [part], None, part.name) for part in parts]
+        elif parts:
+            planned.append(_Planned(path, parts, weight))
+    return planned
+
+
+def _names(planned: Sequence[_Planned]) -> list[str]:
+    """Those that a mixture gives, or else the shortest ends of the paths that tell them apart."""
+    parts = [Path(one.path).absolute().parts for one in planned]
     for depth in itertools.count(1):
         names = [str(Path(*path[-depth:])) for path in parts]
         if len(set(names)) == len(set(parts)):
             break
-    return [f"{name} ({place + 1})" if names.count(name) > 1 else name for place, name in enumerate(names)]
+    names = [one.name or name for one, name in zip(planned, names, strict=True)]
+    counts = Counter(names)
+    return [f"{name} ({place + 1})" if counts[name] > 1 else name for place, name in enumerate(names)]
 
 
-def _shards(flag: str, pattern: str, split: str) -> list[Shard]:
-    path = Path(pattern).expanduser()
-    if path.is_file():
-        return [Shard(path)]
-    if is_energon(path):
-        return energon_shards(path, split)
-    if path.is_dir():
-        found = [file for file in path.iterdir() if _is_data(file)]
-        tars = {file.stem for file in found if file.suffix == ".tar"}  # img2dataset lists each again as Parquet
-        found = [file for file in found if not (file.suffix == ".parquet" and file.stem in tars)]
-    else:
-        try:
-            globs = list(braceexpand(str(path)))
-        except ValueError:  # unbalanced braces
-            globs = [str(path)]
-        matches = [glob.glob(one, recursive=True) for one in globs]  # noqa: PTH207
-        if missing := [one for one, names in zip(globs, matches, strict=True) if not names]:
-            pattern, matches = missing[0], []
-        found = [Path(name) for names in matches for name in names]
-    if files := sorted({file for file in found if file.is_file()}):
-        return [Shard(file) for file in files]
-    raise UserError(
-        f"{flag}: no data file at {pattern}. Give a JSON, Parquet, Arrow or tar file, a folder of them or a glob."
-    )
+def _files(part: Part, shards: Sequence[Shard], opened: Sequence[Rows], options: ReadOptions) -> Iterator[File]:
+    if part.choose or part.repeats != 1:
+        opened = list(choose_rows(opened, (part.choose or np.arange)(sum(map(len, opened))), part.repeats))
+    is_one_file = [shard.path for shard in shards] == [Path(part.paths[0])]
+    options = replace(options, media_root=part.root or options.media_root)
+    for shard, rows in zip(shards, opened, strict=True):
+        # Small files would otherwise all give their rows to the same splits.
+        phase = 0 if is_one_file else zlib.crc32(os.fsencode(shard.path.name)) / 2**32
+        yield File(rows, options.locator(shard.path.parent), phase, columns=options.columns)
 
 
-def _is_data(file: Path) -> bool:
-    name = file.name.lower()
-    is_listing = name in _NOT_DATA or (name.endswith(_NOT_DATA[-1]) and name[0].isdigit())
-    return name.removesuffix(".gz").endswith(_SUFFIXES) and not name.startswith(".") and not is_listing
+@contextlib.contextmanager
+def _naming(flag: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = str(error.filename)[:200]
+        raise UserError(
+            f"{flag}: cannot read {where} ({error.strerror}). Check the path and its permissions."
+        ) from None
 
 
 def _open_all(flag: str, shards: Sequence[Shard], options: ReadOptions) -> list[Rows]:
@@ -129,10 +171,10 @@ def _open_all(flag: str, shards: Sequence[Shard], options: ReadOptions) -> list[
     if rank:  # Ranks that start at different files share the indexing instead of queueing for it.
         random.Random(rank).shuffle(order)
     opened = {}
-    with _indexing_ahead([shards[number] for number in reversed(order)], cache, options.workers):
+    with _indexing_ahead([shards[number] for number in reversed(order)], cache, options):
         for number in tqdm(order, desc=f"indexing {flag}", unit="file", delay=5, disable=rank > 0):
             try:
-                opened[number] = open_rows(shards[number], cache)
+                opened[number] = open_rows(shards[number], cache, options.columns)
             except OSError as error:
                 raise UserError(
                     f"{flag}: cannot read or index {shards[number].path} ({error.strerror}). "
@@ -142,19 +184,19 @@ def _open_all(flag: str, shards: Sequence[Shard], options: ReadOptions) -> list[
 
 
 @contextlib.contextmanager
-def _indexing_ahead(shards: Sequence[Shard], cache: Path, workers: int) -> Iterator[None]:
+def _indexing_ahead(shards: Sequence[Shard], cache: Path, options: ReadOptions) -> Iterator[None]:
     """Other processes fill the cache meanwhile. A file that fails there fails again where it is opened."""
-    if not workers or len(shards) < 2:
+    if not options.workers or len(shards) < 2:
         yield
         return
-    pool = ProcessPoolExecutor(min(workers, len(shards) - 1), multiprocessing.get_context("fork"))
+    pool = ProcessPoolExecutor(min(options.workers, len(shards) - 1), multiprocessing.get_context("fork"))
     try:
         for shard in shards[:-1]:
-            pool.submit(_index, shard, cache)
+            pool.submit(_index, shard, cache, options.columns)
         yield
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _index(shard: Shard, cache: Path) -> None:
-    open_rows(shard, cache)
+def _index(shard: Shard, cache: Path, columns: Columns) -> None:
+    open_rows(shard, cache, columns)

@@ -1,5 +1,6 @@
 """Parses a YAML file within the stated limits."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from megamm.data import limits
 from megamm.errors import UserError
 
 SafeLoader: Any = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+_FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---(\r?\n.*?)\n---", re.DOTALL)
 
 
 class _Size(NamedTuple):
@@ -24,12 +26,41 @@ def load_yaml(path: Path, loader: Any = SafeLoader) -> Any:
     try:
         with path.open("rb") as file:
             content = file.read(limits.YAML_BYTES + 1)
-        if len(content) > limits.YAML_BYTES:
-            raise UserError(f"it is larger than {limits.YAML_BYTES >> 20} MiB. Check that it is the right file.")
-        _check_size(content)
-        return yaml.load(content, loader)
     except OSError as error:
         raise UserError(f"it cannot be read ({error.strerror}). Check the path.") from None
+    if len(content) > limits.YAML_BYTES:
+        raise UserError(f"it is larger than {limits.YAML_BYTES >> 20} MiB. Check that it is the right file.")
+    return _parse(content, loader)
+
+
+def load_mapping(path: Path) -> dict[Any, Any]:
+    """As `load_yaml`, with errors that name the file. Empty if the document is no mapping."""
+    try:
+        content = load_yaml(path)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return content if isinstance(content, dict) else {}
+
+
+def load_front_matter(path: Path, key: str) -> Any:
+    """The value of a key in the YAML that opens a Markdown file. None if the file or the key is not there."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        found = _FRONT_MATTER.match(file.read(limits.YAML_BYTES))
+    if not found or f"\n{key}:".encode() not in found[1]:
+        return None
+    try:
+        content = _parse(found[1], SafeLoader)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return content.get(key) if isinstance(content, dict) else None
+
+
+def _parse(content: bytes, loader: Any) -> Any:
+    try:
+        _check_size(content)
+        return yaml.load(content, loader)
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"it is not valid YAML. {' '.join(str(error).split())[:400]}") from None
 

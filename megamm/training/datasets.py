@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megamm.data.containers.energon import is_energon
+from megamm.data.containers.split_names import SPLITS
 from megamm.data.dataset import Dataset, dataset_of_rows
-from megamm.data.paths import ReadOptions, open_dataset, weighted_paths
+from megamm.data.paths import ReadOptions, class_names, open_dataset, weighted_paths
+from megamm.data.shards import has_split
 from megamm.errors import UserError
 from megamm.training.column_flags import columns_from
 
-SPLITS = ("train", "valid", "test")
 DatasetProvider = Callable[[Namespace], Sequence[Any]]
 
 
@@ -22,9 +22,10 @@ def datasets_from_flags(args: Namespace) -> list[Dataset | None]:
     options = read_options(args, args.num_workers)
     if args.data_path:
         whole = open_dataset("--data-path", args.data_path, options)
-        if args.split is None:  # Only an Energon dataset brings splits of its own.
-            own = [path for _, path in weighted_paths("--data-path", args.data_path) if is_energon(Path(path))]
-            return [whole, *(open_dataset("--data-path", own, options, name) or None for name in SPLITS[1:])]
+        if args.split is None:
+            given = [path for _, path in weighted_paths("--data-path", args.data_path)]
+            own = {name: [path for path in given if has_split(Path(path), name)] for name in SPLITS[1:]}
+            return [whole, *(open_dataset("--data-path", own[name], options, name) or None for name in own)]
         shares = _shares(args.split)
         train, *held_out = whole.split(shares)
         # The weights are the training mixture's. Validation counts each sample once.
@@ -50,7 +51,7 @@ def provide_datasets(provider: DatasetProvider, args: Namespace) -> dict[str, Da
         if rows is None:
             continue
         if not len(rows) and isinstance(rows, Dataset):
-            raise UserError(f"the {name} set is empty: the Energon dataset's split.yaml lists no shard for it.")
+            raise UserError(f"the {name} set is empty: the Energon dataset or the mixture gives it no rows.")
         if not len(rows):
             raise UserError(f"the dataset provider's {name} set is empty. Return rows, or None for no set.")
         if not isinstance(rows, Dataset):
@@ -67,6 +68,18 @@ def provide_datasets(provider: DatasetProvider, args: Namespace) -> dict[str, Da
     if "valid" not in datasets and (flags := args.given & {"--eval-interval", "--start-eval-at-iter"}):
         raise UserError(f"{min(flags)} needs validation data. Give --valid-data-path, or a share in --split.")
     return datasets
+
+
+def label_names_in_data(args: Namespace) -> tuple[str, ...]:
+    """The names of the training data's `ClassLabel` feature, if it has one."""
+    mapped = {str(name).strip().lower(): column for name, column in (args.data_columns or {}).items()}
+    flag = "--data-path" if args.data_path else "--train-data-path"
+    try:
+        return class_names(flag, args.data_path or args.train_data_path or [], str(mapped.get("label", "label")))
+    except UserError:
+        if args.num_labels:  # Planning needs no data, and a script's own provider may read the flags otherwise.
+            return ()
+        raise
 
 
 def read_options(args: Namespace, workers: int) -> ReadOptions:

@@ -11,6 +11,7 @@ from megamm.checkpoint.source import HFSource
 from megamm.errors import UserError
 from megamm.families.conventions import steady_length
 from megamm.models.architecture import Architecture
+from megamm.training.datasets import label_names_in_data
 
 _EXPERT_FLAGS = {"--moe-aux-loss-coeff", "--moe-token-dispatcher-type", "--moe-grouped-gemm"}
 
@@ -49,13 +50,23 @@ def loss_coefficients(args: Namespace, architecture: Architecture) -> dict[str, 
     return coefficients
 
 
+def keep_label_names(args: Namespace, saved: list[str]) -> None:
+    """A run that numbered its classes goes on so when it resumes, whatever the data calls them."""
+    if not args.label_names and saved and saved == [f"LABEL_{index}" for index in range(args.num_labels or 0)]:
+        args.label_names = saved
+
+
 def _labels(args: Namespace, source: HFSource) -> tuple[str, ...]:
     if args.task != "classification":
         return ()
     saved = tuple(name for _, name in sorted(source.config.id2label.items()))
     is_classifier = source.config.problem_type == "single_label_classification"
-    if not (args.label_names or args.num_labels or is_classifier):
-        raise UserError("--task classification needs --num-labels, or --label-names.")
+    if not (args.label_names or is_classifier):
+        in_data = label_names_in_data(args)
+        if len(in_data) > 1 and args.num_labels in (None, len(in_data)):
+            return in_data
+        if not args.num_labels:
+            raise UserError("--task classification needs --num-labels, or --label-names.")
     numbered = tuple(f"LABEL_{index}" for index in range(args.num_labels or len(args.label_names or saved)))
     if not is_classifier:
         return tuple(args.label_names or numbered)

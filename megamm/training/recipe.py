@@ -20,7 +20,7 @@ from megamm.training.draft_setup import describe_draft, drafting, with_draft
 from megamm.training.flag_rules import idle_flags
 from megamm.training.layout_rules import plan_stages
 from megamm.training.lora_setup import with_lora
-from megamm.training.model_setup import architecture_for, loss_coefficients, processor_for
+from megamm.training.model_setup import architecture_for, keep_label_names, loss_coefficients, processor_for
 from megamm.training.optimizer_groups import check_components
 from megamm.training.start import Start, find_start
 from megamm.training.teacher_setup import Teacher, open_teacher, sizes_to_lay_out, teaching
@@ -66,6 +66,7 @@ def read_recipe(args: Namespace) -> Recipe:
     start = find_start(args)
     if start.resumed is not None:
         changes.inherit_processor_flags(args, start.resumed)
+        keep_label_names(args, start.resumed.manifest.get("model", {}).get("labels", []))
     processor = functools.cache(functools.partial(processor_for, args, start.source))
     stock = architecture_for(args, start.source)
     architecture, on_top = (

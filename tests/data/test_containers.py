@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import json
+import os
 import pickle
 import random
 import tarfile
@@ -21,6 +22,7 @@ from megamm.data.formats.rows import parse_row
 from megamm.data.paths import ReadOptions, open_dataset
 from megamm.errors import BadSample, UserError
 from tests.support.labels import dialogue
+from tests.support.reading import parts, samples
 
 
 def make_rows(count):
@@ -91,10 +93,6 @@ CONTAINERS = {
 def opened(folder, content, name="rows.jsonl"):
     (folder / name).write_bytes(content)
     return open_dataset("--data-path", [str(folder / name)], ReadOptions(cache=folder / "cache"))
-
-
-def samples(dataset):
-    return [dataset[row] for row in range(len(dataset))]
 
 
 @pytest.mark.parametrize("count", [1, 150])
@@ -174,10 +172,6 @@ def test_an_unusable_file_is_named_with_the_cause(tmp_path, content, message):
         opened(tmp_path, content)
 
 
-def parts(sample):
-    return [getattr(part, "source", part) for turn in sample.turns for part in turn.parts]
-
-
 def test_a_text_file_is_a_document_a_line_unless_it_holds_json(tmp_path):
     content = "[1, 2]\r\n\r\nthe cat\r\n".encode("utf-16")
     assert list(map(parts, samples(opened(tmp_path, content, "a.txt")))) == [["[1, 2]"], ["the cat"]]
@@ -196,6 +190,53 @@ def test_the_members_of_a_shard_make_captions_and_conversations(tmp_path):
     )
     wanted = [[b"1", "a cat"], [b"2", "a dog"], [b"4", b"3", "q", "a"], [b"5", "a clip"]]
     assert list(map(parts, samples(opened(tmp_path, content)))) == wanted
+
+
+def test_a_sample_s_media_are_in_number_order_and_its_cls_is_the_label(tmp_path):
+    frames = {f"{number}.png": bytes([number]) for number in range(12)}
+    views = {f"{number}.{side}.jpg": f"{number}{side}".encode() for number in (10, 2) for side in "lr"}
+    first, second = samples(opened(tmp_path, shard([{**frames, "cls": b"7\n"}, {**views, "cls": b"cat"}])))
+    assert ([item.source for item in first.media], first.label) == (list(frames.values()), 7)
+    assert ([item.source for item in second.media], second.label) == ([b"2l", b"2r", b"10l", b"10r"], "cat")
+
+
+def test_a_member_that_nothing_reads_is_reported(tmp_path):
+    talk = json.dumps(dialogue("<image>q", "a", images=["a.png"])).encode()
+    dataset = opened(tmp_path, shard([{"txt": b"a", "npy": b"1"}, {"json": talk, "a.png": b"1", "b.png": b"\x89PNG"}]))
+    assert dataset[0].unread == ("npy",)
+    with pytest.raises(BadSample, match=r"b\.png"):
+        dataset[1]
+
+
+def test_easydistill_s_pairs_are_rows_and_not_packs(tmp_path):
+    pairs = [["What?", "a.png"], ["Who?", "b.png"]]
+    for content in (json.dumps(pairs), lines(pairs)):
+        rows = opened(tmp_path, content.encode()).sources[0].files[0].rows
+        assert [rows[row] for row in range(len(rows))] == pairs
+
+
+@pytest.mark.parametrize("count", [2, 150])
+@pytest.mark.parametrize("container", ["JSONL", "Arrow stream", "Parquet", "tar"])
+def test_an_edit_of_the_same_size_ends_the_run_and_a_touch_does_not(tmp_path, container, count):
+    path, content = tmp_path / "rows", CONTAINERS[container](make_rows(count))
+    path.write_bytes(content)
+    os.utime(path, (1, 1))  # so that the clock's grain cannot hide what follows
+    dataset = open_dataset("", [str(path)], ReadOptions(cache=tmp_path / "cache"))
+    first = dataset[0]
+    os.utime(path, (2, 2))
+    assert dataset[0] == first
+    path.write_bytes(content.replace(b"user", b"User", 1))
+    with pytest.raises(UserError, match="changed while it was in use") as error:
+        dataset[0]
+    assert not isinstance(error.value, BadSample)
+
+
+def test_an_edit_of_a_shard_s_media_ends_the_run_too(tmp_path):
+    dataset = opened(tmp_path, content := shard([{"png": b"before", "txt": b"a"}]))
+    (tmp_path / "rows.jsonl").write_bytes(content.replace(b"before", b"behind"))
+    os.utime(tmp_path / "rows.jsonl", (1, 1))
+    with pytest.raises(UserError, match="changed while it was in use"):
+        dataset[0]
 
 
 def test_what_macos_adds_to_a_tar_is_left_out(tmp_path):

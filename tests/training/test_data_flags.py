@@ -4,6 +4,7 @@ import json
 
 import pytest
 import webdataset
+from datasets import ClassLabel, Dataset
 
 from megamm.checkpoint.processor import load_processor
 from megamm.checkpoint.source import open_source
@@ -13,7 +14,7 @@ from megamm.training.arguments import parse_flags
 from megamm.training.data_setup import build_collator, build_encoder, stored_lengths
 from megamm.training.datasets import datasets_from_flags, provide_datasets
 from megamm.training.flag_rules import check_flags
-from megamm.training.model_setup import architecture_for
+from megamm.training.model_setup import architecture_for, keep_label_names
 from tests.support.conversations import write_rows
 from tests.support.launch import words
 
@@ -52,6 +53,38 @@ def test_an_energon_dataset_brings_its_own_validation_set(tmp_path):
     assert sizes("--data-path set") == {"train": (3, None), "valid": (2, None)}
     with pytest.raises(UserError, match="test set is empty"):
         read("--train-data-path set --test-data-path set")
+
+
+def test_a_folder_with_splits_gives_each_set_its_own(tmp_path):
+    (tmp_path / "set").mkdir()
+    for name, rows in {"train": 10, "test": 2}.items():
+        write_rows(tmp_path / "set" / f"{name}.jsonl", [{"text": name}] * rows)
+    assert sizes("--data-path set") == sizes("--train-data-path set --test-data-path set")
+    assert sizes("--data-path set a") == {"train": (110, None), "test": (2, None)}
+    divided = sizes("--data-path set --split 8,2")
+    assert (list(divided), sum(rows for rows, _ in divided.values())) == (["train", "valid"], 10)
+    with pytest.raises(UserError, match="--valid-data-path: set has no valid split"):
+        read("--train-data-path set --valid-data-path set")
+
+
+def test_class_names_in_the_data_are_the_label_names_and_hold_in_any_order(tiny):
+    for name, classes in {"x": ["cat", "dog"], "y": ["dog", "cat"]}.items():
+        table = Dataset.from_dict({"text": ["a"], "label": [0]})
+        table.cast_column("label", ClassLabel(names=classes)).to_parquet(name)
+    source = open_source(str(tiny("llava")))
+    processor = load_processor(source)
+
+    def labels(flags, saved=()):
+        args, sets = read(f"--task classification --train-data-path x y {flags}")
+        keep_label_names(args, list(saved))
+        encoder = build_encoder(args, processor, architecture_for(args, source))
+        return [encoder.labels[encoder.encode(sets["train"][row]).label] for row in range(2)]
+
+    assert labels("") == labels("--num-labels 2") == labels("--label-names dog cat") == ["cat", "dog"]
+    assert labels("--label-names no yes") == ["no", "no"]
+    assert labels("--num-labels 2", saved=["LABEL_0", "LABEL_1"]) == ["LABEL_0", "LABEL_0"]
+    with pytest.raises(UserError, match="has the label 'dog'"):
+        labels("--label-names cat bird")
 
 
 def test_media_flags_reach_the_rows(tmp_path):

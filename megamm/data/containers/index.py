@@ -1,10 +1,10 @@
 """Where each row of a file is. One process finds that out, once; the index stays on disk."""
 
 import contextlib
-import gzip
 import hashlib
 import io
 import json
+import os
 import shutil
 import struct
 from collections.abc import Callable, Iterator
@@ -14,7 +14,6 @@ from typing import IO, Any, NamedTuple
 from megamm.data.cache import name_for, one_at_a_time, published
 from megamm.errors import UserError
 
-GZIP = b"\x1f\x8b"
 _SMALL = 2**16  # Up to this many bytes, a file is scanned at every start and leaves nothing in the cache.
 _ENTRY = struct.Struct("<5q")
 
@@ -28,29 +27,55 @@ class Entry(NamedTuple):
     item: int = 0
 
 
-# (file, copy, digest). If the file cannot be read at an offset, a scan writes a copy that can, and indexes that.
-Scan = Callable[[Path, IO[bytes], Any], Iterator[Entry]]
+class Summary:
+    """What a scan learns of a file as a whole."""
+
+    def __init__(self) -> None:
+        self._digest = hashlib.sha256()
+        self.skips_media = False  # The digest has only the sizes of media that the file holds.
+        self.notices: list[str] = []
+
+    def update(self, content: bytes) -> None:
+        """Adds to the digest."""
+        self._digest.update(content)
+
+    def facts(self) -> dict[str, Any]:
+        return {"digest": self._digest.hexdigest(), "skips_media": self.skips_media, "notices": self.notices}
+
+
+class _Stamp(NamedTuple):
+    size: int
+    modified: int
+    changed: int  # No tool can set this back, as `cp -p` and `rsync -t` do with the other time.
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "_Stamp":
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+# (file, copy, summary). If the file cannot be read at an offset, a scan writes a copy that can, and indexes that.
+Scan = Callable[[Path, IO[bytes], Summary], Iterator[Entry]]
 
 
 class Index:
     def __init__(self, path: Path, scan: Scan, cache: Path, variant: Any = None) -> None:
         """`variant` is whatever else the scan depends on."""
-        self._path, self._scan, status = path, scan, path.stat()
-        self._size = status.st_size
+        self.path, self._scan, self._cache, self._variant = path, scan, cache, variant
+        self._stamp = _Stamp.of(path.stat())
         self.folder: Path | None = None
         self._table: bytes | Path
         self.content: bytes | Path
-        if self._size <= _SMALL:
+        if self._stamp.size <= _SMALL:
             table, copy = io.BytesIO(), io.BytesIO()
             facts = self._build(table, copy)
             self._table, self.content = table.getvalue(), copy.getvalue() or path.read_bytes()
         else:
-            # No tool can set ctime back, as `cp -p` and `rsync -t` do with mtime.
-            stamp = name_for(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            self.folder = cache / "indexes" / name_for(path.resolve(), variant) / stamp
+            self.folder = cache / "indexes" / name_for(path.resolve(), variant) / name_for(*self._stamp)
             facts = _read_facts(self.folder) or self._store(self.folder)
             self._table, self.content = self.folder / "table", self.folder / "copy" if facts["copy"] else path
         self.digest: str = facts["digest"]
+        self.notices: list[str] = facts.get("notices", [])
+        self._skips_media: bool = facts.get("skips_media", True)
         self._entries: int = facts["table"] // _ENTRY.size
 
     def __len__(self) -> int:
@@ -59,33 +84,42 @@ class Index:
     def __getitem__(self, index: int) -> Entry:
         if not 0 <= index < self._entries:
             raise IndexError(index)
-        return Entry(*_ENTRY.unpack(self._read(self._table, index * _ENTRY.size, _ENTRY.size)))
+        with self.reading() if self.folder else contextlib.nullcontext():
+            return Entry(*_ENTRY.unpack(_read(self._table, index * _ENTRY.size, _ENTRY.size)))
 
     def read(self, entry: Entry) -> bytes:
-        return self._read(self.content, entry.start, entry.stop - entry.start)
+        with self.reading():
+            return _read(self.content, entry.start, entry.stop - entry.start)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         """Losing the file is no fault of one sample, so it is never skipped."""
         try:
-            if self._path.stat().st_size != self._size:
-                raise UserError(f"{self._path} changed while it was in use. Start the run again.")
+            is_held = self.folder is None and not self.path.exists()  # A small file is in memory.
+            if not is_held and (stamp := _Stamp.of(self.path.stat())) != self._stamp:
+                if not self._has_same_content(stamp):
+                    raise UserError(f"{self.path} changed while it was in use. Start the run again.")
+                self._stamp = stamp
             yield
         except OSError as error:
-            raise UserError(f"{self._path} or its index can no longer be read ({error}). Restore it.") from None
+            raise UserError(f"{self.path} or its index can no longer be read ({error}). Restore it.") from None
 
-    def _read(self, source: bytes | Path, start: int, size: int) -> bytes:
-        if isinstance(source, bytes):
-            return source[start : start + size]
-        with self.reading(), source.open("rb") as file:
-            file.seek(start)
-            return file.read(size)
+    def _has_same_content(self, stamp: _Stamp) -> bool:
+        """Scans the file again, as `touch`, `chmod` and a new hard link move its times too."""
+        if stamp.size != self._stamp.size:
+            return False
+        try:
+            again = Index(self.path, self._scan, self._cache, self._variant)
+        except UserError:
+            return False
+        media_may_differ = again._skips_media and stamp.modified != self._stamp.modified
+        return again.digest == self.digest and not media_may_differ
 
     def _build(self, table: IO[bytes], copy: IO[bytes]) -> dict[str, Any]:
-        digest = hashlib.sha256()
-        for entry in self._scan(self._path, copy, digest):
+        summary = Summary()
+        for entry in self._scan(self.path, copy, summary):
             table.write(_ENTRY.pack(*entry))
-        return {"digest": digest.hexdigest(), "table": table.tell(), "copy": copy.seek(0, io.SEEK_END)}
+        return {**summary.facts(), "table": table.tell(), "copy": copy.seek(0, io.SEEK_END)}
 
     def _store(self, folder: Path) -> dict[str, Any]:
         with one_at_a_time(folder.with_name("lock")):
@@ -101,14 +135,17 @@ class Index:
             return facts
 
 
+def _read(source: bytes | Path, start: int, size: int) -> bytes:
+    if isinstance(source, bytes):
+        return source[start : start + size]
+    with source.open("rb") as file:
+        file.seek(start)
+        return file.read(size)
+
+
 def _read_facts(folder: Path) -> dict[str, Any] | None:
     try:
         facts = json.loads((folder / "facts.json").read_bytes())
         return facts if all((folder / name).stat().st_size == facts[name] for name in ("table", "copy")) else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
-
-
-def open_unpacked(path: Path) -> Any:
-    with path.open("rb") as file:
-        return gzip.open(path) if file.read(2) == GZIP else path.open("rb", buffering=2**16)

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from megamm.data import limits
-from megamm.data.containers.index import Entry, Index, open_unpacked
+from megamm.data.containers.expansion import open_unpacked
+from megamm.data.containers.index import Entry, Index, Summary
 from megamm.data.json_text import decode_text, parse_json
 from megamm.errors import BadSample, UserError
 
@@ -44,7 +45,7 @@ class JsonRows:
         return f"{self._path}, {place}" + f", item {entry.item}" * bool(entry.item)
 
 
-def _scan(path: Path, copy: IO[bytes], digest: Any) -> Iterator[Entry]:
+def _scan(path: Path, copy: IO[bytes], summary: Summary) -> Iterator[Entry]:
     with open_unpacked(path) as file:
         encoding = json.detect_encoding(file.read(4))
         file.seek(0)
@@ -53,7 +54,7 @@ def _scan(path: Path, copy: IO[bytes], digest: Any) -> Iterator[Entry]:
         chunks = iter(lambda: file.read(_CHUNK), b"")
         try:
             for chunk in chunks if is_utf8 else map(str.encode, codecs.iterdecode(chunks, encoding)):
-                digest.update(chunk)
+                summary.update(chunk)
                 if readable is copy:
                     copy.write(chunk)
         except UnicodeError:
@@ -83,7 +84,10 @@ def _has_a_row_a_line(path: Path, file: IO[bytes]) -> bool:
         return not first.startswith("[") or next(lines, None) is not None
     head = first + "\n" + file.read(_CHUNK).decode("latin-1")
     if not re.search(r"^[ \t]*[{[]", head, re.MULTILINE):
-        raise UserError(f"{path} is not JSON, JSON Lines, Parquet, Arrow or a tar. Save it as one of those.")
+        raise UserError(
+            f"{path} is not JSON, JSON Lines, Parquet, Arrow or a tar. Save it as one of those. "
+            "A table's name must end in .csv or .tsv, and a mixture's in .yaml."
+        )
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(_decode_at(head)[0], dict):  # objects that span lines or share one
             return False
@@ -122,7 +126,8 @@ def _is_message(value: Any) -> bool:
 
 
 def _is_pack(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and not _is_message(value[0])
+    """A list of messages is one row, and so is EasyDistill's pair of a text and an image."""
+    return isinstance(value, list) and bool(value) and not _is_message(value[0]) and not isinstance(value[0], str)
 
 
 def _items(text: str, count: int, pack: Entry) -> Iterator[Entry]:

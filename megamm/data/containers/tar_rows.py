@@ -7,6 +7,7 @@ import json
 import re
 import shutil
 import tarfile
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +16,8 @@ from webdataset.tariterators import group_by_keys
 
 from megamm.data import limits
 from megamm.data.containers.energon import Shard
-from megamm.data.containers.index import Entry, Index, open_unpacked
+from megamm.data.containers.expansion import open_unpacked
+from megamm.data.containers.index import Entry, Index, Summary
 from megamm.data.formats.locate import kind_of
 from megamm.data.json_text import decode_text, parse_json
 from megamm.data.sample import KINDS
@@ -69,7 +71,7 @@ def _content(tar: tarfile.TarFile, info: tarfile.TarInfo, most: int = limits.MED
     return tar.fileobj.read(min(info.size, most))
 
 
-def _scan(excluded: set[str], path: Path, copy: IO[bytes], digest: Any) -> Iterator[Entry]:
+def _scan(excluded: set[str], path: Path, copy: IO[bytes], summary: Summary) -> Iterator[Entry]:
     """Media counts in the digest by its size only, so that the scan does not read it."""
     with open_unpacked(path) as file:
         if isinstance(file, gzip.GzipFile):
@@ -81,8 +83,11 @@ def _scan(excluded: set[str], path: Path, copy: IO[bytes], digest: Any) -> Itera
                     if key in excluded:
                         continue
                     for suffix, info in infos.items():
-                        digest.update(f"{info.name!r} {info.size}".encode())
-                        digest.update(b"" if kind_of(suffix) else _content(tar, info, limits.ROW_BYTES))
+                        summary.update(f"{info.name!r} {info.size}".encode())
+                        if kind_of(suffix):
+                            summary.skips_media = True
+                        else:
+                            summary.update(_content(tar, info, limits.ROW_BYTES))
                     first, last = next(iter(infos.values())), info
                     stop = last.offset_data + last.size + -last.size % tarfile.BLOCKSIZE
                     yield Entry(first.offset, stop, row=row)
@@ -100,25 +105,44 @@ def _decoded(suffix: str, content: bytes) -> Any:
         raise BadSample(f"has a .{suffix} member that is a pickle, which could run code. Store plain files instead.")
     if extension == "json":
         return parse_json(content)
-    return decode_text(content) if extension in ("txt", "text") else content
+    return decode_text(content) if extension in ("txt", "text", "cls") else content
 
 
 def _row(key: str, members: dict[str, bytes]) -> Any:
-    decoded = {suffix: _decoded(suffix, content) for suffix, content in members.items()}
-    row = decoded.get("json", {})
+    """A member without a meaning here is a column, named by its suffix."""
+    left = {suffix: _decoded(suffix, content) for suffix, content in members.items()}
+    row = left.pop("json", {})
     row = row if isinstance(row, dict) else {"messages": row}
-    if (text := decoded.get("txt", decoded.get("text"))) is not None:
-        row["caption"] = text.rstrip("\r\n")
+    if suffix := next((suffix for suffix in ("txt", "text") if suffix in left), None):
+        row["caption"] = left.pop(suffix).rstrip("\r\n")
+    if "cls" in left:
+        label = left.pop("cls").strip()
+        if str(row.get("label", label)) != label:
+            row["json.label"] = row["label"]
+        row["label"] = int(label) if re.fullmatch(r"-?[0-9]{1,18}", label) else label
     for kind in KINDS:
-        held = {suffix: content for suffix, content in members.items() if kind_of(suffix) == kind}
+        held = _in_number_order([suffix for suffix in left if kind_of(suffix) == kind])
         if not held:
             continue
         named = row.pop(kind, None) or row.get(f"{kind}s") or []
         stem = key.rpartition("/")[2].lower()
         names = [str(name).lower().rpartition("/")[2] for name in (named if isinstance(named, list) else [named])]
         order = [name.removeprefix(f"{stem}.") for name in names]
-        row[f"{kind}s"] = [held[suffix] for suffix in (order if order and set(order) <= set(held) else held)]
-    return row
+        order = order if order and set(order) <= set(held) else held
+        row[f"{kind}s"] = [members[suffix] for suffix in order]
+        for suffix in set(order):
+            del left[suffix]
+    return row | {f"{suffix} member" if suffix in row else suffix: value for suffix, value in left.items()}
+
+
+def _in_number_order(suffixes: list[str]) -> list[str]:
+    """Writers sort names as text, which puts 10.png before 2.png. Names that differ in more than numbers stay."""
+    stems = {suffix: suffix.rpartition(".")[0] for suffix in suffixes}
+    series = {suffix: re.sub(r"\d+", "0", stem) for suffix, stem in stems.items()}
+    waiting: dict[str, deque[str]] = defaultdict(deque)
+    for suffix in sorted(suffixes, key=lambda suffix: list(map(int, re.findall(r"\d{1,99}", stems[suffix])))):
+        waiting[series[suffix]].append(suffix)
+    return [waiting[series[suffix]].popleft() for suffix in suffixes]
 
 
 def _mapped_row(members: dict[str, bytes], field_map: Mapping[str, str]) -> dict[str, Any]:

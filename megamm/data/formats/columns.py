@@ -60,6 +60,18 @@ class Columns:
         return [column for columns in wanted.values() for column in columns if column not in found]
 
 
+class ClassNumber(int):
+    """The value of a `ClassLabel` column, with the names that its file gives the numbers."""
+
+    names: Sequence[str]
+
+    @classmethod
+    def among(cls, names: Sequence[str], number: int) -> "ClassNumber":
+        value = cls(number)
+        value.names = names
+        return value
+
+
 class DescribedRow(dict[str, Any]):
     """A row from a container that knows more about its columns than their names."""
 

@@ -8,7 +8,8 @@ from typing import IO, Any
 
 import torch
 
-from megamm.data.containers.index import GZIP, Entry, Index, open_unpacked
+from megamm.data.containers.expansion import GZIP, open_unpacked
+from megamm.data.containers.index import Entry, Index
 from megamm.data.dataset import Dataset
 from megamm.data.encode import Encoder
 from megamm.data.json_text import parse_json
