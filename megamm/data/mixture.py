@@ -24,7 +24,7 @@ class Progress(NamedTuple):
 
     number: int  # It seeds the stream, and stays with a source when others are added or removed.
     position: Position = Position()
-    packs: int = 0  # since the weights last changed
+    packs: int = 0  # since the weights last changed; rows, where the weights are shares of those
     packed_from: tuple[int, ...] = ()
     remaining: bytes = b""
 
@@ -37,7 +37,10 @@ class Step(NamedTuple):
 
 
 class Mixture:
-    """Without weights, all rows are one stream. With them each source is one, and a weight is its share of packs."""
+    """Without weights, all rows are one stream. With them each source is one, and a weight is its share of packs.
+
+    Where a mixture file means its weights as shares of rows, rows are counted in place of packs.
+    """
 
     def __init__(
         self,
@@ -53,6 +56,7 @@ class Mixture:
         self._streams = [stream_at(rows, lengths, options, one) for rows, one in zip(ranges, progress, strict=True)]
         self._numbers = [one.number for one in progress]
         self._weights = np.array(dataset.weights or ())
+        self._weighs_rows = all(source.weighs_rows for source in dataset.sources)
         self._taken = np.array([one.packs for one in progress], dtype=np.int64)
 
     @property
@@ -78,7 +82,7 @@ class Mixture:
             for _ in range(shape.packs):  # The source that is furthest behind its share goes next.
                 number = int(np.argmax(self._weights * (self._taken.sum() + 1) - self._taken))
                 packs += streams[number].take(1)
-                self._taken[number] += 1
+                self._taken[number] += len(packs[-1]) if self._weighs_rows else 1
         entered = np.concatenate([np.empty(0, dtype=np.int64), *(rows for one in streams for rows in one.entered)])
         for stream in streams:
             stream.entered.clear()

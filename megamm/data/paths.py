@@ -76,6 +76,8 @@ def open_dataset(flag: str, words: Sequence[str], options: ReadOptions | None = 
         if one.weight and not any(map(len, files)) and len(planned) > 1:
             raise UserError(f"{flag}: {one.path} has a weight, but gives no rows. Leave it out.")
         sources.append(Source(name, tuple(files), one.weight, weighs_rows=one.parts[0].weighs_rows))
+    if len({source.weighs_rows for source in sources if source.weight}) > 1:
+        notices.append("beside other paths, a mixture's weights are shares of the packs, and not of the samples")
     if os.environ.get("RANK", "0") == "0":
         for notice in list(dict.fromkeys(notices))[:_MOST_NOTICES]:
             print(f"notice: {flag}: {notice}", file=sys.stderr)

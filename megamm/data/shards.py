@@ -64,7 +64,7 @@ def _matches(flag: str, pattern: str) -> list[Path]:
         globs = expand_braces(pattern)
     except UserError as error:
         raise UserError(f"{flag}: {error}") from None
-    found = set()
+    found = set[Path]()
     for one in globs:
         if not (names := glob.glob(one, recursive=True)):  # noqa: PTH207
             raise _no_data(flag, one)

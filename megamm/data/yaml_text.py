@@ -71,8 +71,10 @@ def _check_size(content: bytes) -> None:
     unclosed: list[tuple[str | None, int, int]] = []  # each anchor, and the values and characters before it
     deepest = [0]  # the greatest depth within the document, and within each unclosed value
     values = characters = 0
+    event: Any
     for event in yaml.parse(content, SafeLoader):
-        size: _Size | None = _Size(0, 0, 0)
+        line = event.start_mark.line + 1
+        size = _Size(0, 0, 0)
         if isinstance(event, yaml.CollectionStartEvent):
             unclosed.append((event.anchor, values, characters))
             deepest.append(0)
@@ -85,10 +87,9 @@ def _check_size(content: bytes) -> None:
         elif isinstance(event, yaml.ScalarEvent):
             anchors[event.anchor] = size = _Size(1, len(event.value), 0)
         elif isinstance(event, yaml.AliasEvent):
-            size = anchors.get(event.anchor, size)  # The loader reports one that is not defined.
-        line = event.start_mark.line + 1
-        if size is None:
-            raise UserError(f"the anchor &{event.anchor} refers to itself, at line {line}. Write its value out.")
+            if (anchored := anchors.get(event.anchor, size)) is None:  # The loader reports one that is not defined.
+                raise UserError(f"the anchor &{event.anchor} refers to itself, at line {line}. Write its value out.")
+            size = anchored
         values, characters = values + size.values, characters + size.characters
         deepest[-1] = max(deepest[-1], size.depth)
         if len(unclosed) + size.depth > limits.NESTING:

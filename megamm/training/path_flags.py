@@ -2,7 +2,7 @@
 
 import argparse
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -24,5 +24,5 @@ def check_path_flags(parser: argparse.ArgumentParser, exempt: Collection[str] = 
                 action.nargs = "+"
 
 
-def _checked(flag: str, convert: Callable[[str], Any], text: str) -> Any:
+def _checked(flag: str, convert: Any, text: str) -> Any:
     return convert(local_path(flag, text))

@@ -8,6 +8,8 @@ import pytest
 import webdataset
 import yaml
 
+from megamm.data.mixture import Mixture, StepShape
+from megamm.data.stream import StreamOptions
 from megamm.errors import UserError
 from tests.support.conversations import write_rows
 from tests.support.reading import contents, open_data, texts
@@ -82,6 +84,17 @@ def test_veomni_s_weights_are_shares_of_rows_unless_its_level_is_token():
     assert [(source.name, source.weighs_rows) for source in dataset.sources] == [("x", True), ("y", True)]
     assert not open_data(veomni(level="token")).sources[0].weighs_rows
     assert open_data(veomni(), split="valid").weights is None
+
+
+@pytest.mark.parametrize(("level", "rows_of_a"), [("sample", 3 / 4), ("token", 3 * 5 / (3 * 5 + 1))])
+def test_the_stream_keeps_the_shares_that_the_level_means(level, rows_of_a):
+    def lengths(rows):  # Five rows of a fill a pack, and one of b.
+        return [10 if row < len(A) else 50 for row in rows]
+
+    options = StreamOptions(50, seed=0, shuffle=True, packing=True, truncate=False)
+    mixture = Mixture(open_data(veomni(level=level)), lengths, options, StepShape(8, 1, whole_epochs=False))
+    rows = [row for _ in range(50) for pack in mixture.step().packs for row in pack]
+    assert sum(row < len(A) for row in rows) / len(rows) == pytest.approx(rows_of_a, abs=0.01)
 
 
 def test_a_weight_before_a_mixture_is_shared_by_its_parts():

@@ -113,8 +113,8 @@ def _row(key: str, members: dict[str, bytes]) -> Any:
     left = {suffix: _decoded(suffix, content) for suffix, content in members.items()}
     row = left.pop("json", {})
     row = row if isinstance(row, dict) else {"messages": row}
-    if suffix := next((suffix for suffix in ("txt", "text") if suffix in left), None):
-        row["caption"] = left.pop(suffix).rstrip("\r\n")
+    if "txt" in left or "text" in left:
+        row["caption"] = left.pop("txt" if "txt" in left else "text").rstrip("\r\n")
     if "cls" in left:
         label = left.pop("cls").strip()
         if str(row.get("label", label)) != label:

@@ -61,7 +61,7 @@ class Workbook:
         for number, row in _rows(self._formulas[title]):
             if any(cell.data_type == "f" for cell in row):
                 self._values = self._values or self._load(data_only=True)
-                computed = computed or _rows(self._values[title])  # type: ignore[index]
+                computed = computed or _rows(self._values[title])
                 values = next(cells for at, cells in computed if at == number)
                 yield number, [_text(new, old.data_type == "f") for old, new in zip(row, values, strict=True)]
             else:
