@@ -43,6 +43,7 @@ class Lengths:
         self.records = np.zeros(len(workers.collator.datasets[name]), dtype=_RECORD)
         self._stored = stored if len(self.records) > 2 * _SPOT_CHECKS else None
         self.findings: dict[int, Finding] = {}  # why a row is left out or cut
+        self._noticed: dict[str, int] = {}  # the first row of each notice
         self._requests: list[_Request] = []
 
     def __call__(self, rows: np.ndarray) -> list[int]:
@@ -88,6 +89,7 @@ class Lengths:
         if self._stored is not None and not is_stored and self._group.rank() == 0:
             records = self.records.copy()
             records["state"][list(self.findings)] = _UNKNOWN  # They may be mended before the next run.
+            records["state"][list(self._noticed.values())] = _UNKNOWN  # So the next run gives the notices too.
             with contextlib.suppress(UserError, OSError), published(self._stored) as file:
                 file.write(records.data)
 
@@ -139,5 +141,6 @@ class Lengths:
         for finding in gather_lists([finding for _, found in results for finding in found], self._group):
             if finding.kind == "notice":
                 self._ledger.notice(finding)
+                self._noticed.setdefault(finding.cause, finding.row)
             else:
                 self.findings[finding.row] = finding

@@ -112,6 +112,15 @@ def test_a_pass_over_lengths_is_kept_until_the_media_changes(tmp_path, load):
     assert not stored.exists()
 
 
+def test_a_run_with_stored_lengths_gives_the_notice_of_a_rare_field(tmp_path, load):
+    rows = [{"text": "the cat"}] * 600
+    rows[1] = {"text": "the cat", "score": 3}  # No spot check falls on it.
+    for _ in range(2):
+        said = []
+        load(rows, Policy(say=said.append), stored=tmp_path / "lengths").count_steps(1)
+        assert [line.startswith("notice: `score` is not read") for line in said] == [True]
+
+
 def run(loader, steps):
     for _ in range(steps):
         loader.start_step(True)
