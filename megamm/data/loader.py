@@ -50,7 +50,7 @@ class _Report(NamedTuple):
 
     error: str | None = None
     findings: tuple[Finding, ...] = ()
-    totals: tuple[float, ...] = ()  # the `Work`, then each further depth's weight; from one rank of each replica
+    totals: tuple[float, ...] = ()  # the `Work`, then each further depth's weight; zeros but on one rank of a replica
 
 
 class _Collected(NamedTuple):
@@ -65,7 +65,7 @@ class _Collected(NamedTuple):
     @classmethod
     def of(cls, planned: _Planned, reports: Sequence[_Report], failures: list[Finding]) -> "_Collected":
         assert planned.media.completed is not None
-        totals, fields = np.sum([report.totals for report in reports if report.totals], 0).tolist(), len(Work())
+        totals, fields = np.sum([report.totals for report in reports], 0).tolist(), len(Work())
         return cls(planned, planned.media.completed.result(), failures, Work(*totals[:fields]), totals[fields:])
 
 
@@ -220,10 +220,11 @@ class Loader:
         except UserError as error:
             return _Report(error=str(error))
         findings += [finding for result in batches if isinstance(result, list) for finding in result]
-        layout = self._layout
-        if findings or layout.tp.rank or layout.cp.rank or layout.pp.rank:  # Those ranks repeat another's samples.
+        if findings:
             return _Report(findings=tuple(findings))
-        rows = [[*batch.work, *(depth.weight for depth in batch.further)] for batch in batches]
+        rows = np.array([[*batch.work, *(depth.weight for depth in batch.further)] for batch in batches])
+        if self._layout.tp.rank or self._layout.cp.rank or self._layout.pp.rank:  # They repeat another's samples.
+            rows = np.zeros_like(rows)
         return _Report(totals=tuple(np.sum(rows, 0, dtype=np.float64).tolist()))
 
     def _read_ahead(self, step: _Collected) -> None:
