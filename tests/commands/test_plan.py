@@ -42,7 +42,7 @@ ANSWERED = {
     "plain": ("qwen3_vl", f"--gpus 1 --gpu-memory 80 --seq-length 4096 --json {ONLY}"),
     "fixed": ("qwen3_vl", f"--gpus 1 --gpu-memory 80 --seq-length 4096 --json {ONLY} --fixed-shapes --loss-memory 1"),
     "open": ("qwen3_vl_moe", "--gpus 4 --gpu-memory 80 --top 1000 --json"),
-    "tight": ("qwen3_vl", "--gpus 2 --gpu-memory 80 --top 1000 --json --headroom 0.99994"),
+    "tight": ("qwen3_vl", "--gpus 2 --gpu-memory 80 --top 1000 --json --headroom 0.99993"),
     "too small": ("qwen3_vl", f"--gpus 2 --gpu-memory 0.0001 {PP}"),
     "table": ("qwen3_vl", f"--gpus 4 --gpu-memory 80 {TP} {CP} {FULL} --sequence-parallel --dry-run"),
     "draft": ("qwen3_vl", f"--gpus 4 {PP} {CP} --draft-layers 1 --draft-taps 2 --dry-run --json"),
