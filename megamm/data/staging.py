@@ -16,7 +16,13 @@ class Stager:
 
     def __init__(self, device: torch.device, threaded: bool) -> None:
         self.device = device
-        self._thread = ThreadPoolExecutor(1, "megamm-staging", self._start) if threaded else None
+        self._thread = ThreadPoolExecutor(1, "megamm-staging") if threaded else None
+        if self._thread:
+            # A thread starts with the count that was set last, in any thread. A GPU's backward pass has a thread of
+            # its own, and with another count than this one's it would compile all that it recomputes again.
+            own = torch.get_num_threads()
+            self._thread.submit(self._start).result()
+            torch.set_num_threads(own)
 
     def submit(self, job: Callable[..., Any], *args: Any) -> Future:
         return self._thread.submit(job, *args) if self._thread else run_now(job, *args)
@@ -25,7 +31,8 @@ class Stager:
         return map_tensors(torch.Tensor.pin_memory, batch) if self.device.type == "cuda" else batch
 
     def _start(self) -> None:
-        torch.set_num_threads(1)  # for this thread only
+        torch.get_num_threads()  # The first use takes the count that was set last, and would undo the next line.
+        torch.set_num_threads(1)
         if self.device.type == "cuda":  # or pinning would open a context on the first GPU
             torch.cuda.set_device(self.device)
 

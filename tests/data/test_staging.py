@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -65,6 +67,15 @@ def test_batches_are_pinned_off_the_training_thread(load, monkeypatch):
         assert threads[id(tensor)] != threading.get_ident()
     assert threads[id(call.inputs["position_ids"])] != threading.get_ident()
     assert id(call.on_host["image_grid_thw"]) not in threads
+
+
+def test_only_the_staging_thread_is_held_to_one_core(request):
+    """Compiled code is guarded on the count, and a GPU recomputes in a thread that may start after this one."""
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    assert Stager(CPU, threaded=True).submit(torch.get_num_threads).result() == 1
+    with ThreadPoolExecutor(1) as later:
+        assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
 
 
 def test_a_batch_is_copied_on_a_side_stream_while_the_one_before_it_trains(monkeypatch):
