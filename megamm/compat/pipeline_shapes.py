@@ -9,13 +9,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron.core import parallel_state
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
 _FORWARD, _BACKWARD = range(2)  # tags, as the next and the previous stage may be one rank
 
 
 def send_shapes_over(group: dist.ProcessGroup) -> None:
-    """`group` is a gloo group of all ranks."""
+    """`group` is a gloo group of all ranks. Every rank must call it, once Megatron's groups exist."""
+    _start_pipeline_group()
 
     def communicate_shapes(
         stage: Any, send_next: torch.Tensor | None, send_prev: torch.Tensor | None, recv_prev: bool, recv_next: bool
@@ -36,3 +38,13 @@ def send_shapes_over(group: dist.ProcessGroup) -> None:
         return [from_prev.tolist(), from_next.tolist()]
 
     P2PCommunicator._communicate_shapes = communicate_shapes
+
+
+def _start_pipeline_group() -> None:
+    """NCCL starts a group in its first call, and waits there for all of its ranks.
+
+    Were that the first send, the third stage would never come: it waits on the host for a shape from the second.
+    """
+    pipeline = parallel_state.get_pipeline_model_parallel_group()
+    if pipeline.size() > 1:
+        dist.all_reduce(torch.zeros(1, device="cuda"), group=pipeline)

@@ -12,6 +12,7 @@ from tests.support.emulated_gpu.places import DEVICE, HOST, PINNED, place_of
 from tests.support.emulated_gpu.tally import GLOO, LAUNCH, caller, record
 
 _host_groups = set()  # the names of those that were asked for as gloo's
+_started = set()  # the names of NCCL's groups that have held a collective
 
 
 def install():
@@ -20,6 +21,7 @@ def install():
     def init_process_group(backend=None, *args, device_id=None, pg_options=None, **kwargs):
         start("fake" if backend == "fake" else "gloo", *args, **kwargs)
         _host_groups.clear()
+        _started.clear()
         if backend == "gloo":
             _host_groups.add(dist.group.WORLD.group_name)
 
@@ -53,20 +55,25 @@ def check(name, args, tensors):
         if DEVICE in places:
             streams.wait(f"gloo {name}")
         return
-    if name == "barrier" or _sends_objects():  # torch places these tensors itself, and reads them at once
+    if name == "barrier" or _called_by("object"):  # torch places these tensors itself, and reads them at once
         streams.wait(f"nccl {name}")
     elif places & {HOST, PINNED}:
         raise RuntimeError(f"No backend type associated with device type cpu: {name} at {caller()}")
     elif name != "allgather_" and not all(tensor.is_contiguous() for tensor in tensors):
         raise ValueError(f"Tensors must be contiguous: {name} at {caller()}")
+    if name not in ("send", "recv_"):
+        _started.add(group.group_name)
+    elif group.size() > 2 and group.group_name not in _started and _called_by("batch_isend_irecv"):
+        raise RuntimeError(f"NCCL would wait for all ranks of the group to start it: {name} at {caller()}")
     if group.size() > 1:
         record(LAUNCH, f"nccl {name}")
 
 
-def _sends_objects():
+def _called_by(word):
+    """Whether a function of torch.distributed is running that has `word` in its name."""
     frame = sys._getframe()
     while frame:
-        if frame.f_globals is vars(distributed_c10d) and "object" in frame.f_code.co_name:
+        if frame.f_globals is vars(distributed_c10d) and word in frame.f_code.co_name:
             return True
         frame = frame.f_back
     return False
