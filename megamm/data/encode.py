@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from megamm.data.chat import ChatTemplate, Range
+from megamm.data.grounding.writing import write_objects
 from megamm.data.media.audio import sound_track
 from megamm.data.media.kinds import READERS
 from megamm.data.sample import MaskedText, Media, Sample
@@ -110,6 +111,7 @@ class Encoder:
             if item.kind not in self._placeholders:
                 takes = " and ".join(self._placeholders) or "text"
                 raise BadSample(f"has {item}, and this model takes only {takes}. Remove the row, or change the model.")
+        sample, about_boxes = write_objects(sample, self.family.boxes, self._resized)
         sample, tracks = self._with_tracks(sample)
         text, spans, notice = self._render(sample)
         planned = [self._planned(item) for item in tracks]
@@ -123,6 +125,7 @@ class Encoder:
         input_ids, offsets = self._tokenize(expanded[:length], self.adds_special_tokens(sample, expanded))
         self._check_embedded(input_ids)
         notice = notice or self._tokenize.notice(expanded, input_ids, offsets)
+        notice = "; ".join(filter(None, (notice, about_boxes)))
         repeats, starts = np.ones(len(input_ids), dtype=np.int64), np.maximum.accumulate(offsets[:, 0])
         for (_, runs), (start, _) in zip(shortened, expansions, strict=False):
             for place, count in runs.items():
@@ -137,6 +140,10 @@ class Encoder:
             supervised[track.tokens.numpy()] = False
         ids, marks = torch.from_numpy(input_ids), torch.from_numpy(supervised)
         return EncodedSample(ids, marks, placed, notice, is_partial=length < len(expanded))
+
+    def grounded(self, sample: Sample) -> Sample:
+        """With its declared names and boxes as this model's text, which is how a chat template must get it."""
+        return write_objects(sample, self.family.boxes, self._resized)[0] if sample.objects else sample
 
     def check_positions(self, sample: EncodedSample) -> None:
         """For a teacher, whose samples --seq-length does not bound."""
@@ -241,7 +248,8 @@ class Encoder:
                 if not isinstance(part, Media):
                     takes_sound = takes_sound and not part.strip()
                 elif takes_sound and part.kind == "audio":
-                    tracks[-1].append(part)
+                    video = tracks[-1][0]
+                    tracks[-1].append(part if part.is_clip else replace(part, start=video.start, end=video.end))
                     takes_sound = False
                     continue
                 else:
@@ -266,6 +274,11 @@ class Encoder:
         with _rejecting(media):
             header = READERS[media.kind].header(self.processor, media)
             return header, self._modality(media).plan(self.processor, self._backbone.config, header)
+
+    def _resized(self, image: Media) -> tuple[int, int]:
+        _, rows, columns = self._plan(image)[1].geometry["image_grid_thw"][0].tolist()
+        patch = self.processor.image_processor.patch_size
+        return columns * patch, rows * patch
 
     def _planned(self, media: Sequence[Media]) -> _Planned:
         tracks = [(track, self._plan(track)[1]) for track in media]

@@ -34,10 +34,14 @@ class Media:
 
     kind: str
     source: "Path | Url | LmdbKey | bytes | Image.Image | tuple[Media, ...]"  # a tuple: a video's frames
-    fps: float | None = None  # of frames that are given one by one
+    fps: float | None = None  # of frames that are given one by one, or the rate at which a file is sampled
     alone: bool = True  # false beside others of its kind, where the model then treats it differently
     start: float | None = None  # in seconds, of the clip that is taken from a video or a sound
     end: float | None = None
+
+    @property
+    def is_clip(self) -> bool:
+        return self.start is not None or self.end is not None
 
     def __str__(self) -> str:
         if isinstance(self.source, Path | Url | LmdbKey):
@@ -61,11 +65,27 @@ class Turn:
 
 
 @dataclass(frozen=True)
+class Box:
+    coordinates: tuple[float, ...]  # x1, y1, x2, y2, or a point's x and y, on the image as it is stored
+    image: int = 0  # among the sample's images
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What the <ref-object> and <bbox> tags in a sample's text stand for, in order."""
+
+    names: tuple[str, ...] = ()
+    boxes: tuple[Box, ...] = ()
+    in_pixels: bool = True  # or else from 0 to 1
+
+
+@dataclass(frozen=True)
 class Sample:
     turns: tuple[Turn, ...]
     tools: tuple[Mapping[str, Any], ...] = ()
     label: Any = None  # a class, as the row gives it
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, such as enable_thinking
+    objects: Objects | None = None
     unread: tuple[str, ...] = field(default=(), compare=False)  # the row's fields that nothing read
     lacking: tuple[str, ...] = field(default=(), compare=False)  # the columns of --data-columns that it is without
 

@@ -44,6 +44,11 @@ class OnlineCollator(Collator):
         places = places[: len(wanted)] if self.truncate else places
         cut = encoded.cut(int(places[-1]) + 1)
         if cut is None or not torch.equal(encoded.input_ids[places], wanted):
+            if sample.objects and self.teacher.grounded(sample).turns != self.encoder.grounded(sample).turns:
+                raise BadSample(
+                    "has `objects` that are written otherwise than for the student. Use a teacher with the student's "
+                    "convention for boxes and, where that counts pixels, with the same image size."
+                )
             raise BadSample("has other reply tokens than for the student. Give both one template with --chat-template.")
         self.teacher.check_positions(cut)
         return cut

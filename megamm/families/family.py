@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from megamm.families.boxes import BoxFormat
 from megamm.families.shrink import shrink_tower
 
 COMPONENTS = ("vision", "audio", "projector", "language")
@@ -74,6 +75,7 @@ class Family:
     positions: Callable[[Any, torch.Tensor, Sequence[MediaPlan]], torch.Tensor] = plain_positions
     # (processor, --processor-kwargs) -> the settings that are left, once it has applied those that only it knows.
     set_up_processor: Callable[[Any, dict[str, Any]], dict[str, Any]] = lambda processor, settings: settings
+    boxes: BoxFormat = field(default_factory=BoxFormat)  # how it writes those that a row declares
     backbone: str = "model"
     head: str = "lm_head"
     batches_media: bool = True  # False: in the stock forward pass, a row's media changes the rows after it

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.models.glm4v.image_processing_glm4v import smart_resize
 
-from megamm.families import grid
+from megamm.families import boxes, grid
 from megamm.families.family import Family, MediaPlan
 
 
@@ -41,6 +41,7 @@ FAMILY = Family(
     components={"vision": ("model.visual",), "projector": ("model.visual.downsample", "model.visual.merger")},
     modalities={"image": grid.images(plan_image), "video": grid.videos(plan_video, fills="image_token")},
     limit_pixels=limit_pixels,
+    boxes=boxes.BoxFormat(box="[[{}]]", separator=","),
     positions=positions,
     closing="<|user|>",
 )

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from megamm.errors import UserError
+from megamm.families.boxes import BoxFormat
 from megamm.families.family import Family, MediaPlan, Modality
 
 
@@ -41,4 +42,5 @@ FAMILY = Family(
     components={"vision": ("model.vision_tower",), "projector": ("model.multi_modal_projector",)},
     modalities={"image": Modality(plan_image), "video": Modality(plan_video, token="video_token", fills="image_token")},
     limit_pixels=limit_pixels,
+    boxes=BoxFormat("<ref>{}</ref>", "<box>[[{}]]</box>"),
 )

@@ -12,6 +12,7 @@ import transformers as tf
 
 from megamm.errors import UserError
 from megamm.families import grid
+from megamm.families.boxes import BoxFormat
 from megamm.families.family import Family, MediaPlan, Modality
 from megamm.families.shrink import HEAD_DIM, shrink_tower
 
@@ -21,7 +22,9 @@ _DEFAULT_FPS = 2.0
 _FRAME_TOKENS = {"shortest_edge": 128, "longest_edge": 768}  # the processor's defaults for one frame of a video
 
 
-def families(model_type: str, projector: tuple[str, ...], audio: Modality, turns: Callable[..., Any]) -> list[Family]:
+def families(
+    model_type: str, projector: tuple[str, ...], audio: Modality, turns: Callable[..., Any], boxes: BoxFormat
+) -> list[Family]:
     """For the whole model, and for a thinker that was saved alone. `turns` is for `interleave`."""
     options = {"opens": "vision_bos_token"}
     video = grid.videos(plan_video, options=video_options, interleave=functools.partial(interleave, turns), **options)
@@ -38,6 +41,7 @@ def families(model_type: str, projector: tuple[str, ...], audio: Modality, turns
             components={part: tuple(root + _BODY + path for path in paths) for part, paths in parts.items()},
             modalities={"image": grid.images(plan_image, **options), "video": video, "audio": audio},
             limit_pixels=grid.limit_pixels,
+            boxes=boxes,
             shrink=shrink,
             positions=positions,
             set_up_processor=set_up_processor,
@@ -85,11 +89,12 @@ def video_options(processor: Any, header: Any) -> dict[str, Any]:
 
 def _rate(videos: Any, header: Any) -> float:
     """The processor times frames by the rate that was asked for. That holds here too, unless they do not keep it."""
-    asked, frames = videos.fps or _DEFAULT_FPS, len(header.frames_indices)
+    by_row = getattr(header, "asked_fps", None)
+    asked, frames = by_row or videos.fps or _DEFAULT_FPS, len(header.frames_indices)
     only_rounded = (
         frames < header.total_num_frames and 0 <= asked * header.duration - frames < videos.temporal_patch_size
     )
-    return float(asked if only_rounded and not videos.num_frames else header.sampled_fps)
+    return float(asked if only_rounded and (by_row or not videos.num_frames) else header.sampled_fps)
 
 
 def audio_features(thinker: Any, **inputs: Any) -> Any:

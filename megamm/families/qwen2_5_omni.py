@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from megamm.families import omni
+from megamm.families import boxes, omni
 from megamm.families.family import MediaPlan, Modality
 
 _POSITIONS_A_SECOND, _POSITIONS_A_TURN = 25, 50
@@ -39,4 +39,5 @@ FAMILIES = omni.families(
     projector=("visual.merger", "audio_tower.proj"),
     audio=Modality(plan_audio, features=omni.audio_features, options=audio_options),
     turns=turns,
+    boxes=boxes.QWEN_PIXELS,
 )

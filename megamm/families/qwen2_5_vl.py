@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from megamm.families import grid, qwen2_vl
+from megamm.families import boxes, grid, qwen2_vl
 from megamm.families.family import MediaPlan
 from megamm.families.shrink import shrink_tower
 
@@ -20,5 +20,6 @@ FAMILY = dataclasses.replace(
     qwen2_vl.FAMILY,
     model_types=("qwen2_5_vl",),
     modalities={"image": grid.images(), "video": grid.videos(plan_video)},
+    boxes=boxes.QWEN_PIXELS,
     shrink=shrink_tower,
 )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megamm.families import grid
+from megamm.families import boxes, grid
 from megamm.families.family import Family
 from megamm.families.shrink import HEAD_DIM
 
@@ -19,6 +19,7 @@ FAMILY = Family(
     components={"vision": ("model.visual",), "projector": ("model.visual.merger",)},
     modalities={"image": grid.images(), "video": grid.videos()},
     limit_pixels=grid.limit_pixels,
+    boxes=boxes.QWEN,
     shrink=shrink,
     positions=grid.positions,
 )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from megamm.families import omni
+from megamm.families import boxes, omni
 from megamm.families.family import MediaPlan, Modality
 
 _CHUNK_FRAMES, _CHUNK_TOKENS = 100, 13  # one second
@@ -52,4 +52,5 @@ FAMILIES = omni.families(
     projector=("visual.merger", "visual.merger_list", "audio_tower.proj1", "audio_tower.proj2"),
     audio=Modality(plan_audio, features=audio_features),
     turns=turns,
+    boxes=boxes.QWEN,
 )

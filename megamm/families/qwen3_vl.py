@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from megamm.families import grid
+from megamm.families import boxes, grid
 from megamm.families.family import Family, MediaPlan
 
 
@@ -38,5 +38,6 @@ FAMILY = Family(
     },
     modalities={"image": grid.images(), "video": VIDEO},
     limit_pixels=limit_pixels,
+    boxes=boxes.QWEN,
     positions=grid.positions,
 )

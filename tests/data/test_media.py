@@ -5,9 +5,11 @@ import functools
 import http.server
 import io
 import os
+import sys
 import threading
 
 import numpy as np
+import pillow_heif
 import pytest
 import transformers as tf
 from PIL import Image, ImageOps
@@ -61,6 +63,31 @@ def test_every_exif_orientation_is_upright_in_header_and_pixels(kind):
 )
 def test_every_mode_becomes_rgb_on_white(media, colour):
     assert decode_image(media).getpixel((4, 4)) == colour
+
+
+@pytest.mark.parametrize(
+    ("dtype", "black", "white"),
+    [
+        *[("int32", 0, white) for white in (255, 65535, 10**6)],
+        *[("uint16", 0, white) for white in (255, 4095, 65535)],
+        *[("float32", 0, white) for white in (1, 1.02, 255, 4095)],
+        ("int32", -1000, 3000),
+    ],
+)
+def test_a_deep_ramp_goes_from_black_to_white(dtype, black, white):
+    ramp = Image.fromarray(np.linspace(black, white, 6).astype(dtype)[None])
+    image = decode_image(saved(ramp, "PNG" if dtype == "uint16" else "TIFF"))
+    assert np.asarray(image)[0, :, 0].tolist() == [0, 51, 102, 153, 204, 255]
+
+
+def test_heic_is_read_or_named_with_its_remedy(tmp_path, monkeypatch):
+    pillow_heif.from_pillow(Image.new("RGB", (64, 48), (200, 40, 40))).save(tmp_path / "a.heic")
+    media = Media("image", tmp_path / "a.heic")
+    assert read_image_header(media) == (64, 48)
+    np.testing.assert_allclose(decode_image(media).getpixel((9, 9)), (200, 40, 40), atol=5)
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(BadSample, match=r"is a HEIC image.*pip install pillow-heif"):
+        read_image_header(media)
 
 
 def test_a_half_written_jpeg_has_a_header_and_fails_to_decode(tmp_path):

@@ -71,7 +71,8 @@ def _item(dataset: Dataset, number: int, encoder: Encoder) -> Item:
     with _naming_the_row(dataset, number):
         sample = dataset[number]
         row, prompt = Row(number, notices=tuple(row_notices(sample, reads_label=True))), prompt_of(sample, None)
-        return Item(row, prompt, encoder.template.prompt(prompt)[0], encoder.encode(with_reply(prompt, ".")))
+        text, _ = encoder.template.prompt(encoder.grounded(prompt))
+        return Item(row, prompt, text, encoder.encode(with_reply(prompt, ".")))
 
 
 def _inputs(

@@ -3,15 +3,17 @@
 import base64
 import io
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 from tokenizers.decoders import DecodeStream
 
 from megamm.data.collate import Collator
 from megamm.data.encode import EncodedSample, PlacedMedia
 from megamm.data.findings import Finding
+from megamm.data.grounding.regions import Region, regions_of
 from megamm.data.media.kinds import READERS
 from megamm.errors import BadSample
 
@@ -44,7 +46,10 @@ def view_sample(collator: Collator, name: str, row: int) -> SampleView | Finding
         return findings[-1]
     processor = collator.encoder.processor
     try:
-        media = [_view_media(processor, item) for item in sample.media]
+        regions, numbers, media = regions_of(collator.datasets[name][row]), itertools.count(), []
+        for item in sample.media:
+            number = next(numbers) if item.media.kind == "image" else None
+            media.append(_view_media(processor, item, [region for region in regions if region.image == number]))
     except BadSample as error:
         return collator.finding(name, row, "bad", error)
     tokens = _tokens(processor.tokenizer.backend_tokenizer, sample)
@@ -65,7 +70,7 @@ def _tokens(tokenizer: Any, sample: EncodedSample) -> list[Token]:
     return tokens
 
 
-def _view_media(processor: Any, item: PlacedMedia) -> MediaView:
+def _view_media(processor: Any, item: PlacedMedia, regions: Sequence[Region]) -> MediaView:
     reader = READERS[item.media.kind]
     header = reader.header(processor, item.media)
     content, facts = reader.content(item.media, header), [str(item.media)]
@@ -78,10 +83,22 @@ def _view_media(processor: Any, item: PlacedMedia) -> MediaView:
         facts.append(f"{len(frames)} frames at {header.sampled_fps:.3g} fps, shown at {times} s")
     if images:
         facts.append(f"{header.width} x {header.height}")
-    return MediaView("; ".join([*facts, f"{len(item.tokens):,} tokens"]), [_thumbnail(image) for image in images])
+    if regions:
+        facts.append(f"boxes and points: {len(regions):,}")
+    thumbnails = [_thumbnail(image, regions) for image in images]
+    return MediaView("; ".join([*facts, f"{len(item.tokens):,} tokens"]), thumbnails)
 
 
-def _thumbnail(image: Image.Image) -> str:
+def _thumbnail(image: Image.Image, regions: Sequence[Region]) -> str:
     image.thumbnail(_THUMBNAIL)
-    image.save(file := io.BytesIO(), "JPEG", quality=80)
+    draw = ImageDraw.Draw(image)
+    for region in regions:
+        points = [(x * (image.width - 1), y * (image.height - 1)) for x, y in region.points]
+        (left, top), (right, bottom) = points[0], points[-1]
+        if len(points) == 1:
+            draw.ellipse((left - 4, top - 4, left + 4, top + 4), fill="red", outline="white")
+        else:  # White around red shows on any picture.
+            draw.rectangle((left - 2, top - 2, right + 2, bottom + 2), outline="white")
+            draw.rectangle((left - 1, top - 1, right + 1, bottom + 1), outline="red", width=2)
+    image.save(file := io.BytesIO(), "JPEG", quality=80, subsampling=0)
     return base64.b64encode(file.getvalue()).decode()

@@ -15,9 +15,10 @@ from PIL import ExifTags, Image
 from megamm.commands.label.sampling import row_seed
 from megamm.commands.stock.rows import Row, with_reply
 from megamm.data.formats.writing import data_url
+from megamm.data.grounding.tags import filled
 from megamm.data.media.access import open_media
 from megamm.data.media.images import decode_image
-from megamm.data.sample import Media, Turn
+from megamm.data.sample import Media, Sample, Turn
 from megamm.errors import BadSample, UserError
 
 _PASSING = (408, 409, 425, 429, 500, 502, 503, 504, 529)
@@ -50,7 +51,7 @@ class ServedTeacher:
         with row.failing():
             request = {
                 "model": self.name,
-                "messages": [_message(turn) for turn in prompt.turns],
+                "messages": [_message(turn) for turn in _with_names(prompt).turns],
                 "tools": list(prompt.tools) or None,
                 "max_tokens": args.max_new_tokens,
                 "temperature": args.temperature,
@@ -105,6 +106,14 @@ class ServedTeacher:
             raise UserError(f"{url} does not answer in JSON ({said}). Check --teacher-url.") from None
 
 
+def _with_names(prompt: Sample) -> Sample:
+    if prompt.objects is None:
+        return prompt
+    if prompt.objects.boxes:
+        raise BadSample("has `objects.bbox` in its prompt, and a server's convention is unknown. Use a local teacher.")
+    return filled(prompt, prompt.objects.names, ())
+
+
 def _message(turn: Turn) -> dict[str, Any]:
     texts = [part for part in turn.parts if isinstance(part, str)]
     content = "".join(texts) if len(texts) == len(turn.parts) else [_part(part) for part in turn.parts]
@@ -120,6 +129,10 @@ def _part(part: str | Media) -> dict[str, Any]:
         return {"type": "text", "text": part}
     if isinstance(part.source, tuple):
         raise BadSample("has a video given as frames, which a server does not take. Give a video file.")
+    if part.is_clip:
+        raise BadSample(
+            f"has a clip of {part}, and a server would take all of it. Cut the file, or use a local teacher."
+        )
     with open_media(part) as file:
         content = file.read()
     if part.kind == "image":

@@ -36,7 +36,7 @@ class LocalTeacher:
         for row in rows:
             with row.failing():
                 assert row.sample is not None
-                text, spaces[row.number] = self._encoder.template.prompt(row.sample)
+                text, spaces[row.number] = self._encoder.template.prompt(self._encoder.grounded(row.sample))
                 items.append(Item(row, row.sample, text, self._within_limit(with_reply(row.sample, "."))))
         for batch, inputs in self._batches(items, "left"):
             for item, tokens in zip(batch, self._generate(batch, inputs), strict=False):
@@ -58,7 +58,8 @@ class LocalTeacher:
                 row.record = Record(key, 0, *nothing)  # so that training knows it was skipped
                 encoded = self._encoder.encode(row.sample) if self._args.generate else self._within_limit(row.sample)
                 self._encoder.check_positions(encoded)
-                items.append(Item(row, row.sample, self._encoder.template.render(row.sample).text, encoded))
+                text = self._encoder.template.render(self._encoder.grounded(row.sample)).text
+                items.append(Item(row, row.sample, text, encoded))
         for batch, inputs in self._batches(items, "right"):
             states = self._hidden_states(inputs)  # [batch, longest, H]
             for item, hidden, ids, mask in zip(

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from megamm.data.dataset import Dataset
 from megamm.data.findings import MOST_NOTICES, Kind
+from megamm.data.grounding.tags import with_used_objects
 from megamm.data.sample import Sample, Turn
 from megamm.data.teacher.folder import Record
 from megamm.errors import BadSample
@@ -47,7 +48,7 @@ def prompt_of(sample: Sample, system: str | None) -> Sample:
         raise BadSample("has no user message to reply to. Add one, pass --prompt, or remove the row.")
     if system and not any(turn.role == "system" for turn in turns):
         turns.insert(0, Turn("system", (system,)))
-    return dataclasses.replace(sample, turns=tuple(turns))
+    return with_used_objects(dataclasses.replace(sample, turns=tuple(turns)))
 
 
 def with_reply(prompt: Sample, reply: str) -> Sample:

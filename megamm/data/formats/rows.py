@@ -18,6 +18,7 @@ from megamm.data.formats.references import as_rate, listed_media, time_media
 from megamm.data.formats.signs import holds_media
 from megamm.data.formats.tags import NoMedia, place_media
 from megamm.data.formats.unread import bad_label, judge, refuse_preference
+from megamm.data.grounding.objects import declares_objects, with_objects
 from megamm.data.json_text import parse_field
 from megamm.data.sample import KINDS, Media, Sample
 from megamm.errors import BadSample
@@ -35,10 +36,21 @@ def parse_row(row: Any, locator: Locator, columns: Columns = _AS_NAMED) -> Sampl
         missing = columns.rename(fields)
         described.name_classes(fields)
         sample = _read(fields, described, columns, is_array=isinstance(row, list | tuple))
+        sample = _ground(fields, sample)
         fields.drop(name for name, field in fields.left().items() if field.name in described.added)
     _check_size(len(sample.turns), len(sample.media))
     lacking = set(missing).difference(map(normal, described))  # A null is no sign of a misspelt name.
     return dataclasses.replace(sample, unread=judge(reading, sample, described.media), lacking=tuple(sorted(lacking)))
+
+
+def _ground(row: Fields, sample: Sample) -> Sample:
+    objects = row.peek("objects")
+    if isinstance(objects, str) and objects.lstrip().startswith("{"):
+        objects = parse_field("`objects`", objects)
+    if not declares_objects(objects):
+        return sample
+    row.drop(["objects"])
+    return with_objects(sample, objects)
 
 
 def _check_size(messages: int, media: int) -> None:

@@ -162,7 +162,7 @@ def _refuse_if_it_matters(field: Field, read: _WhatWasRead, is_media: bool) -> N
     elif signs.is_other_reply(field):
         what, remedy = "part of a preference pair", "Remove it"
     elif signs.holds_boxes(field):
-        what, remedy = "boxes or points that are not read", "Declare them in the row's `objects`"
+        what, remedy = "boxes or points that are not read", "Declare them in the row's `objects`, as `ref` and `bbox`"
     elif signs.changes_the_loss(field):
         what, remedy = "a weight or a flag that is not read", "Write it as a `loss` of 0 or 1 on the reply"
     else:

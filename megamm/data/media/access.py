@@ -15,6 +15,7 @@ import lmdb
 
 from megamm.data import limits
 from megamm.data.cache import name_for, published
+from megamm.data.media.retries import RetryingFile, retried
 from megamm.data.sample import LmdbKey, Media, Url
 from megamm.errors import BadSample
 
@@ -31,9 +32,9 @@ def open_media(media: Media) -> IO[bytes]:
     path = _download(source) if isinstance(source, Url) else source
     assert isinstance(path, Path)
     try:
-        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
+        if not stat.S_ISREG(retried(path.stat).st_mode):  # Opening a pipe would wait for ever.
             raise BadSample(f"{media} is not a file. Fix the path.")
-        return path.open("rb")
+        return io.BufferedReader(RetryingFile(path, str(media)), 2**16)
     except FileNotFoundError:
         raise BadSample(f"{media} does not exist. Fix the path, or set --media-root.") from None
     except (OSError, ValueError) as error:
@@ -66,14 +67,18 @@ def _download(url: Url) -> Path:
         return path
     deadline = time.monotonic() + limits.READ_SECONDS
     address = urllib.parse.quote(url.address, safe="%/:=&?~#+!$,;'@()*[]", errors="replace")
-    try:
+
+    def fetch() -> None:
         with _opener().open(address, timeout=_SILENCE_SECONDS) as response, published(path) as file:
             while chunk := response.read1(2**20):
                 file.write(chunk)
                 if file.tell() > limits.MEDIA_BYTES or time.monotonic() > deadline:
                     raise OSError(f"over {limits.MEDIA_BYTES >> 20} MiB or {limits.READ_SECONDS} s")
             if response.length:
-                raise OSError("the connection ended early")
+                raise ConnectionError("the connection ended early")
+
+    try:
+        retried(fetch)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise BadSample(f"{url} cannot be fetched ({error}). Fix the URL or remove the row.") from None
     return path

@@ -20,4 +20,5 @@ def content_name(media: Media) -> str:
     else:
         with open_media(media) as file:
             content = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
-    return name_for(media.kind, media.fps, media.alone, content)
+    clip = [media.start, media.end] if media.is_clip else []
+    return name_for(media.kind, media.fps, media.alone, content, *clip)

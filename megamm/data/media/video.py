@@ -1,6 +1,8 @@
 """Chooses a video's frames from its header, and decodes those. A video is a file, or frames given one by one."""
 
+import copy
 import functools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +16,7 @@ from megamm.data import limits
 from megamm.data.formats.locate import kind_of
 from megamm.data.media.ffmpeg import read_stream
 from megamm.data.media.images import check_pixels, decode_image, read_image_header
+from megamm.data.media.retries import retried
 from megamm.data.sample import Media
 from megamm.errors import BadSample
 
@@ -21,24 +24,54 @@ DEFAULT_FPS = 2.0  # where neither the processor nor the row gives a rate
 _SEEK_SECONDS = 10  # Over a shorter gap, decoding on is cheaper than going back to a key frame.
 
 
+class VideoHeader(VideoMetadata):
+    """Of a clip, the count and the duration are the clip's, while frames keep their numbers and times in the whole."""
+
+    asked_fps: float | None = None  # by the row, in place of the processor's rate
+
+
 def read_video_header(media: Media, videos: Any) -> VideoMetadata:
     """`videos` is the model's video processor, whose rule picks the frames of a file. Listed frames are all kept."""
     if frames := listed_frames(media):
-        count, fps, (width, height) = len(frames), media.fps or DEFAULT_FPS, read_image_header(frames[0])
+        fps = media.fps or getattr(videos, "fps", None) or DEFAULT_FPS
+        clip = _clip(media, len(frames), fps)
+        width, height = read_image_header(frames[clip.start])
     else:
         count, fps, width, height = read_stream(media, functools.partial(_probe, media))
-    header = VideoMetadata(total_num_frames=count, fps=fps, width=width, height=height, duration=count / fps)
-    if frames or count == 1:
-        header.frames_indices = list(range(count))
+        clip = _clip(media, count, fps)
+    header = VideoHeader(total_num_frames=len(clip), fps=fps, width=width, height=height, duration=len(clip) / fps)
+    header.asked_fps = media.fps
+    if frames or len(clip) == 1:
+        header.frames_indices = list(clip)
     else:
-        rate = {} if videos.fps or videos.num_frames else {"fps": DEFAULT_FPS}
-        header.frames_indices = [min(int(index), count - 1) for index in videos.sample_frames(header, **rate)]
+        header.frames_indices = [clip[min(int(index), len(clip) - 1)] for index in _sampled(header, videos)]
     if len(header.frames_indices) * width * height > limits.VIDEO_PIXELS:
         raise BadSample(
             f"{media} has more than {limits.VIDEO_PIXELS:,} pixels in its {len(header.frames_indices)} chosen frames. "
             "Scale it down, or lower the fps with --processor-kwargs."
         )
     return header
+
+
+def _clip(media: Media, count: int, fps: float) -> range:
+    """The frames from the start to the end, both included, as in qwen-vl-utils."""
+    first = math.ceil(round(min((media.start or 0) * fps, count), 6))
+    last = count - 1 if media.end is None else math.floor(round(min(media.end * fps, count - 1), 6))
+    if first > last:
+        raise BadSample(
+            f"{media} lasts {count / fps:g} s at {fps:g} frames a second, and has no frame in its clip from "
+            f"{media.start:g} s. Fix `video_start` and `video_end`."
+        )
+    return range(first, last + 1)
+
+
+def _sampled(header: VideoHeader, videos: Any) -> Sequence[int]:
+    if header.asked_fps:
+        videos = copy.copy(videos)
+        videos.num_frames = None  # which would win over any rate
+        return videos.sample_frames(header, fps=header.asked_fps)
+    rate = {} if videos.fps or videos.num_frames else {"fps": DEFAULT_FPS}
+    return videos.sample_frames(header, **rate)
 
 
 def decode_video(media: Media, header: VideoMetadata) -> torch.Tensor:
@@ -56,8 +89,10 @@ def listed_frames(media: Media) -> Sequence[Media]:
     source = media.source
     if isinstance(source, tuple):
         return source
+    if not isinstance(source, Path):
+        return ()
     try:
-        files = [file for file in source.iterdir() if kind_of(file.name) == "image"] if isinstance(source, Path) else []
+        files = retried(lambda: [file for file in source.iterdir() if kind_of(file.name) == "image"])
     except (OSError, ValueError):  # not a folder
         return ()
     files.sort(key=lambda file: re.sub(r"\d+", lambda number: number.group().zfill(20), file.name))  # 2 before 10

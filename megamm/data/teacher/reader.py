@@ -75,8 +75,8 @@ class StoredLogits:
         text, count, number, start = self._find(sample)
         if not count:
             raise BadSample(f"was skipped when {self._folder} was labelled. See skipped-samples.jsonl there.")
-        if not self._same_template and text != text_key(self._encoder.template.render(sample).text):
-            raise self._other("chat template" if self._same_tokenizer else "tokenizer")
+        if not self._same_template and text != text_key(self._text(sample)):
+            raise self._other_text(sample)
         targets, ids, logprobs, tail = self._read(number, slice(start, start + min(count, len(target_ids))))
         top = TopK(ids.long(), logprobs, tail)
         if torch.equal(targets.long(), target_ids):
@@ -86,7 +86,7 @@ class StoredLogits:
             self._encoder.template.end_token, -1
         )
         if not torch.equal(targets[: int(stored.sum())].long(), target_ids[stored]):
-            raise self._other("chat template" if self._same_tokenizer else "tokenizer")
+            raise self._other_text(sample)
         return TopK.join([top, TopK.unknown(1)])[torch.where(stored, stored.cumsum(0) - 1, -1)]
 
     def _entry(self, sample: Sample, train_on_prompt: bool) -> list[int]:
@@ -116,6 +116,17 @@ class StoredLogits:
                 return [shard.get_slice(name)[tokens].clone() for name in ("targets", "ids", "logprobs", "tail")]
         except (OSError, SafetensorError) as error:
             raise UserError(f"{path} cannot be read ({error}). Copy it again.") from None
+
+    def _text(self, sample: Sample) -> str:
+        return self._encoder.template.render(self._encoder.grounded(sample)).text
+
+    def _other_text(self, sample: Sample) -> TeacherMismatch:
+        if self._same_tokenizer and sample.objects:
+            return TeacherMismatch(
+                f"was labelled in {self._folder} with other text for its `objects`. Use a teacher that writes boxes "
+                "as the student does, with the same --max-pixels and --chat-template."
+            )
+        return self._other("chat template" if self._same_tokenizer else "tokenizer")
 
     def _other(self, what: str) -> TeacherMismatch:
         remedy = "Label it with a teacher that has the student's tokenizer."

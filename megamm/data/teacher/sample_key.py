@@ -9,6 +9,7 @@ from typing import Any
 from PIL import Image
 
 from megamm.data.cache import name_for
+from megamm.data.grounding.objects import field_of
 from megamm.data.media.access import open_media
 from megamm.data.sample import MaskedText, Media, Sample
 
@@ -31,6 +32,8 @@ def sample_key(sample: Sample, train_on_prompt: bool = False) -> tuple[int, int]
     options: list[Any] = [dict(sample.template_kwargs)] if sample.template_kwargs else []
     if train_on_prompt:
         options.append("--train-on-prompt")
+    if sample.objects:
+        options.append(["objects", field_of(sample.objects)])
     digest = name_for(turns, sample.tools, *options)
     return _int64(digest[:16]), _int64(digest[16:])
 

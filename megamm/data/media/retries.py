@@ -1,0 +1,89 @@
+"""Tries a read again after an error that tends to pass, as those of network storage and busy servers do."""
+
+import errno
+import http.client
+import io
+import time
+import urllib.error
+from collections.abc import Callable
+from pathlib import Path
+
+from megamm.errors import BadSample
+
+_PAUSES = (0.1, 0.3, 1.0)  # seconds
+_PASSING = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+
+
+def retried[T](attempt: Callable[[], T]) -> T:
+    for pause in _PAUSES:
+        try:
+            return attempt()
+        except (OSError, http.client.HTTPException) as error:
+            if not _may_pass(error):
+                raise
+        time.sleep(pause)
+    return attempt()
+
+
+def _may_pass(error: object) -> bool:
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code >= 500 or error.code in (408, 429)
+    if isinstance(error, urllib.error.URLError):
+        return _may_pass(error.reason)
+    if isinstance(error, ConnectionError | TimeoutError | http.client.IncompleteRead):
+        return True
+    return isinstance(error, OSError) and error.errno in _PASSING
+
+
+class RetryingFile(io.RawIOBase):
+    """A file that is opened anew after an error, since a stale handle stays stale, and read on from where it was."""
+
+    def __init__(self, path: Path, description: str) -> None:
+        self.name = str(path)  # FFmpeg takes a hint from the suffix.
+        self._description, self._position = description, 0
+        self._file: io.FileIO | None = None
+        self._size = retried(lambda: self._opened().seek(0, io.SEEK_END))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, "it points before its own start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        try:
+            count = retried(lambda: self._read(buffer))
+        except OSError as error:
+            raise BadSample(f"{self._description} cannot be read ({error.strerror}). Check its storage.") from None
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        self._drop_handle()
+        super().close()
+
+    def _read(self, buffer: memoryview) -> int:
+        try:
+            file = self._opened()
+            file.seek(self._position)
+            return file.readinto(buffer) or 0
+        except OSError:
+            self._drop_handle()
+            raise
+
+    def _opened(self) -> io.FileIO:
+        if self._file is None:
+            self._file = io.FileIO(self.name)
+        return self._file
+
+    def _drop_handle(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
