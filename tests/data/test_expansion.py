@@ -60,6 +60,7 @@ WRITERS = {
     "a.tgz": tar,
     "plain.parquet": parquet(use_dictionary=False),
     "dictionary.parquet": parquet(),
+    "groups.parquet": parquet(row_group_size=20),
     "a.arrow": arrow,
     "a.xlsx": workbook,
     "padded.xlsx": padded_workbook,
@@ -74,6 +75,13 @@ def test_a_file_that_expands_past_the_limit_is_refused_before_it_is_unpacked(tmp
     WRITERS[name](tmp_path / name, 300)
     with pytest.raises(UserError, match=f"{name} expands to over 1 MiB and 200 times its size"):
         samples(open_data(tmp_path / name, cache=tmp_path / "cache"))
+
+
+def test_a_gzipped_table_is_refused_before_its_rows_are_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "UNPACKED_BYTES", 2**20)
+    gzipped('text\n"a" b\n', "a\n")(tmp_path / "a.csv.gz", 2**21)
+    with pytest.raises(UserError, match="expands to over"):
+        open_data(tmp_path / "a.csv.gz")
 
 
 def test_a_large_file_that_packs_as_usual_is_read(tmp_path, monkeypatch):

@@ -83,11 +83,11 @@ def _unpack(index: Index, group: int, copy: IO[bytes]) -> None:
         parquet = pq.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False)
         sizes = parquet.metadata.row_group(group)
         packed = sum(sizes.column(number).total_compressed_size for number in range(sizes.num_columns))
-        sharing = 1 if index.folder else parquet.num_row_groups  # All groups of a small file stay in memory.
+        share = sizes.num_rows / parquet.metadata.num_rows
         most = min(_BATCH_ROWS, 16 * _CHUNK * sizes.num_rows // max(sizes.total_byte_size, 1))
         with pa.ipc.new_stream(copy, parquet.schema_arrow) as writer:
             for batch in parquet.iter_batches(1, [group], use_threads=False):
-                check_expansion(index.path, packed, copy.tell() + batch.nbytes, sharing)
+                check_expansion(index.path, packed, copy.tell() + batch.nbytes, share)
                 writer.write_batch(batch)
                 fitting = 16 * _CHUNK * batch.num_rows // max(batch.nbytes, 1)
                 parquet.reader.set_batch_size(max(1, min(most, fitting, 2 * batch.num_rows)))

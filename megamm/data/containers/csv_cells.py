@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import gzip
 import io
 import itertools
 import json
@@ -26,6 +27,8 @@ def read_csv(path: Path, known: Collection[str]) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
     with open_unpacked(path) as file:
         encoding = json.detect_encoding(file.read(4))
+        while isinstance(file, gzip.GzipFile) and file.read(2**20):
+            pass  # One that expands too far is refused now, and not after millions of rows.
         file.seek(0)
         lines = _lines(path, io.TextIOWrapper(file, encoding, "surrogateescape"))
         head = _head(lines)

@@ -11,9 +11,9 @@ GZIP = b"\x1f\x8b"
 _PIECE = 2**24
 
 
-def check_expansion(path: Path | str, packed: int, unpacked: int, parts: int = 1) -> None:
-    """The sizes are in bytes, so far. `parts` is how many such pieces of the file share the free allowance."""
-    if unpacked > max(limits.UNPACKED_BYTES // parts, limits.EXPANSION * packed):
+def check_expansion(path: Path | str, packed: int, unpacked: int, share: float = 1) -> None:
+    """The sizes are in bytes, so far. For a piece of a file, `share` is its share of the rows."""
+    if unpacked > max(limits.UNPACKED_BYTES * share, limits.EXPANSION * packed):
         raise UserError(
             f"{path} expands to over {limits.UNPACKED_BYTES >> 20} MiB and {limits.EXPANSION} times its size when it "
             "is unpacked, which is past the limit. If that is right, save its rows as plain JSON Lines."
