@@ -87,6 +87,11 @@ def test_a_videos_sound_is_clipped_with_it(tiny, tmp_path, tags):
     assert len(encoder.tower_inputs(video.media)["pixel_values_videos"]) == video.plan.patches
 
 
+def test_a_matroska_sound_lasts_as_long_as_its_samples_and_not_its_rounded_packets(tmp_path):
+    path = write_sound(tmp_path / "a.mka", np.zeros((1, 44_100 * 40)), 44_100)
+    assert len(heard(Media("audio", path))) / 16_000 == pytest.approx(40, abs=0.05)
+
+
 def test_a_clip_beyond_the_end_is_refused(tmp_path):
     path = write_video(tmp_path / "a.mov", GREYS, sound=HISS[:16_000])
     with pytest.raises(BadSample, match=r"lasts 6 s .* no frame in its clip"):

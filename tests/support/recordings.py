@@ -32,7 +32,7 @@ def write_video(path, frames, fps=10, times=None, rotation=0, sound=None, **opti
 
 def write_sound(path, channels, rate):
     """`channels` is [1 or 2, samples], from -1 to 1."""
-    codec = {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "mp3"}[path.suffix]
+    codec = {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "mp3", ".mka": "aac"}[path.suffix]
     layout = "stereo" if len(channels) == 2 else "mono"
     with av.open(str(path), "w") as file:
         stream = file.add_stream(codec, rate=rate, layout=layout)

@@ -90,6 +90,9 @@ def _frames_from(container: Any, stream: Any, start: float) -> tuple[Iterator[An
 
 def _seconds(container: Any, stream: Any) -> float:
     ticks = stream.duration
-    if not ticks or container.format.name in ("mp3", "aac"):  # Theirs may be a guess from the bit rate.
+    if not ticks and container.format.name.startswith("matroska"):  # It rounds each packet to a millisecond.
+        spans = [(p.pts, p.pts + (p.duration or 0)) for p in container.demux(stream) if p.size and p.pts is not None]
+        ticks = max(spans)[1] - min(spans)[0]
+    elif not ticks or container.format.name in ("mp3", "aac"):  # Theirs may be a guess from the bit rate.
         ticks = sum(packet.duration or 0 for packet in container.demux(stream))
     return float(ticks * stream.time_base)
