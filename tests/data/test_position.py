@@ -14,7 +14,7 @@ from megamm.data.collate import Collator
 from megamm.data.dataset import Dataset, File, Source
 from megamm.data.ledger import Counts, Policy
 from megamm.data.loader import Loader
-from megamm.data.mixture import Mixture, StepShape
+from megamm.data.mixture import Mixture, Progress, StepShape
 from megamm.data.paths import open_dataset
 from megamm.data.position import contents
 from megamm.data.position.carry import carry_over
@@ -157,6 +157,32 @@ def test_rows_without_fingerprints_are_known_by_number_and_a_notice_says_so(monk
     trained += flat(run.read([{"a": rows_of(range(320))}], 10**6, data=data))
     assert sorted(trained) == list(range(320))
     assert "only by their numbers" in run.notices[0]
+
+
+def test_another_file_of_as_many_rows_trains_whole_in_the_place_of_the_first():
+    run = Run([1 + number % 30 for number in range(600)], StreamOptions(64))
+    run.read([{"first": rows_of(range(300))}], 6)
+    assert sorted(flat(run.read([{"second": rows_of(range(300, 600))}], 10**6))) == list(range(300, 600))
+
+
+@pytest.mark.parametrize(("count", "taken_for"), [(300, "repaired in place"), (299, "new rows")])
+def test_a_notice_says_how_a_file_is_taken_whose_every_row_was_rewritten(count, taken_for):
+    run = Run([1 + number % 30 for number in range(300)], StreamOptions(64))
+    run.read([{"a": rows_of(range(300))}], 6)
+    run.read([{"a": [(number, "rewritten") for number in range(count)]}], 1)
+    (notice,) = run.notices
+    assert taken_for in notice
+
+
+@pytest.mark.parametrize(("rows", "moved"), [(range(1, 300), True), (range(320), False)])
+def test_a_notice_says_when_an_edit_moves_rows_between_splits(rows, moved):
+    def training_share(numbers):
+        return Dataset([Source("", (File(Rows("a", rows_of(numbers)), None),))]).split([9, 1])[0]
+
+    options, described = StreamOptions(64), contents.describe_sources(training_share(range(300)), True)
+    saved = SavedPosition([Progress(0)], options, described, Counts())
+    _, notices = carry_over(saved, training_share(rows), None, options)
+    assert ["--split" in notice for notice in notices] == [True] * moved
 
 
 def test_media_that_is_away_for_a_while_trains_again_once_it_is_back(tmp_path, encoder, group):

@@ -25,6 +25,7 @@ _PROMPTS = frozenset((*names.CONVERSATIONS, *names.SYSTEM, *names.QUESTIONS)) | 
     *("functions", "texts", "text_list", "user", "human", "user_prompt", "user_message", "system_message"),
     *("sys_prompt", "system_instruction", "conversation_timestamps"),
 }
+_OPTION_NAME = re.compile(r"((option|choice)[_ ]?([a-j]|\d+)|[b-d])")  # MMBench's columns are A to D
 _MESSAGE_CONTENT = ("content", "value", "text", "parts", "tool_calls", "function_call", "arguments")
 _QUESTION_WORDS = {"q", "question", "prompt", "query", "instruction", "problem", "input"}
 
@@ -102,6 +103,8 @@ def kind_in(field: Field) -> str:
 def is_prompt(field: Field, is_document: bool) -> bool:
     """Beside a document, which asks nothing, any name with a word for a question is taken for one."""
     name, words = normal(field.name).rstrip("0123456789_ "), _words(field)
+    if not field.place and _OPTION_NAME.fullmatch(normal(field.name)):
+        return isinstance(field.value, str)
     is_content = bool(field.place) and name in _MESSAGE_CONTENT
     is_question = is_document and bool(words & _QUESTION_WORDS) and not words & {"id", "type"}
     if not (name in _PROMPTS or is_content or is_question):
@@ -126,6 +129,8 @@ def holds_boxes(field: Field) -> bool:
         return False
     if isinstance(field.value, str):
         return bool(_COORDINATES.match(field.value))
+    if isinstance(field.value, list | tuple) and all(isinstance(item, str) for item in field.value):
+        return any(map(_COORDINATES.match, field.value))  # Otherwise they only name what is shown.
     return isinstance(field.value, list | tuple | Mapping)
 
 

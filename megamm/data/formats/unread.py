@@ -85,8 +85,9 @@ class _WhatWasRead:
 
     @functools.cached_property
     def _media(self) -> set[str | bytes]:
-        """Each item's content, or its path from any of the last few folders."""
+        """Each item's content, its path from any of the last few folders, or its name without the suffix."""
         endings = {"/".join(path.split("/")[-depth:]) for path in self._paths for depth in range(9)}
+        endings |= {Path(path).stem for path in self._paths}
         return {*endings, *(item.source for item in self._sample.media if isinstance(item.source, bytes))}
 
 
@@ -117,7 +118,10 @@ def row_notices(sample: Sample, reads_label: bool) -> list[str]:
     """What a command tells its user about a row. Only a classifier reads a `label`, so for others it is judged here."""
     unread = list(sample.unread)
     if not reads_label and not is_blank(sample.label) and sample.label is not True:
-        if signs.is_bad_verdict(sample.label) and any(turn.role == "assistant" for turn in sample.turns):
+        replies = [turn for turn in sample.turns if turn.role == "assistant"]
+        said = (normal(part).rstrip(".") for turn in replies for part in turn.parts if isinstance(part, str))
+        is_the_answer = isinstance(sample.label, str) and normal(sample.label) in said  # as POPE's yes or no is
+        if signs.is_bad_verdict(sample.label) and replies and not is_the_answer:
             raise BadSample(bad_label(sample.label))
         unread.append("label")
     notices = []

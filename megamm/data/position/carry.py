@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from megamm.data.dataset import Dataset
+from megamm.data.dataset import Dataset, File
 from megamm.data.mixture import Progress, stream_at
 from megamm.data.position.contents import FileContent, SourceContent, describe_sources
-from megamm.data.position.matching import NEW, match_files, match_rows, match_sources
+from megamm.data.position.matching import NEW, match_files, match_repaired, match_rows, match_sources
 from megamm.data.position.saved import SavedPosition
 from megamm.data.stream import Position, StreamOptions
 
@@ -115,11 +115,27 @@ class _Carrier:
                 parts.append(np.full(file.rows, NEW))
                 continue
             if before[was].digest != file.digest and before[was].fingerprints:
-                rows = match_rows(before[was], self._dataset.sources[number].files[index])
+                rows = self._by_content(before[was], self._dataset.sources[number].files[index])
             else:
                 rows = self._by_number(before[was], file)
             parts.append(np.where(rows == NEW, NEW, starts[was] + rows))
         return np.concatenate(parts)
+
+    def _by_content(self, before: FileContent, file: File) -> np.ndarray:
+        rows, name = match_rows(before, file), file.rows.name
+        shares_a_row = (rows != NEW).any()
+        if shares_a_row or name == before.name:  # Otherwise it is other data, even if it has as many rows.
+            match_repaired(rows, before.rows)
+        if not shares_a_row:
+            taken_for = "new rows, and all train" if (rows == NEW).all() else "the earlier ones, repaired in place"
+            self.notices.append(f"no row of {name} is one that {before.name} had. They are taken for {taken_for}.")
+        kept = rows[: before.rows]
+        if file.selected is not None and (kept != np.arange(len(kept))).any():
+            self.notices.append(
+                f"rows of {name} have moved, and --split goes by their numbers. So held-out rows may now train, and "
+                "the held-out sets may have rows that have trained. To keep them apart, only repair or append rows."
+            )
+        return rows
 
     def _by_number(self, before: FileContent, now: FileContent) -> np.ndarray:
         if (before.digest, before.rows) != (now.digest, now.rows):

@@ -44,18 +44,16 @@ def _match[T](before: Sequence[T], now: Sequence[T], keys: Sequence[Callable[[T]
 
 
 def match_rows(before: FileContent, file: File) -> np.ndarray:
-    """For each row of an edited file, the number that it had, or NEW. `before` must have fingerprints."""
+    """For each row of an edited file, the number that the same row had, or NEW. `before` must have fingerprints."""
     waiting = defaultdict[int, deque[int]](deque)
     for number, fingerprint in enumerate(np.frombuffer(before.fingerprints, "<u4").tolist()):
         waiting[fingerprint].append(number)
     now = np.frombuffer(fingerprints(file)[0], "<u4").tolist()
-    numbers = np.array([waiting[one].popleft() if waiting[one] else NEW for one in now], dtype=np.int64)
-    _match_repaired(numbers, before.rows)
-    return numbers
+    return np.array([waiting[one].popleft() if waiting[one] else NEW for one in now], dtype=np.int64)
 
 
-def _match_repaired(numbers: np.ndarray, count: int) -> None:
-    """Changed rows that stand just where as many rows have gone are those rows."""
+def match_repaired(numbers: np.ndarray, count: int) -> None:
+    """Changed rows that stand just where as many rows have gone are those rows. Changes `numbers` in place."""
     is_gone = np.ones(count, dtype=bool)
     is_gone[numbers[numbers != NEW]] = False
     anchors = [(-1, -1), *((place, was) for place, was in enumerate(numbers.tolist()) if was != NEW)]

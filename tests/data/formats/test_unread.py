@@ -37,6 +37,9 @@ def reply_with(**fields):
         (reply_with(images=["a.png"]), "message.images"),
         ({**QA, "query": "Sea?"}, "query"),
         ({**QA, "context": "It is noon."}, "context"),
+        ({**QA, "B": "Green"}, "B"),
+        ({**QA, "option_a": "Green"}, "option_a"),
+        ({**SHOWN, "boxes": ["1, 2, 3, 4"]}, "boxes"),
         ({**QA, "choices": ["Red", "Green"]}, "choices"),
         ({"text": "Blue.", "system": "Be terse."}, "system"),
         ({"text": "Blue.", "user_question": "Sky?"}, "user_question"),
@@ -82,6 +85,8 @@ def test_a_field_that_would_change_the_training_is_refused_by_name_until_it_is_i
         ({**QA, "feedback": "clear"}, "feedback"),
         ({**QA, "Unnamed: 2": "At noon."}, "Unnamed: 2"),
         ({**QA, "points": 5}, "points"),
+        ({**SHOWN, "objects": ["cat", "dog"]}, "objects"),
+        ({**SHOWN, "image_name": "a"}, "image_name"),
         ({**QA, "note": "It was the first of the three that we saved as a.png"}, "note"),
         ({**SHOWN, "images": ["a.png"]}, "image"),
         ({**SHOWN, "coco_url": "http://example.com/1.jpg"}, "coco_url"),
@@ -118,6 +123,13 @@ def test_a_label_is_unread_unless_the_task_is_to_classify():
     assert "`label` is not read" in row_notices(parsed({**QA, "label": 2}), reads_label=False)[0]
     with pytest.raises(BadSample, match="`label: 0`, which marks a reply to avoid"):
         row_notices(parsed({**QA, "label": 0}), reads_label=False)
+
+
+def test_a_label_that_repeats_the_answer_is_no_verdict_on_it():
+    row = {"question": "Is the sky green?", "answer": "No.", "label": "no"}
+    assert "`label` is not read" in row_notices(parsed(row), reads_label=False)[0]
+    with pytest.raises(BadSample, match="marks a reply to avoid"):
+        row_notices(parsed({**row, "answer": "Yes."}), reads_label=False)
 
 
 def test_ignoring_a_column_leaves_the_fields_of_parts_alone():
