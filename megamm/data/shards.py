@@ -40,6 +40,10 @@ def _in_folder(flag: str, path: Path, split: str, notices: list[str]) -> list[Pa
         notices.append(f"in {path}, these are not read unless given by name: {_listed(path, folder.unread)}")
     if not folder.splits:
         return folder.undivided
+    (name, files), *others = folder.splits.items()
+    if not others and not folder.names_for(split) and files and all(file.parent == path for file in files):
+        notices.append(f"{path} has only a {name} split, which is taken as the {split} set")
+        return files
     if len(names := folder.names_for(split)) != 1:
         raise UserError(
             f"{flag}: {path} has {'more than one' if names else 'no'} {split} split. It has {_splits(path, folder)}. "
@@ -47,6 +51,8 @@ def _in_folder(flag: str, path: Path, split: str, notices: list[str]) -> list[Pa
         )
     if split == "train" and len(folder.splits) > 1:
         notices.append(f"{path} has {_splits(path, folder)}. Only {names[0]} is taken for training")
+    elif others and not folder.names_for("train"):  # No training flag lists this folder's splits.
+        notices.append(f"{path} has {_splits(path, folder)}. Only {names[0]} is taken")
     return folder.splits[names[0]]
 
 

@@ -158,6 +158,19 @@ def test_a_plain_folder_gives_its_files_and_says_which_it_leaves_out(tmp_path, c
     assert notice in said if notice else not said
 
 
+def test_a_folders_own_files_go_to_any_flag_though_its_card_names_their_split(tmp_path, capsys):
+    write(tmp_path, "a.jsonl")
+    (tmp_path / "README.md").write_text("---\nconfigs:\n- data_files:\n  - {split: test, path: a.jsonl}\n---\n")
+    assert texts(open_data(tmp_path, split="valid")) == ["a.jsonl"]
+    assert "has only a test split" in capsys.readouterr().err
+
+
+def test_a_folder_of_held_out_files_says_which_a_flag_leaves_out(tmp_path, capsys):
+    write(tmp_path, "val_a.jsonl", "test_b.jsonl")
+    assert texts(open_data(tmp_path, split="valid")) == ["val_a.jsonl"]
+    assert "test (test_b.jsonl)" in capsys.readouterr().err
+
+
 def test_a_folder_of_several_subsets_is_refused(tmp_path):
     write(tmp_path, "a.jsonl", "other/1.jsonl")
     (tmp_path / "README.md").write_text(CARD.replace("default", "one"))
