@@ -4,7 +4,7 @@ ENVIRONMENT := $(if $(filter .venv/bin,$(BIN)),install)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 ON_TWO_CORES := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install quickstart lint quick quick-tests test gpu-emulated gpu gpu-wheels
+.PHONY: install quickstart lint quick quick-tests test gpu-emulated gpu gpu-wheels readers
 
 install: .venv/installed
 
@@ -40,6 +40,10 @@ gpu-emulated: $(ENVIRONMENT)
 # STAGES chooses among the stages. The default is all of them.
 gpu: $(ENVIRONMENT)
 	$(BIN)/python -m benchmarks.gpu $(STAGES)
+
+# Holds an export to transformers 4.57 and llama.cpp's converter, in an environment of their own.
+readers: $(ENVIRONMENT)
+	$(BIN)/python tools/readers/check.py
 
 # Gathers the wheels that a GPU machine without a network lacks.
 gpu-wheels: $(ENVIRONMENT)

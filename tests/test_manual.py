@@ -57,7 +57,7 @@ def flags_of(program):
 
 @functools.cache
 def all_flags():
-    scripts = [*(ROOT / "benchmarks").rglob("*.py"), *(ROOT / "examples").rglob("*.py")]
+    scripts = [*(ROOT / "benchmarks").rglob("*.py"), *(ROOT / "examples").rglob("*.py"), *ROOT.glob("tools/*/*.py")]
     own = {flag for path in scripts for flag in re.findall(r'add(?:_argument)?\(\s*"(--[\w-]+)"', path.read_text())}
     programs = ("pretrain_vlm", "pretrain_draft", *commands._COMMANDS)
     return own.union({"--version"}, OTHER_PROGRAMS, *map(flags_of, programs))
