@@ -57,8 +57,9 @@ def _linear_attention(runs: Runs, tree: Path | None) -> Iterator[Row]:
 
 
 def _experts(runs: Runs, tree: Path | None) -> Iterator[Row]:
+    """Each token takes all experts. The emulator spoils an idle one's gradient, which 0.1.0 would read."""
     for experts in _EXPERT_COUNTS:
-        yield f"Layer of {experts} experts: launches", _both_ways(runs.expert_layer(tree, experts))
+        yield f"Layer of {experts} experts: launches", _both_ways(runs.expert_layer(tree, experts, per_token=experts))
 
 
 _PARTS: dict[str, Callable[[Runs, Path | None], Iterator[Row]]] = {

@@ -38,8 +38,9 @@ class Runs:
         layers = ("linear_attention", "linear_attention", "full_attention")
         return self._layer(tree, self._model("qwen3_5", **_SMALL, **heads, layer_types=layers), tokens, **options)
 
-    def expert_layer(self, tree: Path | None, experts: int, **options: bool) -> Counts:
-        model = self._model("qwen3_vl_moe", **_SMALL, num_experts=experts, moe_intermediate_size=64)
+    def expert_layer(self, tree: Path | None, experts: int, per_token: int, **options: bool) -> Counts:
+        sizes = {"num_experts": experts, "num_experts_per_tok": per_token, "moe_intermediate_size": 64}
+        model = self._model("qwen3_vl_moe", **_SMALL, **sizes)
         return self._layer(tree, model, FEW_TOKENS, **options)
 
     def step(self, tree: Path | None) -> Counts:

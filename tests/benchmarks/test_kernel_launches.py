@@ -48,5 +48,5 @@ def test_more_tokens_add_no_launch_to_a_linear_attention_layer(runs):
 
 
 def test_more_experts_add_no_launch_to_their_layer(runs):
-    few, more = (runs.expert_layer(None, experts, generates_kernels=False) for experts in (4, 16))
+    few, more = (runs.expert_layer(None, experts, per_token=2, generates_kernels=False) for experts in (4, 16))
     assert "_grouped_mm" in few.forward and (few.forward, few.backward) == (more.forward, more.backward)
