@@ -5,6 +5,7 @@ Left to torch, each tensor would get a shared file of its own, which costs a con
 
 import io
 import itertools
+import os
 import pickle
 from typing import Any
 
@@ -36,7 +37,14 @@ class Parcel:
 
 
 def _shared(size: int) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+    """On Linux the block is an anonymous file. torch's own would be in /dev/shm, which has 64 MB in a container."""
+    if hasattr(os, "memfd_create"):
+        with os.fdopen(os.memfd_create("megamm-parcel"), "wb") as file:
+            file.truncate(size)
+            storage = torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # It keeps a duplicate open.
+    else:
+        storage = torch.UntypedStorage._new_shared(size)
+    return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
 def _tensor_as_buffer(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -3,14 +3,12 @@
 import contextlib
 import itertools
 import math
-import multiprocessing
 import os
 import random
 import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -22,6 +20,7 @@ from megamm.data.containers import Rows, open_rows, read_classes
 from megamm.data.containers.chosen_rows import choose_rows
 from megamm.data.containers.energon import Shard
 from megamm.data.dataset import Dataset, File, Source
+from megamm.data.forked_pool import ForkedPool
 from megamm.data.formats.columns import Columns
 from megamm.data.formats.locate import Locator
 from megamm.data.local_paths import local_path
@@ -191,7 +190,7 @@ def _indexing_ahead(shards: Sequence[Shard], cache: Path, options: ReadOptions) 
     if not options.workers or len(shards) < 2:
         yield
         return
-    pool = ProcessPoolExecutor(min(options.workers, len(shards) - 1), multiprocessing.get_context("fork"))
+    pool = ForkedPool(min(options.workers, len(shards) - 1))
     try:
         for shard in shards[:-1]:
             pool.submit(_index, shard, cache, options.columns)

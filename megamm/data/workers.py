@@ -1,19 +1,22 @@
 """The processes that tokenise and decode, so that the training thread does neither."""
 
-import multiprocessing
+import functools
 import os
 import signal
-import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 import torch
 
 from megamm.data.collate import Collator
+from megamm.data.forked_pool import ForkedPool
 from megamm.data.parcel import Parcel
+from megamm.errors import UserError
 from megamm.kernels.host_memory import reuse_freed_pages
+
+WORKER_DIED = "a data worker was killed, most often for want of memory. Lower --num-workers or --max-pixels."
 
 _collator: Collator  # in a worker
 
@@ -24,27 +27,26 @@ class Workers:
     def __init__(self, collator: Collator, count: int) -> None:
         """Forks at once. Call it before the model loads and before CUDA or a process group starts."""
         self.collator, self.count = collator, count
-        self._pool = None
-        self._processes: set[Any] = set()
-        if count:
-            before = set(multiprocessing.active_children())
-            context = multiprocessing.get_context("fork")  # datasets and processors need not be picklable
-            self._pool = ProcessPoolExecutor(count, context, _start_worker, (collator, os.getpid()))
-            self._pool.submit(int).result()
-            self._processes = set(multiprocessing.active_children()) - before
-            for process in self._processes:  # They ignore SIGTERM, on which the pool would wait once one has died.
-                vars(process)["terminate"] = process.kill
+        self._pool = ForkedPool(count, functools.partial(_start_worker, collator)) if count else None
 
     def submit(self, job: Callable[..., Any], *args: Any) -> Future:
-        return self._pool.submit(_call, job, *args) if self._pool else run_now(job, self.collator, *args)
+        """Once a worker has died, every result is a `UserError`, on which the ranks can agree and save."""
+        if self._pool is None:
+            return run_now(job, self.collator, *args)
+        future: Future = Future()
+        try:
+            self._pool.submit(_call, job, *args).add_done_callback(functools.partial(_pass_on, future))
+        except BrokenProcessPool:
+            future.set_exception(UserError(WORKER_DIED))
+        return future
 
     def close(self) -> None:
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
 
     def kill(self) -> None:
-        for process in self._processes:
-            process.kill()
+        if self._pool is not None:
+            self._pool.kill()
 
 
 def run_now(job: Callable[..., Any], *args: Any) -> Future:
@@ -56,7 +58,16 @@ def run_now(job: Callable[..., Any], *args: Any) -> Future:
     return future
 
 
-def _start_worker(collator: Collator, parent: int) -> None:
+def _pass_on(future: Future, done: Future) -> None:
+    if done.cancelled():
+        future.cancel()
+    elif (error := done.exception()) is None:
+        future.set_result(done.result())
+    else:
+        future.set_exception(UserError(WORKER_DIED) if isinstance(error, BrokenProcessPool) else error)
+
+
+def _start_worker(collator: Collator) -> None:
     global _collator
     _collator = collator
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -65,13 +76,6 @@ def _start_worker(collator: Collator, parent: int) -> None:
     # A signal to the whole job is the trainer's to handle: it may want to finish its step and save.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-
-
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(0)
 
 
 def _call(job: Callable[..., Any], *args: Any) -> Any:

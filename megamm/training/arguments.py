@@ -20,6 +20,7 @@ from megamm.training.flag_parsing import AddFlags, first_group, json_object, ref
 from megamm.training.help_page import arrange_help
 from megamm.training.megatron_flags import DEFAULTS, HONOURED
 from megamm.training.path_flags import check_path_flags
+from megamm.training.script_flags import names_in, withhold_values
 from megamm.training.speed_flags import add_speed_flags
 from megamm.training.tower_flags import add_tower_flags
 from megamm.training.watching.flags import add_watching_flags
@@ -33,15 +34,18 @@ _MEANT_AS_FLAG = re.compile(r"--[^=]*|[-\N{EN DASH}\N{EM DASH}][A-Za-z][\w-]*(?=
 def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None) -> argparse.Namespace:
     """On the result, `argv` is the command line with `--config` written out, and `given` holds its flags.
 
-    `settings` names the values of megamm's and Megatron's flags. A script's own may be secrets, and are left out.
+    `settings` names the values of megamm's and Megatron's flags. A script's own, `script_settings`, may be secrets.
+    `recorded_argv` is `argv` without their values.
     """
     words, given, settings = list(argv), set[str](), set[str]()
+    recorded, of_script = list[str](), set[str]()
 
     def extend(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         refused = refused_flags(parser)
         _add_own_flags(parser, whole_help="--help-all" in words)
         actions = parser._option_string_actions
         settings.update(actions[flag].dest for flag in actions.keys() - refused)
+        known = names_in(parser)
         if extra_args_provider is not None:
             extra_args_provider(parser)
         accepted = actions.keys() - refused
@@ -53,11 +57,14 @@ def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None
             check(found[0])
         for flag in flags_in(words):  # The rules know one of Megatron's spellings.
             given.update({flag}, HONOURED.keys() & actions[flag].option_strings)
+        of_script.update(names_in(parser) - known - settings)
+        recorded.extend(withhold_values(words, actions, of_script))
         return parser
 
     with mock.patch.object(sys, "argv", sys.argv[:1]):
         args = parse_args(extend)
     args.argv, args.given, args.settings = words, frozenset(given), sorted(settings & vars(args).keys())
+    args.recorded_argv, args.script_settings = recorded, sorted(of_script & vars(args).keys())
     return args
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import threading
 import time
@@ -14,15 +15,15 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from megamm.data.workers import WORKER_DIED
 from megamm.errors import UserError
 from megamm.parallel.agreement import host_group
 from megamm.training.node_settings import name_gloo_interface
-from megamm.training.roll_call import RollCall
+from megamm.training.roll_call import SIGN_SECONDS, RollCall, Silence
 
 _BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
-_POLL_SECONDS = 1.0
 _PATIENCE_SECONDS = 6.0  # with a rank that is slow to learn of a failure, or dead
-_WORKER_DIED = "a data worker was killed, most often for want of memory. Lower --num-workers or --max-pixels."
+_LOST_PEER = re.compile(r"gloo|nccl|timed out|timeout", re.IGNORECASE)  # gloo raises a plain RuntimeError
 
 
 class Job:
@@ -34,6 +35,7 @@ class Job:
         self._alarm: dist.Store | None = None
         self._roll_call: RollCall | None = None
         self._key = f"megamm/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._looks = 0  # at the store, that it has answered
         self._finished = threading.Event()
         self._failing = threading.Lock()
 
@@ -56,6 +58,7 @@ class Job:
                 dist.PrefixStore(f"{self._key}/roll", self._alarm), self.rank, self.size, timeout
             )
             threading.Thread(target=self._watch, daemon=True).start()
+            threading.Thread(target=self._watch_store, args=(timeout,), daemon=True).start()
 
     def take_device(self, backend: str | None) -> None:
         """Starts CUDA, where there is a GPU. `backend` is the one that the user has asked for."""
@@ -84,13 +87,13 @@ class Job:
         except UserError as error:
             self._fail(str(error), str(error))
         except BrokenProcessPool:
-            self._fail(_WORKER_DIED, _WORKER_DIED)
+            self._fail(WORKER_DIED, WORKER_DIED)
         except KeyboardInterrupt:
             self._fail("interrupted.", "interrupted.")
         except Exception as error:
             # A rank whose peer has gone sees only a broken connection. The peer has said why.
-            cause = self._failure_elsewhere()
-            self._fail(cause or traceback.format_exc(), f"{type(error).__name__}: {error}")
+            cause = self._failure_elsewhere() or self._absence_behind(error)
+            self._fail(cause or traceback.format_exc(), cause or f"{type(error).__name__}: {error}")
 
     def finish(self, group: dist.ProcessGroup) -> None:
         """Ranks keep watching for a failure until the last has done its work."""
@@ -100,9 +103,33 @@ class Job:
         dist.destroy_process_group()
 
     def _watch(self) -> None:
-        while not self._finished.wait(_POLL_SECONDS):
+        while not self._finished.wait(SIGN_SECONDS):
             if cause := self._failure_elsewhere() or self._silence_elsewhere():
                 self._fail(cause, cause)
+            self._looks += 1
+
+    def _watch_store(self, timeout: timedelta) -> None:
+        """If the process that serves the store is stopped, `_watch` waits for its answer for ever."""
+        silence = Silence(timeout)
+        while not self._finished.wait(SIGN_SECONDS):
+            if silence.is_too_long(self._looks):
+                cause = (
+                    "rank 0 has given no sign of life for --distributed-timeout-minutes, or the launcher that "
+                    "coordinates the job has not. See its node's output."
+                )
+                self._fail(cause, cause)
+
+    def _absence_behind(self, error: Exception) -> str | None:
+        """A collective that times out or breaks does not say on which rank."""
+        if self._roll_call is None or not (isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))):
+            return None
+        with contextlib.suppress(dist.DistError):
+            if absent := self._roll_call.absent_ranks():
+                return (
+                    f"rank {absent[0]} has given no sign of life, and a collective has failed or has outlasted "
+                    f"--distributed-timeout-minutes. See its node's output.\n{str(error).splitlines()[0]}"
+                )
+        return None
 
     def _silence_elsewhere(self) -> str | None:
         with contextlib.suppress(dist.DistError):  # The next look for a failure reports that.
@@ -127,19 +154,29 @@ class Job:
         sys.stderr.write(f"{prefix}error: {message}\n")
         sys.stderr.flush()
         if self._alarm is not None:
-            with contextlib.suppress(dist.DistError):
-                self._alarm.compare_set(self._key, "", f"rank {self.rank} failed: {summary}")
+            _within_patience(self._sound_alarm, self._alarm, summary)
         for action in self.before_failing:
             action()
         if self._alarm is None:
             sys.exit(1)
-        self._wait_until_all_have_spoken(self._alarm)
+        _within_patience(self._wait_until_all_have_spoken, self._alarm)
         os._exit(1)  # A normal exit would wait for collectives that will never finish.
+
+    def _sound_alarm(self, alarm: dist.Store, summary: str) -> None:
+        with contextlib.suppress(dist.DistError):
+            alarm.compare_set(self._key, "", f"rank {self.rank} failed: {summary}")
 
     def _wait_until_all_have_spoken(self, alarm: dist.Store) -> None:
         """Once one rank exits, the launcher ends the others, and the store may be gone."""
-        key, deadline = f"{self._key}/spoken", time.monotonic() + _PATIENCE_SECONDS
+        key = f"{self._key}/spoken"
         with contextlib.suppress(dist.DistError):
             alarm.add(key, 1)
-            while alarm.add(key, 0) < self.size and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS / 4)
+            while alarm.add(key, 0) < self.size:
+                time.sleep(SIGN_SECONDS / 4)
+
+
+def _within_patience(action: Callable[..., None], *args: object) -> None:
+    """Leaves `action` behind if it takes too long, as a call to a stopped store does."""
+    thread = threading.Thread(target=action, args=args, daemon=True)
+    thread.start()
+    thread.join(_PATIENCE_SECONDS)

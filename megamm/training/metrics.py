@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TextIO
 
 import torch.distributed as dist
 
+from megamm.checkpoint.finite import name_not_finite
 from megamm.compat.step_waits import Logged
 from megamm.data.batch import Work
 from megamm.errors import UserError
@@ -24,7 +25,7 @@ from megamm.training.outputs import append_text
 from megamm.training.watching import console
 from megamm.training.watching.gradient_norms import GradientNorms
 from megamm.training.watching.loss_parts import named_losses, routing_tally, with_parts
-from megamm.training.watching.not_finite import explain_not_finite
+from megamm.training.watching.not_finite import explain_held_out_loss, explain_not_finite
 from megamm.training.watching.row_losses import RowLosses, SourceSums
 from megamm.training.watching.trackers import Trackers
 
@@ -173,6 +174,10 @@ class Metrics(Callback):
             source = key.partition("loss/")[2]
             if not (source in self._feed.scored if source else self._feed.scored):
                 losses[key] = math.nan
+            elif key == "loss" and not math.isfinite(losses[key]):
+                fault = name_not_finite(self._models.optimizer.weights_to_save(), self._group)
+                # Not an agreed error either, or saving these weights could prune a sound checkpoint.
+                raise UserError(explain_held_out_loss(name, iteration, losses[key], fault))
         dataset = self._feed.loaders[name].dataset
         if dataset.weights and len(dataset.sources) > 1:
             parts = [losses[f"loss/{source.name}"] for source in dataset.sources]

@@ -1,10 +1,12 @@
 """The files that a run writes, tried before it starts so that no run is lost to a bad path."""
 
+import io
 import os
+import sys
 import tempfile
 from argparse import Namespace
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from megamm.checkpoint.durable import check_writable
 from megamm.checkpoint.hf_export import check_destination
@@ -32,7 +34,23 @@ def open_outputs(args: Namespace, job: Job, start: Start, read: list[Path]) -> T
         os.close(descriptor)
         path = Path(name)
     append_text("--megatron-log", path, "")
-    return path.open("a")
+    return io.TextIOWrapper(io.BufferedWriter(_ExpendableLog(str(path), "a")), errors="backslashreplace")
+
+
+class _ExpendableLog(io.FileIO):
+    """Takes no more once a write has failed. As without a tracker, training goes on."""
+
+    has_failed = False
+
+    def write(self, data: Any) -> int:
+        if not self.has_failed:
+            try:
+                return super().write(data)
+            except OSError as error:
+                self.has_failed = True
+                notice = f"notice: --megatron-log {self.name} cannot be written ({error.strerror}), and ends here."
+                print(notice, file=sys.stderr, flush=True)
+        return len(data)
 
 
 def append_text(flag: str, path: Path, text: str) -> None:

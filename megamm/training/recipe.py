@@ -17,6 +17,7 @@ from megamm.models.scoring import Objective
 from megamm.training import changes
 from megamm.training.data_setup import build_collator, build_encoder
 from megamm.training.draft_setup import describe_draft, drafting, with_draft
+from megamm.training.dropout_rules import check_dropout_fits
 from megamm.training.flag_rules import idle_flags
 from megamm.training.layout_rules import plan_stages
 from megamm.training.lora_setup import with_lora
@@ -77,6 +78,7 @@ def read_recipe(args: Namespace) -> Recipe:
     teacher = open_teacher(args)
     sizes = sizes_to_lay_out(architecture.sizes, teacher)
     stages = plan_stages(args, sizes)
+    check_dropout_fits(args, architecture)
     sharing = args.tensor_model_parallel_size * args.pipeline_model_parallel_size * args.context_parallel_size
     args.global_batch_size = args.global_batch_size or args.micro_batch_size * args.world_size // sharing
     check_components(args, architecture)

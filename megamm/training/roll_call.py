@@ -1,4 +1,4 @@
-"""Lets ranks wait as long as it takes for one that downloads or indexes, but not for one that has died."""
+"""Lets ranks wait as long as it takes for one that downloads, indexes or exports, but not for one that has stopped."""
 
 import time
 from collections.abc import Callable
@@ -6,28 +6,45 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+SIGN_SECONDS = 1.0  # between two signs of life
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0  # seconds between two looks at the store
 _NOTABLE_SECONDS = 60
+_ANSWER_SECONDS = 4 * SIGN_SECONDS
+
+
+class Silence:
+    """How long a count has stood still. It goes by looks, not by the clock, as a whole job may be suspended."""
+
+    def __init__(self, timeout: timedelta) -> None:
+        self._most_looks = timeout.total_seconds() / SIGN_SECONDS
+        self._count = self._looks = 0
+
+    def is_too_long(self, count: int) -> bool:
+        """Call it every `SIGN_SECONDS`."""
+        self._looks = self._looks + 1 if count == self._count else 0
+        self._count = count
+        return self._looks > self._most_looks
 
 
 class RollCall:
-    """Until all ranks are ready, each shows that it is alive, and watches that the next one does."""
+    """Each rank shows that it is alive, and watches that the next one does."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         """`timeout` is how long a rank may give no sign of life."""
-        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout.total_seconds()
-        self._signs, self._heard_at = 0, time.monotonic()  # of the next rank
-        self._all_ready = False
+        self._store, self._rank, self._size = store, rank, size
+        self._silence = Silence(timeout)  # of the next rank
 
     def silent_rank(self) -> int | None:
-        """Gives a sign of life, and returns the next rank if it has given none in time. Call it often, in a thread."""
-        if self._all_ready:
-            return None
+        """Gives a sign of life, and returns the next rank if it has given none in time. Call it in a thread."""
         watched = (self._rank + 1) % self._size
         self._store.add(f"alive/{self._rank}", 1)
-        if (signs := self._store.add(f"alive/{watched}", 0)) > self._signs:
-            self._signs, self._heard_at = signs, time.monotonic()
-        return watched if time.monotonic() - self._heard_at > self._timeout else None
+        return watched if self._silence.is_too_long(self._signs_of(watched)) else None
+
+    def absent_ranks(self) -> list[int]:
+        """Those that give no sign of life in the next few seconds."""
+        before = {rank: self._signs_of(rank) for rank in range(self._size) if rank != self._rank}
+        time.sleep(_ANSWER_SECONDS)
+        return [rank for rank, signs in before.items() if self._signs_of(rank) == signs]
 
     def wait_for_all(self, say: Callable[[str], None]) -> None:
         """Returns once every rank has called it."""
@@ -39,4 +56,6 @@ class RollCall:
                 notable_at = None
             time.sleep(pause)
             ready, pause = self._store.add("ready", 0), min(1.2 * pause, _LONGEST_PAUSE)
-        self._all_ready = True
+
+    def _signs_of(self, rank: int) -> int:
+        return self._store.add(f"alive/{rank}", 0)

@@ -5,12 +5,14 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from megamm.compat import cpu_device, fsdp, output, param_groups, saving, startup
+from megamm.checkpoint.lock import sole_writer
+from megamm.compat import cpu_device, fsdp, listed_args, output, param_groups, saving, startup
 from megamm.data.teaching import OfflineCollator
 from megamm.data.workers import Workers
 from megamm.parallel.agreement import errors_shared, host_group
@@ -34,6 +36,7 @@ from megamm.training.outputs import open_outputs
 from megamm.training.recipe import Recipe, read_recipe
 from megamm.training.run_state import RunState
 from megamm.training.saving import Saver
+from megamm.training.script_flags import WITHHELD
 from megamm.training.start import Start, describe_origin, download_weights, open_weights
 from megamm.training.summary import summary
 from megamm.training.waits import FewerWaits
@@ -51,7 +54,7 @@ def start_run(
     dataset_provider: DatasetProvider, extra_args_provider: AddFlags | None, argv: Sequence[str] | None
 ) -> Iterator["Run"]:
     job = Job()
-    with job.failing_together():
+    with contextlib.ExitStack() as held, job.failing_together():
         args = parse_flags(sys.argv[1:] if argv is None else argv, extra_args_provider)
         if args.drafting:
             check_draft_flags(args)
@@ -62,6 +65,8 @@ def start_run(
         check_clients(args)
         own_callbacks = load_callbacks(args.callbacks)
         job.meet(timedelta(minutes=args.distributed_timeout_minutes))
+        if args.save and job.rank == 0:  # before the folder is read, as another job could still change it
+            held.enter_context(sole_writer(Path(args.save), job.say))
         heap_callbacks = start_heap(args, job.device)
         recipe = read_recipe(args)
         with advising_on_memory(args, recipe.architecture):
@@ -127,7 +132,7 @@ class Run:
 
     def finish(self) -> None:
         args, job, recipe = self._args, self._job, self._recipe
-        patient = host_group(timedelta(days=1))  # The others wait while rank 0 writes a large export.
+        patient = host_group(timedelta(days=1))  # for a large export. The job notices a rank that has stopped.
         if self.saver.steps_done < self._steps:
             job.say(f"stopped after step {self.saver.steps_done} of {self._steps}")
         elif args.export_hf is not None:
@@ -157,6 +162,7 @@ class Run:
         args, recipe, device = self._args, self._recipe, self._job.device
         _patch_megatron(device)
         param_groups.add_group_overrides(group_overrides(args, recipe.architecture))
+        listed_args.list_args_with({**dict.fromkeys(args.script_settings, WITHHELD), "argv": args.recorded_argv})
         # Megatron would log to W&B only beside TensorBoard, and under other names.
         seen = Namespace(**vars(args) | left_to_megatron(args, device.type == "cuda") | {"wandb_project": None})
         return configure_megatron(

@@ -54,7 +54,7 @@ class RunState(Callback):
             "schedule": self._scheduler.num_steps // args.global_batch_size,
         }
         return {
-            "flags": args.argv,
+            "flags": args.recorded_argv,
             "tied": {key: twin for key in weights.placements if (twin := weights.saved_as(key)) != key},
             "optimizer": None if args.no_save_optim else optimizer,
             "rng": None if args.no_save_rng else self._layout,

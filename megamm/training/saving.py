@@ -5,9 +5,11 @@ import dataclasses
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from megamm.checkpoint.finite import name_not_finite
 from megamm.checkpoint.megatron_checkpoint import prepare_checkpoint
 from megamm.checkpoint.series import Series
 from megamm.errors import UserError
@@ -29,7 +31,8 @@ class Saver(Callback):
             raise UserError("--keep-best-checkpoint needs validation data. Give --valid-data-path, or --split.")
         self._args, self._state, self._metrics, self._describe, self._fields = args, state, metrics, describe, fields
         self._series, self._job = Series(Path(args.save or "")), state.job
-        self._group = host_group()  # its own, as it may be used beside a training step
+        # Its own, as it may be used beside a training step.
+        self._group = host_group(timedelta(minutes=args.distributed_timeout_minutes))
         self._writer = ThreadPoolExecutor(1)
         self._pending: list[Future] = []
         metrics.is_saving = lambda: not all(future.done() for future in self._pending)
@@ -52,8 +55,14 @@ class Saver(Callback):
             self.wait()
 
     def _write(self, iteration: int) -> None:
-        self._saved, state = iteration, self._state
+        state = self._state
         pieces = state.pieces()
+        if fault := name_not_finite(pieces, self._group):
+            raise UserError(
+                f"step {iteration} is not saved: {fault}. Earlier checkpoints are intact. "
+                "Lower --lr, or check the model's weights."
+            )
+        self._saved = iteration
         if self._args.async_save:  # Training goes on to change the tensors.
             pieces = {
                 k: [dataclasses.replace(p, data=p.data.to("cpu", copy=True)) for p in v] for k, v in pieces.items()

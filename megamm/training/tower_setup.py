@@ -2,11 +2,10 @@
 
 import argparse
 
-from torch import nn
-
 from megamm.data.items import TowerOptions
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
+from megamm.training.dropout_rules import has_dropout
 from megamm.training.tower_flags import tower_schedule
 
 
@@ -36,14 +35,9 @@ def _what_to_cache(args: argparse.Namespace, architecture: Architecture) -> tupl
         )
     skipped = {*frozen.values(), "projector"} - training
     for name, module in skeleton.named_modules() if not architecture.draft else ():  # A draft's target never drops.
-        if family.component_of(name) in skipped and _drops(module):
+        if family.component_of(name) in skipped and has_dropout(module):
             raise UserError(
                 f"--tower-cache-gib: {name} has dropout, so its result differs each time. "
                 "Set that to 0 in the model's config.json, or remove the flag."
             )
     return frozenset(frozen), "projector" in training
-
-
-def _drops(module: nn.Module) -> bool:
-    drops = "drop" in type(module).__name__.lower()
-    return any(isinstance(x, float) and x > 0 for name, x in vars(module).items() if drops or "drop" in name)

@@ -1,6 +1,7 @@
 import argparse
 import dataclasses
 import functools
+import sys
 
 import pytest
 import torch
@@ -92,3 +93,15 @@ def test_a_gradient_that_is_not_a_number_fails_even_in_the_last_step():
     report.add_step(1.0, 1.0, good, good)
     report.add_step(1.0, 1.0, good, {"a.weight": torch.full((2,), torch.nan)})
     assert report.failures == ["a.weight"]
+
+
+def check_beside_another_script(model, folder):
+    (folder / "pretrain_vlm.py").write_text("raise SystemExit('another project')")
+    sys.path.insert(0, str(folder))
+    del sys.modules["pretrain_vlm"]
+    sys.modules.pop("megamm.commands.check.command", None)
+    main(["check", "--hf-model", str(model)])
+
+
+def test_another_projects_pretrain_vlm_is_not_run(tmp_path, tiny):
+    launch(functools.partial(check_beside_another_script, tiny("llama")), tmp_path).succeeded()

@@ -161,9 +161,10 @@ class KillsAWorker(Callback):
             multiprocessing.active_children()[0].kill()
 
 
-def test_a_dead_data_worker_ends_the_run(tmp_path, tiny, data):
+def test_a_dead_data_worker_ends_the_run_after_a_save(tmp_path, tiny, data):
     inputs = ("--hf-model", tiny("llava"), "--train-data-path", data, BASE, "--train-iters 200")
-    train(tmp_path, *inputs, callbacks=[KillsAWorker()], timeout=90).refused("data worker was killed")
+    run = train(tmp_path, *inputs, "--save", tmp_path / "saved", callbacks=[KillsAWorker()], timeout=90)
+    run.refused("data worker was killed", f"saved up to step {len(run.steps)}.")
 
 
 def test_flags_that_earlier_scripts_may_hold_get_a_notice_where_they_do_nothing():

@@ -3,6 +3,7 @@
 import functools
 import json
 import multiprocessing
+import runpy
 import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-import pretrain_vlm
+import megamm
 from megamm.commands.check import miniature, reference
 from megamm.commands.check.flags import STEPS, not_checked, parse_check_flags, passed_on
 from megamm.commands.check.local_ranks import run_ranks
@@ -20,6 +21,7 @@ from megamm.commands.check.recorder import GradientRecorder
 from megamm.commands.check.report import Report
 from megamm.data.encode import Encoder
 from megamm.errors import UserError
+from megamm.training.dropout_rules import check_dropout_fits
 from megamm.training.layout_rules import layout_string, plan_stages
 from megamm.training.model_setup import architecture_for, processor_for
 from megamm.training.optimizer_groups import check_components
@@ -34,6 +36,7 @@ def run(argv: Sequence[str]) -> None:
     args = parse_check_flags(argv)
     source = open_model(args, args.hf_model) if args.hf_model else find_start(args).source
     stages = plan_stages(args, source.architecture.sizes)
+    check_dropout_fits(args, source.architecture)  # The miniature has none.
     check_components(args, architecture_for(args, source))
     freezes_all = all(source.family.component_of(name) in args.freeze for name, _ in source.skeleton.named_parameters())
     left_out, frozen = not_checked(args, freezes_all), () if freezes_all else args.freeze
@@ -97,7 +100,9 @@ def _miniature_flags(args: Namespace, folder: Path, stages: list[int], longest: 
 
 
 def _train(flags: list[str], ranks: int, folder: Path) -> list[dict]:
-    train = functools.partial(pretrain_vlm.main, flags, callbacks=[GradientRecorder(folder, range(1, STEPS + 1))])
+    # By its path: Megatron-LM's root folder, which is often on the module path, has a script of the same name.
+    main = runpy.run_path(str(Path(megamm.__file__).parent.with_name("pretrain_vlm.py")))["main"]
+    train = functools.partial(main, flags, callbacks=[GradientRecorder(folder, range(1, STEPS + 1))])
     codes = run_ranks(train, ranks, folder, multiprocessing.get_context("fork"))
     for rank, code in enumerate(codes):
         if code != 0:

@@ -1,4 +1,4 @@
-"""The message that ends a run whose loss or gradients are not finite."""
+"""The messages that end a run whose loss or gradients are not finite."""
 
 import math
 from typing import Any, TextIO
@@ -22,6 +22,13 @@ def explain_not_finite(line: dict[str, Any], loader: Loader, losses: RowLosses, 
         + (_listed("Rows whose loss is not finite", blamed) if 0 < len(blamed) < len(rows) else "")
         + _listed("The step's rows, which Megatron's log lists in full", rows)
     )
+
+
+def explain_held_out_loss(name: str, iteration: int, loss: float, fault: str | None) -> str:
+    """`name` is "valid" or "test". `fault` names the weights that are not finite, if any."""
+    if fault is not None:
+        return f"{name}_loss is {loss} after step {iteration}: {fault}. Lower --lr, or check the model's weights."
+    return f"{name}_loss is {loss} after step {iteration}, with finite weights. Lower --lr, or check that set's rows."
 
 
 def _listed(title: str, rows: list[str]) -> str:

@@ -11,6 +11,7 @@ from argparse import Namespace
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from megamm.checkpoint.megatron_checkpoint import Checkpoint
 from megamm.compat.tensorboard_writer import wrap_tensorboard_writer
@@ -110,7 +111,8 @@ def _started(client: str, start: Callable[..., Any], args: Namespace, run_id: st
     try:
         if folder:  # wandb would fall back to a temporary one
             Path(folder).mkdir(parents=True, exist_ok=True)
-        return _Expendable(client, start(args, run_id, folder, config))
+        with mock.patch.object(sys, "argv", [*sys.argv[:1], *args.recorded_argv]):  # which W&B would upload
+            return _Expendable(client, start(args, run_id, folder, config))
     except Exception as error:
         raise UserError(
             f"--{client}-project: {client} could not start: {' '.join(str(error).split())}\n"
@@ -139,6 +141,9 @@ def _start_wandb(args: Namespace, run_id: str, folder: str | None, config: dict[
 def _start_swanlab(args: Namespace, run_id: str, folder: str | None, config: dict[str, Any]) -> Any:
     import swanlab
 
+    settings: dict[str, Any] = {"terminal": swanlab.Settings.Terminal(proxy_type="none")}  # as for W&B
+    if args.script_settings:  # This probe would upload the command line, which it reads from /proc.
+        settings["probe"] = {"runtime": False}
     return swanlab.init(
         project=args.swanlab_project,
         workspace=args.swanlab_workspace,
@@ -147,5 +152,5 @@ def _start_swanlab(args: Namespace, run_id: str, folder: str | None, config: dic
         resume="allow",
         log_dir=folder,
         config=config,
-        settings=swanlab.Settings(terminal=swanlab.Settings.Terminal(proxy_type="none")),  # as for W&B
+        settings=swanlab.Settings(**settings),
     )

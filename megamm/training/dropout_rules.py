@@ -1,0 +1,34 @@
+"""Where a model has dropout, and the layout that cannot run it."""
+
+from argparse import Namespace
+
+from torch import nn
+
+from megamm.errors import UserError
+from megamm.models.architecture import Architecture
+
+
+def has_dropout(module: nn.Module) -> bool:
+    """Of the module itself, not of its children."""
+    drops = "drop" in type(module).__name__.lower()
+    return any(isinstance(x, float) and x > 0 for name, x in vars(module).items() if drops or "drop" in name)
+
+
+def check_dropout_fits(args: Namespace, architecture: Architecture) -> None:
+    """Without sequence parallelism, tensor-parallel ranks hold the same states between a layer's blocks.
+
+    Each would drop other values there, and their copies of the norms' weights would drift apart.
+    """
+    if args.tensor_model_parallel_size == 1 or args.sequence_parallel or architecture.draft:  # A target never drops.
+        return
+    plan, path = architecture.plan, f"{architecture.family.decoder}.layers"
+    blocks = {plan.attention, plan.linear_attention, plan.mlp}
+    for index, layer in enumerate(architecture.skeleton.get_submodule(path)):
+        for name, module in layer.named_modules():
+            if name.partition(".")[0] not in blocks and has_dropout(module):
+                where = f"{path}.{index}.{name}".rstrip(".")
+                raise UserError(
+                    f"{where} has dropout outside the attention and the MLP, which would make the copies of "
+                    "--tensor-model-parallel-size drift apart. Add --sequence-parallel, or set that dropout to 0 in "
+                    "the model's config.json."
+                )
