@@ -41,7 +41,8 @@ def _shared(size: int) -> torch.Tensor:
     if hasattr(os, "memfd_create"):
         with os.fdopen(os.memfd_create("megamm-parcel"), "wb") as file:
             file.truncate(size)
-            storage = torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # It keeps a duplicate open.
+            # torch keeps a duplicate of the descriptor open.
+            storage = torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # type: ignore[attr-defined]
     else:
         storage = torch.UntypedStorage._new_shared(size)
     return torch.empty(0, dtype=torch.uint8).set_(storage)
