@@ -5,5 +5,5 @@ The public API is what docs/extending.md and docs/models.md list. Everything els
 
 from megamm.errors import UserError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["UserError", "__version__"]
