@@ -22,7 +22,8 @@ class Tokenizing:
         # Where its files are missing, transformers makes a tokenizer of special tokens from the model's type.
         core, added = tokenizer.backend_tokenizer, tokenizer.get_added_vocab()
         is_small = core.get_vocab_size(with_added_tokens=False) <= len(added) + 1
-        if is_small and len(core.get_vocab(with_added_tokens=False).keys() - added.keys()) <= 1:
+        has_added_words = any(token.isalnum() for token in added)  # A vocabulary may be made of those alone.
+        if is_small and not has_added_words and len(core.get_vocab(with_added_tokens=False).keys() - added.keys()) <= 1:
             raise UserError(
                 f"{tokenizer.name_or_path}: its tokenizer has no vocabulary, and would drop all text. "
                 "Put the model's tokenizer.json, or its other tokenizer files, beside it."
