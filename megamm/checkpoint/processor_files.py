@@ -30,10 +30,10 @@ def with_settings_of(processor: Any, files: Files, trust_remote_code: bool = Fal
             write_files(files, Path(folder))
             return auto.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
-    stock, original, vocabulary = load(), dict(files), _tokenizer_of(processor).get_vocab()
+    stock, original = load(), dict(files)
     if processor.chat_template and processor.chat_template != stock.chat_template:
         _set_template(files, processor.chat_template)
-    if vocabulary != _tokenizer_of(stock).get_vocab():
+    if not _has_tokens_of(processor, stock):
         _add_tokens(files, _tokenizer_of(processor).added_tokens_decoder)
     _set_changed(files, _settings(stock), wanted)
     if files == original:
@@ -44,7 +44,7 @@ def with_settings_of(processor: Any, files: Files, trust_remote_code: bool = Fal
     for part in PART_FILES.keys() & wanted.keys():
         if _settings(edited)[part] != wanted[part]:
             _set_part(files, part, wanted[part], replace=True)
-    if vocabulary != _tokenizer_of(edited).get_vocab():
+    if not _has_tokens_of(processor, edited):
         raise UserError(
             "the tokenizer's files cannot be made to give the run's token ids. Save the tokenizer again with "
             "save_pretrained, and give that folder as --hf-model."
@@ -54,6 +54,13 @@ def with_settings_of(processor: Any, files: Files, trust_remote_code: bool = Fal
 
 def _tokenizer_of(processor: Any) -> Any:
     return processor.tokenizer if hasattr(processor, "tokenizer") else processor
+
+
+def _has_tokens_of(processor: Any, loaded: Any) -> bool:
+    """Adding a token that the vocabulary has changes no id, but does change where text is split."""
+    wanted, found = _tokenizer_of(processor), _tokenizer_of(loaded)
+    has_added = wanted.get_added_vocab().keys() <= found.get_added_vocab().keys()
+    return has_added and wanted.get_vocab() == found.get_vocab()
 
 
 def _settings(processor: Any) -> dict[str, Any]:

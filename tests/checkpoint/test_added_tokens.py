@@ -7,7 +7,9 @@ import pytest
 import torch
 from transformers import AutoProcessor
 
+from megamm.checkpoint.description import files_of_run
 from megamm.checkpoint.megatron_checkpoint import find_checkpoint
+from megamm.checkpoint.model_files import write_files
 from megamm.checkpoint.processor import load_processor
 from megamm.checkpoint.source import open_source
 from megamm.commands import export as export_command
@@ -123,6 +125,13 @@ def recipe_of(*flags):
     args = parse_flags(words(*flags))
     check_flags(args)
     return read_recipe(args)
+
+
+def test_an_added_token_that_the_vocabulary_had_splits_text_in_the_export_as_in_the_run(tmp_path, tiny, rows):
+    recipe = recipe_of("--hf-model", tiny("llava"), "--train-data-path", rows, STILL, "--add-tokens at")
+    write_files(files_of_run(recipe.start.source, recipe.processor(), recipe.architecture, False), tmp_path)
+    assert tokenizer_of(tiny("llava")).tokenize("cat") == ["cat"]
+    assert tokenizer_of(tmp_path).tokenize("cat") == recipe.processor().tokenizer.tokenize("cat") == ["c", "at"]
 
 
 def test_a_token_beyond_the_embedding_is_refused_until_it_is_added(tmp_path, tiny, rows):
