@@ -21,8 +21,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FLAG = re.compile(r"(?<![\w#-])--[a-z][a-z0-9*-]*")
 CODE = re.compile(r"^```.*?^```$", re.DOTALL | re.MULTILINE)
-# Of torchrun, sbatch, pip and nsys.
-OTHER_PROGRAMS = {"--nproc-per-node", "--nodes", "--gpus-per-node", "--wrap", "--no-deps", "--capture-range"}
+# Of torchrun, sbatch, pip, nsys and pytest.
+OTHER_PROGRAMS = {"--nproc-per-node", "--nodes", "--gpus-per-node", "--wrap", "--no-deps", "--capture-range", "--gpu"}
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

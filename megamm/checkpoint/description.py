@@ -62,6 +62,8 @@ def stop_at(files: Files, config: Any, token: int, is_new_template: bool) -> Non
             ids = {name: getattr(defaults, name, None) for name in ("bos_token_id", "pad_token_id")}
             generation.update({name: value for name, value in ids.items() if value is not None})
         _add_stop(generation, stops, token)
+    if not is_new_template:  # The run changed no setting, and generation reads only the file above.
+        return
     with editing(files, "config.json") as stored:
         outer, text = _outer_and_text(stored)
         for part in (text, *(part for part in (stored, outer) if part.get("eos_token_id") is not None)):
