@@ -32,6 +32,7 @@ def run_here(function, *args, **kwargs):
 def _worker():
     from tests.support.launch import CONTEXT  # imports Megatron, which `run_here` does not need
 
-    worker = ProcessPoolExecutor(1, CONTEXT)
+    # A fork leaves torch's thread pool to be made again, which autograd's threads would race to do.
+    worker = ProcessPoolExecutor(1, CONTEXT, torch.set_num_threads, (1,))
     atexit.register(worker.shutdown)
     return worker
