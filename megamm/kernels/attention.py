@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
 from megamm.kernels.choice import active
 from megamm.kernels.engine import attention_module
+from megamm.kernels.upload import upload
 
 NAMES = {
     "sdpa": "SDPA",
@@ -48,10 +49,7 @@ class Sequences(NamedTuple):
     @classmethod
     def of(cls, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> "Sequences":
         def starts(lengths: Sequence[int]) -> torch.Tensor:
-            places = [*itertools.accumulate(lengths, initial=0)]
-            # A copy from pageable memory may wait for the device.
-            on_host = torch.tensor(places, dtype=torch.int32, pin_memory=device.type == "cuda")
-            return on_host.to(device, non_blocking=True)
+            return upload(torch.tensor([*itertools.accumulate(lengths, initial=0)]), device, torch.int32)
 
         if active().attention == "cudnn" and queries == keys:
             # It builds a plan for each count of sequences and each greatest length, so both are rounded up.

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from megamm.kernels.choice import active
+from megamm.kernels.upload import upload
 
 CHUNK = 64  # tokens that are solved together; the state is carried from one chunk to the next
 _EPSILON = 1e-6  # under the root of a length, in fla and in transformers
@@ -29,7 +30,7 @@ class Samples:
     @functools.cached_property
     def places(self) -> torch.Tensor:
         """[T]: how many tokens of its sample precede each token."""
-        return self._send(torch.cat([torch.arange(length, dtype=torch.int32) for length in self.lengths]))
+        return upload(torch.cat([torch.arange(length, dtype=torch.int32) for length in self.lengths]), self.device)
 
     @functools.cached_property
     def starts_on_host(self) -> torch.Tensor:
@@ -38,23 +39,19 @@ class Samples:
 
     @functools.cached_property
     def starts(self) -> torch.Tensor:
-        return self._send(self.starts_on_host)
+        return upload(self.starts_on_host, self.device)
 
     @functools.cached_property
     def chunks(self) -> torch.Tensor:
         """[chunks, 2]: each chunk's sample, and its number within that."""
-        return self._send(torch.tensor(self.chunks_on_host))
+        return upload(torch.tensor(self.chunks_on_host), self.device)
 
     @functools.cached_property
     def padded_rows(self) -> torch.Tensor:
         """[T]: each token's row, if every sample is padded to whole chunks."""
         firsts = itertools.accumulate(self.chunk_counts[:-1], initial=0)
         rows = [first * CHUNK + torch.arange(length) for first, length in zip(firsts, self.lengths, strict=True)]
-        return self._send(torch.cat(rows))
-
-    def _send(self, on_host: torch.Tensor) -> torch.Tensor:
-        staged = on_host.pin_memory() if self.device.type == "cuda" else on_host
-        return staged.to(self.device, non_blocking=True)
+        return upload(torch.cat(rows), self.device)
 
 
 def delta_rule(

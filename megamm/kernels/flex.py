@@ -13,6 +13,7 @@ from torch.nn.attention import flex_attention
 
 from megamm.kernels.choice import active
 from megamm.kernels.fusion import fused
+from megamm.kernels.upload import upload
 
 _BLOCK = 128  # queries and keys that the kernel skips together
 _FEWEST_BLOCKS = 2  # A size of 1 would be compiled apart.
@@ -32,7 +33,7 @@ class RangeMask(NamedTuple):
         touched, full = _classify_blocks(ranges, keys)
         partial = touched & ~full
         tables = [table for blocks in (partial, full, partial.T, full.T) for table in _as_table(blocks)]
-        return cls(_sent(ranges, device), tuple(_sent(table, device) for table in tables))
+        return cls(upload(ranges, device, torch.int32), tuple(upload(table, device, torch.int32) for table in tables))
 
 
 def fits_flex(head_dim: int, dropout: float) -> bool:
@@ -97,9 +98,3 @@ def _as_table(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns how many blocks of each row are set, and each row's columns with those first."""
     blocks = blocks.contiguous()[None, None]  # for all of the batch, and all heads
     return blocks.sum(-1), blocks.argsort(dim=-1, descending=True, stable=True)
-
-
-def _sent(on_host: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """As int32, through pinned memory so that nothing waits."""
-    staged = torch.empty(on_host.shape, dtype=torch.int32, pin_memory=device.type == "cuda")
-    return staged.copy_(on_host).to(device, non_blocking=True)

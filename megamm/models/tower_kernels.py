@@ -11,6 +11,7 @@ from transformers import AttentionInterface
 
 from megamm.kernels.attention import Sequences, attend_many, sdpa, takes_many
 from megamm.kernels.linear import linear
+from megamm.kernels.upload import upload
 from megamm.models.layer_kernels import adapt_whole
 
 _NAME = "megamm_flash"  # With "flash" in it, a tower passes all its items in one call, and does not read their lengths.
@@ -60,7 +61,7 @@ def _on_device(starts: torch.Tensor, device: torch.device) -> torch.Tensor:
     if starts.is_cuda or device.type != "cuda":
         return starts.to(device, torch.int32)
     if starts not in _COPIES:
-        _COPIES[starts] = starts.int().pin_memory().to(device, non_blocking=True)
+        _COPIES[starts] = upload(starts, device, torch.int32)
     return _COPIES[starts]
 
 
