@@ -12,7 +12,7 @@ from megamm.parallel.pieces import Piece
 
 def name_not_finite(pieces: Mapping[str, Sequence[Piece]], group: dist.ProcessGroup) -> str | None:
     """Names the first such tensor of any rank, and counts the others. Every rank must call it."""
-    own = [key for key, held in pieces.items() if not all(_is_finite(piece.data) for piece in held)]
+    own = [key for key, held in pieces.items() if not all(is_finite(piece.data) for piece in held)]
     keys = list(dict.fromkeys(gather_lists(own, group)))
     if not keys:
         return None
@@ -21,7 +21,7 @@ def name_not_finite(pieces: Mapping[str, Sequence[Piece]], group: dist.ProcessGr
     return f"{keys[0]} and {len(keys) - 1} more tensor(s) are not finite"
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
+def is_finite(tensor: torch.Tensor) -> bool:
     if not tensor.is_floating_point() or not tensor.numel():
         return True
     if tensor.itemsize == 1:  # torch has no reductions in fp8

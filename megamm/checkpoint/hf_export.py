@@ -14,6 +14,7 @@ from megamm import __version__
 from megamm.checkpoint.adapter_weights import AdapterWeights
 from megamm.checkpoint.durable import check_writable, flush_to_disk, write_atomically
 from megamm.checkpoint.export_dtypes import choose_dtypes, holds_exactly
+from megamm.checkpoint.finite import is_finite
 from megamm.checkpoint.manifest import is_checkpoint
 from megamm.checkpoint.model_files import editing, write_files
 from megamm.checkpoint.safetensors_folder import ADAPTER_CONFIG, ADAPTER_FILE, fingerprint_of, write_safetensors
@@ -99,9 +100,9 @@ def export_folder(output: Path) -> Iterator[Path]:
 def _finite(entry: Entry, value: torch.Tensor, output: Path) -> torch.Tensor:
     """Returns `value` in the entry's dtype, which may be too narrow for it."""
     stored = value.to(DTYPES[entry.dtype])
-    if _is_finite(stored):
+    if is_finite(stored):
         return stored
-    if _is_finite(value):
+    if is_finite(value):
         raise UserError(
             f"nothing was exported to {output}: {entry.key} reaches {float(value.abs().max()):g}, which overflows "
             f"{str(stored.dtype).removeprefix('torch.')}. Pass --export-dtype float32."
@@ -110,13 +111,6 @@ def _finite(entry: Entry, value: torch.Tensor, output: Path) -> torch.Tensor:
         f"nothing was exported to {output}: {entry.key} is not finite. Export an earlier checkpoint with "
         "`megamm export --ckpt-step`, or train again with a lower --lr."
     )
-
-
-def _is_finite(value: torch.Tensor) -> bool:
-    """By its extremes, which takes no tensor of the same size. A NaN makes both NaN."""
-    if not value.is_floating_point() or not value.numel():
-        return True
-    return all(bool(extreme.isfinite()) for extreme in value.aminmax())
 
 
 def _set_dtype(folder: Path, dtype: str) -> None:

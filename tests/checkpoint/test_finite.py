@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import pretrain_vlm
-from megamm.checkpoint.finite import _is_finite
+from megamm.checkpoint.finite import is_finite
 from megamm.checkpoint.megatron_checkpoint import find_checkpoint
 from tests.support.launch import train
 from tests.support.parity import BASE
@@ -20,11 +20,11 @@ WEIGHT = "language_model.layers.0.self_attn.q_proj.weight"
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e5m2])
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_one_value_is_found_wherever_it_stands(dtype, value):
-    assert _is_finite(torch.full((1001,), torch.finfo(dtype).max).to(dtype)) and _is_finite(torch.empty(0, dtype=dtype))
+    assert is_finite(torch.full((1001,), torch.finfo(dtype).max).to(dtype)) and is_finite(torch.empty(0, dtype=dtype))
     for place in (0, 17, 500, 1000):
         tensor = torch.ones(1001)
         tensor[place] = value
-        assert not _is_finite(tensor.to(dtype))
+        assert not is_finite(tensor.to(dtype))
 
 
 class Spoils(Callback):
