@@ -13,7 +13,7 @@ import numpy as np
 
 from megamm.data.dataset import Dataset, File
 from megamm.data.mixture import Progress, stream_at
-from megamm.data.position.contents import FileContent, SourceContent, describe_sources
+from megamm.data.position.contents import FileContent, SourceContent, describe_sources, whole_sources
 from megamm.data.position.matching import NEW, match_files, match_repaired, match_rows, match_sources
 from megamm.data.position.saved import SavedPosition
 from megamm.data.stream import Position, StreamOptions
@@ -32,12 +32,10 @@ def carry_over(
 class _Carrier:
     def __init__(self, saved: SavedPosition, dataset: Dataset, lengths: Lengths, options: StreamOptions) -> None:
         self._saved, self._dataset, self._lengths, self._options = saved, dataset, lengths, options
-        self._sources = describe_sources(dataset, with_fingerprints=False)
-        if not saved.lists_files:
-            self._sources = [
-                SourceContent(one["weight"], (FileContent(one["name"], one["rows"], one["digest"]),))
-                for one in dataset.describe()
-            ]
+        if saved.lists_files:
+            self._sources = describe_sources(dataset, with_fingerprints=False)
+        else:
+            self._sources = whole_sources(dataset.describe())
         self._was = match_sources(saved.sources, self._sources)
         self._saved_starts = [0, *itertools.accumulate(source.rows for source in saved.sources)]
         self._saved_groups = _groups(saved.sources)

@@ -1,7 +1,7 @@
 """What a checkpoint keeps of the rows, so that it can find them again after they have been edited."""
 
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,11 @@ def describe_sources(dataset: Dataset, with_fingerprints: bool) -> list[SourceCo
             files.append(FileContent(file.rows.name, len(file), digest, found))
         sources.append(SourceContent(dataset.weights[number] if dataset.weights else None, tuple(files)))
     return sources
+
+
+def whole_sources(described: list[dict[str, Any]]) -> list[SourceContent]:
+    """From `Dataset.describe`, which is all that a position of version 1 knew. Each source stands as one file."""
+    return [SourceContent(one["weight"], (FileContent(one["name"], one["rows"], one["digest"]),)) for one in described]
 
 
 def fingerprints(file: File, most_bytes: float = np.inf) -> tuple[bytes, int]:

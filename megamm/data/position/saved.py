@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from megamm.data.ledger import Counts
 from megamm.data.mixture import Progress
-from megamm.data.position.contents import FileContent, SourceContent
+from megamm.data.position.contents import FileContent, SourceContent, whole_sources
 from megamm.data.stream import Position, StreamOptions
 from megamm.errors import UserError
 
@@ -63,11 +63,7 @@ class SavedPosition(NamedTuple):
     @classmethod
     def _from_version_1(cls, state: dict[str, Any], data: dict[str, Any]) -> "SavedPosition":
         streams = [Progress(number, _position(one), one["packs"]) for number, one in enumerate(state["streams"])]
-        sources = [
-            SourceContent(one["weight"], (FileContent(one["name"], one["rows"], one["digest"]),))
-            for one in data["sources"]
-        ]
-        return cls(streams, _options(data), sources, Counts(**state["rows"]), lists_files=False)
+        return cls(streams, _options(data), whole_sources(data["sources"]), Counts(**state["rows"]), lists_files=False)
 
 
 def _position(stream: dict[str, Any]) -> Position:
