@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from megamm.config.rules import POSITIVE, Condition, needs
+from megamm.config.rules import ANY_MODEL, POSITIVE, Condition, needs
 from megamm.config.section import Section, flag, megatron
 
 ExportDtype = Literal["float32", "bfloat16", "float16"]
@@ -11,7 +11,7 @@ _SAVE, _LOAD = needs("--save"), needs("--load")
 
 
 # fmt: off
-class CheckpointFlags(Section, topic="checkpoints"):
+class CheckpointFlags(Section, topic="checkpoints", reach=ANY_MODEL):
     save: str | None = megatron("* --save DIR", "Write Megatron checkpoints here.")
     save_interval: int | None = megatron("* --save-interval N", "Every N steps. Default: only at the end.", POSITIVE,
         _SAVE)

@@ -10,13 +10,13 @@ from megamm.config.kernels import KernelFlags, TowerFlags
 from megamm.config.model import LoraFlags, ModelFlags, ProcessorFlags
 from megamm.config.parallel import ParallelFlags, PipelineFlags, RecomputeFlags, ShardingFlags
 from megamm.config.routers import RouterFlags
-from megamm.config.rules import POSITIVE
+from megamm.config.rules import ANY_MODEL, POSITIVE
 from megamm.config.section import Section, megatron
 from megamm.config.steps import LossFlags, OptimizerFlags, StepFlags
 from megamm.config.watching import ProfilingFlags, WatchingFlags
 
 
-class Config(Section, topic="steps"):
+class Config(Section, topic="steps", reach=ANY_MODEL):
     model: ModelFlags = ModelFlags()
     processor: ProcessorFlags = ProcessorFlags()
     data: DataFlags = DataFlags()

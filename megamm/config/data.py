@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from megamm.config.rules import CHECKED, FRACTION, NOT_NEGATIVE, POSITIVE, Condition, excludes, needs
+from megamm.config.rules import ANY_MODEL, CHECKED, FRACTION, NOT_NEGATIVE, POSITIVE, Condition, excludes, needs
 from megamm.config.section import Section, flag, megatron
 
 _ONE_SET = excludes("--data-path", "cannot be combined with --data-path. Use one or the other")
@@ -11,7 +11,7 @@ _SKIPS = Condition("needs --on-bad-sample skip, or --on-long-sample skip or trun
 
 
 # fmt: off
-class RowFlags(Section):
+class RowFlags(Section, reach=ANY_MODEL):
     """How a row and its media are read. Training and the commands that generate share them."""
 
     media_root: Path | None = flag("--media-root DIR", "Where relative media paths start. Default: by the file.")
@@ -30,7 +30,7 @@ class RowFlags(Section):
         return Path(self.cache_path).expanduser() if self.cache_path else None
 
 
-class DataFlags(RowFlags, topic="data"):
+class DataFlags(RowFlags, topic="data", reach=ANY_MODEL):
     train: tuple[str, ...] | None = megatron("* --train-data-path PATH",
         "Files, folders or globs, each with an optional weight before it.", _ONE_SET)
     valid: tuple[str, ...] | None = megatron("* --valid-data-path PATH", "The same, for validation.", _ONE_SET)

@@ -4,11 +4,24 @@ import argparse
 from collections.abc import Iterator
 from typing import Literal
 
-from megamm.config.rules import CHECKED, POSITIVE, UNCHECKED, Condition, NoEffect, Range, excludes, needs
+from megamm.config.rules import (
+    ANY_MODEL,
+    CHECKED,
+    POSITIVE,
+    UNCHECKED,
+    Condition,
+    NoEffect,
+    Range,
+    Reach,
+    excludes,
+    needs,
+)
 from megamm.config.section import Section, flag, megatron
 
 FP8_RECIPES = ("tensorwise", "blockwise", "mxfp8")
 _OFFLOAD = needs("--optimizer-cpu-offload")
+_OWN_KERNELS = Reach("its layers keep transformers' own kernels")
+_OWN_TOWERS = Reach("its towers run inside that, a sample at a time")
 
 
 def _micro_batches(text: str) -> int | str:
@@ -18,13 +31,14 @@ def _micro_batches(text: str) -> int | str:
 
 
 # fmt: off
-class KernelFlags(Section, topic="kernels", check=UNCHECKED):
+class KernelFlags(Section, topic="kernels", check=UNCHECKED, reach=_OWN_KERNELS):
     fused: Literal["auto", "on", "off"] = flag("--fused-kernels",
-        "Compile norms, RoPE, gating and the loss. auto: on a GPU.", default="auto")
+        "Compile norms, RoPE, gating and the loss. auto: on a GPU.", ANY_MODEL, default="auto")
     fixed_shapes: bool = flag("--fixed-shapes", "Pad every micro-batch to the full length.", CHECKED)
     adam: Literal["transformer_engine", "apex", "torch"] | None = flag("--adam-impl",
         "Whose fused Adam and clipping run. Default: the first that is installed.", needs("--optimizer adam"),
-        Condition("must be torch under --use-torch-fsdp2", lambda c: c.kernels.adam == "torch" or not c.sharding.fsdp))
+        Condition("must be torch under --use-torch-fsdp2", lambda c: c.kernels.adam == "torch" or not c.sharding.fsdp),
+        ANY_MODEL)
     tp_regather: bool = flag("--tp-regather",
         "Under --sequence-parallel, gather each block's input again in the backward pass and do not keep it.", CHECKED,
         NoEffect("without sequence parallelism", lambda c: c.parallel.tp > 1 and c.parallel.sequence_parallel))
@@ -32,11 +46,12 @@ class KernelFlags(Section, topic="kernels", check=UNCHECKED):
         "Whose gated delta rule runs. Default: fla, with --bf16 on a GPU, if installed.",
         Condition("fla needs --bf16", lambda c: c.bf16 or c.kernels.linear_attention != "fla"))
     experts: Literal["grouped_mm", "eager"] | None = flag("--experts-impl",
-        "A rank's experts in one matmul, or in one each. Default: grouped_mm, except in fp32 on a GPU.")
+        "A rank's experts in one matmul, or in one each. Default: grouped_mm, except in fp32 on a GPU.", ANY_MODEL)
     cpu_matmul: Literal["blas", "onednn", "mixed"] | None = flag("--cpu-matmul",
-        "For fp32 on a CPU. Default: by the CPU.", excludes("--bf16", "is for fp32. Remove it or --bf16"), CHECKED)
+        "For fp32 on a CPU. Default: by the CPU.", excludes("--bf16", "is for fp32. Remove it or --bf16"), CHECKED,
+        ANY_MODEL)
     loss_memory: int | None = flag("--loss-memory MIB", "The most that logits take. Default: by what is free.",
-        POSITIVE, CHECKED)
+        POSITIVE, CHECKED, ANY_MODEL)
     attention: str = megatron("* --attention-backend",
         "fused: Transformer Engine. flash: flash-attn. local: torch's. unfused: SDPA, a sample at a time. "
         "Default: the fastest that this machine has, and that passes its trial.",
@@ -58,13 +73,13 @@ class KernelFlags(Section, topic="kernels", check=UNCHECKED):
             lambda c: c.kernels.fp8_recipe == "tensorwise" or c.kernels.linear != "local"), default="tensorwise")
     offload: bool = megatron("* --optimizer-cpu-offload",
         "Keep the master weights and Adam's state on the host, and update them there.",
-        needs("--use-distributed-optimizer"), CHECKED)
+        needs("--use-distributed-optimizer"), CHECKED, ANY_MODEL)
     offload_fraction: float = megatron("* --optimizer-offload-fraction", "The share that is offloaded. Default: 1.",
-        Range("is {}. Give up to 1, above 0", lambda x: 0 < x <= 1), _OFFLOAD, CHECKED, default=1.0)
+        Range("is {}. Give up to 1, above 0", lambda x: 0 < x <= 1), _OFFLOAD, CHECKED, ANY_MODEL, default=1.0)
     overlap_offload: bool = megatron("* --overlap-cpu-optimizer-d2h-h2d",
-        "Update one offloaded tensor while others are copied.", _OFFLOAD, CHECKED)
+        "Update one offloaded tensor while others are copied.", _OFFLOAD, CHECKED, ANY_MODEL)
     precision_aware: bool = megatron("* --use-precision-aware-optimizer", "Implied by --optimizer-cpu-offload.",
-        _OFFLOAD, CHECKED)
+        _OFFLOAD, CHECKED, ANY_MODEL)
 
     def problems(self, config: object) -> Iterator[str]:
         backend, version = self.attention, self.flash_version
@@ -72,7 +87,7 @@ class KernelFlags(Section, topic="kernels", check=UNCHECKED):
             yield f"--flash-attention-version {version} contradicts --attention-backend {backend}. Remove one."
 
 
-class TowerFlags(Section, topic="towers", check=CHECKED):
+class TowerFlags(Section, topic="towers", check=CHECKED, reach=_OWN_TOWERS):
     balance: bool | None = flag("--balance-towers",
         "Share media among the data-parallel ranks by its cost. Default: only with --tower-cache-gib.")
     batch: int | Literal["step"] | None = flag("--tower-batch N|step",

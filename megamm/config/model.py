@@ -2,7 +2,18 @@
 
 from typing import Any
 
-from megamm.config.rules import CHECKED, FRACTION, IGNORED, POSITIVE, UNCHECKED, Condition, excludes, needs
+from megamm.config.rules import (
+    ANY_MODEL,
+    CHECKED,
+    FRACTION,
+    IGNORED,
+    POSITIVE,
+    UNCHECKED,
+    Condition,
+    Reach,
+    excludes,
+    needs,
+)
 from megamm.config.section import Section, flag, megatron
 
 
@@ -12,7 +23,7 @@ def _whole_or_not(text: str) -> float:
 
 
 # fmt: off
-class ModelFlags(Section, topic="model"):
+class ModelFlags(Section, topic="model", reach=ANY_MODEL):
     name: str | None = flag("--hf-model NAME_OR_DIR", "The model to start from: a Hub name or a folder.")
     revision: str | None = flag("--hf-revision REV",
         "Its branch, tag or commit on the Hub. Checkpoints store the commit.", needs("--hf-model"))
@@ -21,6 +32,7 @@ class ModelFlags(Section, topic="model"):
             lambda c: "language" not in c.optimizer.freeze),
         excludes("--teacher-logits",
             "cannot be combined with --teacher-logits, which were stored without them. Use --teacher-model"),
+        Reach("its code may keep further tables with a row for each token"),
         extend=True)
     own_forward: bool = flag("--own-forward", "Train through the model's own forward, even if it has a family.",
         CHECKED)
@@ -31,7 +43,7 @@ class ModelFlags(Section, topic="model"):
     broadcast_weights: bool = flag("--broadcast-weights", "Only rank 0 reads the weights, and sends them on.")
 
 
-class ProcessorFlags(Section, topic="model"):
+class ProcessorFlags(Section, topic="model", reach=ANY_MODEL):
     kwargs: dict[str, Any] | None = flag("--processor-kwargs JSON", "Processor settings; exported too.")
     max_pixels: int | None = flag("--max-pixels N", "Scale images and frames down to at most N pixels.", POSITIVE)
     trust_remote_code: bool = megatron("--trust-remote-code", "Run code that comes with the model or its processor.",
@@ -40,7 +52,7 @@ class ProcessorFlags(Section, topic="model"):
         "A Jinja template in place of the processor's.")
 
 
-class LoraFlags(Section, topic="LoRA", check=CHECKED):
+class LoraFlags(Section, topic="LoRA", check=CHECKED, reach=ANY_MODEL):
     rank: int | None = flag("--lora-rank R", "Train adapters of this rank, and freeze the model.", POSITIVE)
     alpha: float | None = flag("--lora-alpha X", "Adapters are scaled by X / R. Default: 2 R.", POSITIVE,
         parse=_whole_or_not)

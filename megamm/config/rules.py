@@ -1,4 +1,4 @@
-"""What a flag's declaration can demand: of its value, of the other flags, and of `megamm check`."""
+"""What a flag's declaration can demand: of its value, of the other flags, of the model and of `megamm check`."""
 
 import enum
 import math
@@ -30,6 +30,12 @@ class NoEffect(NamedTuple):
     unless: Callable[["Config"], object]
 
 
+class Reach(NamedTuple):
+    """The models that take the flag. With a `refusal`, one that trains through its own `forward` does not."""
+
+    refusal: str | None
+
+
 class Check(enum.Enum):
     """How `megamm check` treats a flag."""
 
@@ -57,6 +63,8 @@ def excludes(other: str, refusal: str | None = None) -> Condition:
 
 
 CHECKED, UNCHECKED, IGNORED = Check
+ANY_MODEL = Reach(None)
+RESTATED = Reach("it works only where megamm restates the `forward`")  # unless a flag or its section says otherwise
 POSITIVE = must_be("above 0", lambda x: 0 < x < math.inf)
 NOT_NEGATIVE = must_be("0 or more", lambda x: 0 <= x < math.inf)
 FRACTION = must_be("from 0 to 1", lambda x: 0 <= x <= 1)

@@ -6,14 +6,16 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform, get_type_hints
 
-from megamm.config.rules import IGNORED, Check, Condition, NoEffect, Range
+from megamm.config.rules import IGNORED, RESTATED, Check, Condition, NoEffect, Range, Reach
+
+type Rule = Range | Condition | NoEffect | Check | Reach
 
 
 class Flag(NamedTuple):
     name: str
     metavar: str | None
     help: str
-    rules: tuple[Range | Condition | NoEffect | Check, ...]
+    rules: tuple[Rule, ...]
     is_main: bool
     dest: str  # its name in Megatron's args
     default: Any = None  # for a `bool`, False
@@ -26,6 +28,7 @@ class Flag(NamedTuple):
     field: str = ""
     type: Any = None
     check: Check = IGNORED
+    reach: Reach = RESTATED
 
     def frozen(self, value: Any) -> Any:
         """Returns the field's value for what a parser gives."""
@@ -36,7 +39,7 @@ class Flag(NamedTuple):
         return tuple(value) if isinstance(value, list) else value
 
 
-def flag(spelling: str, help: str, *rules: Range | Condition | NoEffect | Check, **options: Any) -> Any:
+def flag(spelling: str, help: str, *rules: Rule, **options: Any) -> Any:
     """Declares a field. `spelling` is as in --help, such as "--seed N". `options` are further fields of `Flag`.
 
     Of Megatron's flags, --help shows only those whose spelling begins with a star, and --help-all the rest too.
@@ -75,8 +78,8 @@ class Section:
     _INNER: ClassVar[tuple[str, ...]] = ()  # its fields that are sections
     _HOLDERS: ClassVar[dict[str, str]] = {}  # by a flag's name in args: its field, or that of its inner section
 
-    def __init_subclass__(cls, topic: str | None = None, check: Check = IGNORED) -> None:
-        """Collects the flags. `topic` is their heading in --help, and `check` is for those that name none."""
+    def __init_subclass__(cls, topic: str | None = None, check: Check = IGNORED, reach: Reach = RESTATED) -> None:
+        """Collects the flags. `topic` is their heading in --help, and `check` and `reach` are their defaults."""
         cls.TOPIC = topic
         cls.FLAGS = {name: one for base in reversed(cls.__bases__) for name, one in getattr(base, "FLAGS", {}).items()}
         for field, kind in get_type_hints(cls).items():
@@ -84,8 +87,10 @@ class Section:
                 if one.name in cls.FLAGS:
                     raise TypeError(f"{cls.__name__} declares {one.name} twice")
                 own_check = next((rule for rule in one.rules if isinstance(rule, Check)), check)
+                own_reach = next((rule for rule in one.rules if isinstance(rule, Reach)), reach)
                 default = bool(one.default) if kind is bool else one.default
-                cls.FLAGS[one.name] = one._replace(field=field, type=kind, check=own_check, default=default)
+                filled = one._replace(field=field, type=kind, check=own_check, reach=own_reach, default=default)
+                cls.FLAGS[one.name] = filled
                 setattr(cls, field, default)
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
         cls._INNER = tuple(field for field in get_type_hints(cls) if isinstance(getattr(cls, field, None), Section))

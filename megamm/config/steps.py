@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Literal, get_args
 
 from megamm.config import rules
-from megamm.config.rules import BELOW_ONE, CHECKED, NOT_NEGATIVE, POSITIVE, Condition, NoEffect, Range, needs
+from megamm.config.rules import ANY_MODEL, BELOW_ONE, CHECKED, NOT_NEGATIVE, POSITIVE, Condition, NoEffect, Range, needs
 from megamm.config.section import Section, flag, megatron
 
 Component = Literal["vision", "audio", "projector", "language"]
@@ -26,7 +26,7 @@ def _component_rate(text: str) -> tuple[str, float]:
 
 
 # fmt: off
-class StepFlags(Section, topic="steps"):
+class StepFlags(Section, topic="steps", reach=ANY_MODEL):
     iters: int | None = megatron("* --train-iters N", "Steps in all, those before a resume included.", POSITIVE)
     epochs: int | None = flag("--train-epochs N", "In place of --train-iters: each sample N times.", POSITIVE)
     global_batch_size: int | None = megatron("* --global-batch-size N",
@@ -52,7 +52,7 @@ class StepFlags(Section, topic="steps"):
             yield "give one of --train-iters and --train-epochs."
 
 
-class OptimizerFlags(Section, topic="optimizer"):
+class OptimizerFlags(Section, topic="optimizer", reach=ANY_MODEL):
     lr: float = megatron("* --lr X", "The peak learning rate.", NOT_NEGATIVE, required=True)
     decay_style: str = megatron("* --lr-decay-style STYLE",
         "linear (the default), cosine, constant, inverse-square-root or WSD.", default="linear")
@@ -103,7 +103,7 @@ class OptimizerFlags(Section, topic="optimizer"):
             yield "--weight-decay-incr-style needs --start-weight-decay, and an --end-weight-decay no smaller."
 
 
-class LossFlags(Section, topic="objective"):
+class LossFlags(Section, topic="objective", reach=ANY_MODEL):
     normalization: Literal["token", "sample", "sqrt"] = flag("--loss-normalization", "What counts equally in the loss.",
         CHECKED, default="token")
     train_on_prompt: bool = flag("--train-on-prompt", "Supervise all text, not only replies. Media is never.", CHECKED)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from megamm.config.rules import POSITIVE, Condition, needs
+from megamm.config.rules import ANY_MODEL, POSITIVE, Condition, needs
 from megamm.config.section import Section, flag, megatron
 
 _BOARD, _WANDB, _SWANLAB = needs("--tensorboard-dir"), needs("--wandb-project"), needs("--swanlab-project")
@@ -11,7 +11,7 @@ _PROFILE, _TORCH = needs("--profile"), needs("--use-pytorch-profiler", "needs --
 
 
 # fmt: off
-class WatchingFlags(Section, topic="watching"):
+class WatchingFlags(Section, topic="watching", reach=ANY_MODEL):
     log_interval: int = megatron("* --log-interval N", "Print every Nth step. Default: 1.", POSITIVE, default=1)
     tensorboard_dir: str | None = megatron("* --tensorboard-dir DIR", "Log to TensorBoard.")
     tracker_interval: int = megatron("--tensorboard-log-interval N",
@@ -39,7 +39,7 @@ class WatchingFlags(Section, topic="watching"):
     callbacks: tuple[str, ...] = flag("--callbacks MODULE:CLASS", "Your own Megatron callbacks.", default=())
 
 
-class ProfilingFlags(Section, topic="profiling"):
+class ProfilingFlags(Section, topic="profiling", reach=ANY_MODEL):
     profile: bool = megatron("* --profile", "Profile some steps: with Nsight Systems on a GPU, or with torch.")
     with_torch: bool = megatron("--use-pytorch-profiler",
         "With torch on a GPU too. It writes torch_profile/rank-N.json.gz.", _PROFILE)

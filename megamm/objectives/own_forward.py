@@ -26,21 +26,6 @@ _LAYOUTS = {
     "EP": "--expert-model-parallel-size",
 }
 _OWN_EXPERTS = "its experts compute something else than transformers' interface for them describes"
-# Flags that act on parts which megamm restates, by the reason that they do not apply.
-_REFUSED = {
-    "only next-token prediction, with or without LoRA, runs that way": (
-        "--teacher-model --teacher-logits --mtp-num-layers"
-    ),
-    "its code may keep further tables with a row for each token": "--add-tokens",
-    "its towers run inside that, a sample at a time": "--balance-towers --tower-batch --tower-cache-gib",
-    "its layers keep transformers' own kernels": (
-        "--attention-backend --flash-attention-version --transformer-impl --fp8-format --linear-attention-impl "
-        "--fixed-shapes"
-    ),
-    "every tensor-parallel rank holds all tokens": "--sequence-parallel --tp-regather",
-    "a mixer gets all tokens, and the ranks share its heads": "--cp-comm-type",
-    "which parameters get a gradient may differ from sample to sample": "--overlap-grad-reduce",
-}
 
 
 def through_own_forward(objective: Objective, setup: Setup) -> Objective:
@@ -73,15 +58,16 @@ def through_own_forward(objective: Objective, setup: Setup) -> Objective:
 
 
 def _refused_flags(config: Config) -> Iterator[tuple[str, str]]:
-    if config.task != "causal-lm":
-        yield f"--task {config.task}", f"{next(iter(_REFUSED))}. Use another model"
-    for reason, flags in _REFUSED.items():
-        yield from ((flag, f"{reason}. Remove the flag") for flag in flags.split() if flag in config.given)
-    if config.sharding.fsdp and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
-        yield "--use-torch-fsdp2", "this torch cannot reduce the gradients of a tower that some ranks skip. Upgrade it"
     recompute = config.recompute
     if recompute.selected:
         yield "selective recomputation", "its layers are recomputed whole. Use --recompute-granularity full"
+    if config.task != "causal-lm":
+        yield f"--task {config.task}", "only next-token prediction runs that way. Use another model"
+    for flag, _ in config.settings():
+        if flag.name in config.given and flag.reach.refusal:
+            yield flag.name, f"{flag.reach.refusal}. Remove the flag"
+    if config.sharding.fsdp and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        yield "--use-torch-fsdp2", "this torch cannot reduce the gradients of a tower that some ranks skip. Upgrade it"
     if recompute.is_full and recompute.method != "block" and (recompute.num_layers or 1) > 1:
         yield "--recompute-num-layers", "each layer is recomputed apart. Remove it, or add --recompute-method block"
     if config.parallel.tp > 1 and config.parallel.ep > 1:

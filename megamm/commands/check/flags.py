@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from megamm.config import Config
-from megamm.config.rules import CHECKED, POSITIVE, UNCHECKED
+from megamm.config.rules import ANY_MODEL, CHECKED, POSITIVE, UNCHECKED
 from megamm.config.section import Changes, Section, flag
 from megamm.flags.parser import parse_flags
 from megamm.flags.rules import check_flags
@@ -15,7 +15,7 @@ from megamm.objectives.registry import tasks
 STEPS = 3
 
 
-class CheckFlags(Section):
+class CheckFlags(Section, reach=ANY_MODEL):
     CHANGES = Changes(
         defaults={"--seq-length": 1, "--lr": 1.0},
         usage="megamm check --hf-model M [the flags of the training run] [--data-parallel-size N]",

@@ -8,6 +8,7 @@ import torch
 from megamm.checkpoint.weights.start import Start
 from megamm.commands.inspect.page import render_page
 from megamm.commands.inspect.survey import survey_set
+from megamm.config.rules import ANY_MODEL
 from megamm.config.section import Changes, Section, flag
 from megamm.data.loader.workers import Workers
 from megamm.errors import UserError
@@ -22,7 +23,7 @@ from megamm.training.setup.outputs import append_text
 from megamm.training.setup.source import open_model
 
 
-class InspectFlags(Section):
+class InspectFlags(Section, reach=ANY_MODEL):
     CHANGES = Changes(
         defaults={"--lr": 1.0},
         usage="megamm inspect --hf-model M --train-data-path F --seq-length N --output FILE [--all] [flags]",

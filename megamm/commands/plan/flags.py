@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from megamm.config import Config
-from megamm.config.rules import BELOW_ONE, Condition, must_be
+from megamm.config.rules import ANY_MODEL, BELOW_ONE, Condition, must_be
 from megamm.config.section import Changes, Section, flag
 from megamm.errors import UserError
 from megamm.flags.parser import parse_flags
@@ -21,7 +21,7 @@ give stay as they are. A --draft-* flag plans for pretrain_draft.py.
 
 
 # fmt: off
-class PlanFlags(Section, topic="the plan"):
+class PlanFlags(Section, topic="the plan", reach=ANY_MODEL):
     CHANGES = Changes(
         defaults={"--seq-length": _SEQ_LENGTH},
         usage="megamm plan --hf-model M [the flags of the training run] --gpus N --gpu-memory GB",

@@ -10,6 +10,8 @@ import transformers
 from megamm import families
 from megamm.checkpoint.weights.start import Start
 from megamm.commands.main import main
+from megamm.config.rules import ANY_MODEL
+from megamm.config.section import Section, flag
 from megamm.data.sample import Media, Sample, Turn
 from megamm.errors import BadSample, UserError
 from megamm.families.structure import family_by_structure
@@ -17,7 +19,9 @@ from megamm.flags.parser import parse_flags
 from megamm.hf.processor import load_processor
 from megamm.hf.source import open_source
 from megamm.models.own_forward.trial import narrow_copy
+from megamm.objectives.causal_lm import causal_lm
 from megamm.objectives.objective import Setup
+from megamm.objectives.own_forward import through_own_forward
 from megamm.objectives.registry import objective_for
 from megamm.training.setup.source import open_model
 from tests.support import oracle
@@ -105,6 +109,18 @@ def test_a_model_that_sees_the_reply_which_it_predicts_is_refused(any_type):
 def test_what_the_rung_cannot_take_is_refused_with_the_reason(any_type, model_type, flags, reason):
     with pytest.raises(UserError, match=reason):
         objective(any_type(model_type), f"--own-forward {flags}")
+
+
+def test_a_flag_is_refused_unless_it_is_declared_to_work(any_type):
+    class NewFlags(Section):
+        declared: bool = flag("--declared", "", ANY_MODEL)
+        undeclared: bool = flag("--undeclared", "")
+
+    config = dataclasses.replace(parse_flags(["--own-forward"]), added=(NewFlags(),))
+    source = open_model(config, str(any_type("mamba2")))
+    setup = Setup(dataclasses.replace(config, given=frozenset(NewFlags.FLAGS)), Start(source, None), None)
+    with pytest.raises(UserError, match="--undeclared does not apply"):
+        through_own_forward(causal_lm(setup), setup)
 
 
 @pytest.mark.parametrize(("model_type", "reason"), [("t5", "encoder-decoder"), ("vit", "does not generate text")])
