@@ -188,7 +188,7 @@ def train(model: Model, flags: list[str], folder: Path) -> None:
 def predict(model: Model, flags: list[str], ranks: int, folder: Path) -> None:
     """Writes planned.json: the layout as given."""
     cluster = f"--gpus {ranks} --gpu-memory 80 --device-type cpu --json --top 1 --context-parallel-size 1"
-    cluster += f" --samples-per-pack {model.samples} --media-share {model.media / model.length}"
+    cluster += f" --samples-per-pack {model.samples} --media-share {model.media / model.length} --media-spread 0"
     with contextlib.redirect_stdout(io.StringIO()) as output:
         command.run([*cluster.split(), *flags])
     (folder / "planned.json").write_text(json.dumps(json.loads(output.getvalue())["given"]))

@@ -57,7 +57,7 @@ def report_plan(bench: Bench, task: Task, steps: list[Step], more: Sequence[str]
     """For a run of one pack a micro-batch. The plan is told the mean pack, and the peak is the fullest one's."""
     packs = bench.contents["packs"]
     described = [
-        *("--samples-per-pack", round(statistics.mean(map(len, packs)))),
+        *("--samples-per-pack", round(statistics.mean(map(len, packs))), "--media-spread", 0),
         *("--media-share", bench.contents["media_share"]),
         *("--gpu-memory", (bench.machine["memory_bytes"] or 80 * GIB) / GIB),
     ]

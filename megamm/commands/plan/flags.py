@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from megamm.config import Config
-from megamm.config.rules import ANY_MODEL, BELOW_ONE, Condition, must_be
+from megamm.config.rules import ANY_MODEL, BELOW_ONE, FRACTION, NOT_NEGATIVE, Condition, must_be
 from megamm.config.section import Changes, Section, flag
 from megamm.errors import UserError
 from megamm.flags.parser import parse_flags
@@ -13,10 +13,16 @@ from megamm.flags.rules import check_flags
 
 _SEQ_LENGTH = 4096
 _COUNT = must_be("above 0, and at most 100,000", lambda x: 0 < x <= 100_000)
+MADE_UP = frozenset({"--samples-per-pack", "--media-share", "--media-spread", "--video-frames"})
+_NO_ROWS = Condition(
+    "makes packs up, and --sample-rows reads them from the data. Remove one",
+    lambda c: "--sample-rows" not in c.given or not c.of(PlanFlags).sample_rows,
+)
 _DESCRIPTION = f"""
 Lists the layouts that fit, fastest first, with their memory and the flags to paste. Give it the flags or the --config
-of the training run; data and --lr are not needed, and --seq-length is {_SEQ_LENGTH} unless given. Layout flags that you
-give stay as they are. A --draft-* flag plans for pretrain_draft.py.
+of the training run; --lr is not needed, and --seq-length is {_SEQ_LENGTH} unless given. It reads a sample of the data
+if that is here, and otherwise makes packs up. Layout flags that you give stay as they are. A --draft-* flag plans for
+pretrain_draft.py.
 """
 
 
@@ -33,10 +39,18 @@ class PlanFlags(Section, topic="the plan", reach=ANY_MODEL):
     gpus_per_node: int = flag("--gpus-per-node N", "Default: 8.", _COUNT, default=8)
     headroom: float = flag("--headroom X", "The share of memory to leave free. Default: 0.1.", BELOW_ONE, default=0.1)
     device_type: Literal["cuda", "cpu"] = flag("--device-type", "Of the ranks. Default: cuda.", default="cuda")
-    samples_per_pack: int | None = flag("--samples-per-pack N", "Of equal length, with one image each. Default: 4.",
-        _COUNT, Condition("contradicts --no-packing. Remove one", lambda c: c.data.packing))
-    media_share: float = flag("--media-share X", "Of the tokens; the rest is reply. Default: 0.5.", BELOW_ONE,
-        default=0.5)
+    sample_rows: int = flag("--sample-rows N", "How many rows of the data to read; 0 for none. Default: 1024.",
+        NOT_NEGATIVE, default=1024)
+    samples_per_pack: int | None = flag("--samples-per-pack N",
+        "Make packs up: of so many samples of equal length, with one image each. Default: 4.",
+        _COUNT, Condition("contradicts --no-packing. Remove one", lambda c: c.data.packing), _NO_ROWS)
+    media_share: float = flag("--media-share X", "Of their tokens, on average; the rest is reply. Default: 0.5.",
+        BELOW_ONE, _NO_ROWS, default=0.5)
+    media_spread: float = flag("--media-spread X",
+        "How much their media differs in size, from 0 (not at all) to 1 (as far as a sample allows). Default: 1.",
+        FRACTION, _NO_ROWS, default=1.0)
+    video_frames: int | None = flag("--video-frames N", "Their media is a video of N frames, in place of an image.",
+        _COUNT, _NO_ROWS)
     top: int = flag("--top N", "How many layouts to list. Default: 10.", _COUNT, default=10)
     json: bool = flag("--json", "Print one JSON object, with each pipeline rank's bytes.")
     dry_run: bool = flag("--dry-run", "Build and run the layout as given, at true size on the meta device.")
@@ -54,5 +68,7 @@ def parse(argv: Sequence[str]) -> Config:
     check_flags(config)
     if plan.gpu_memory is None and not plan.dry_run:
         raise UserError("--gpu-memory is required. Give the GB of one GPU, such as 80.")
+    if plan.sample_rows and "--sample-rows" in config.given and not (config.data.train or config.data.to_split):
+        raise UserError("--sample-rows needs the data. Give --train-data-path or --data-path, or remove it.")
     config = config.with_values(global_batch_size=steps.global_batch_size or plan.gpus * steps.micro_batch_size)
     return replace(config, world_size=plan.gpus)

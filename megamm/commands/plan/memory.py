@@ -131,15 +131,16 @@ class MemoryModel:
         """Returns their activations. Towers take a round's micro-batches at once, and keep them to its end."""
         at_once = min(self._tower_round or layout.micro_batches, layout.micro_batches)
         held = min(layout.micro_batches, -(-(in_flight + at_once - 1) // at_once) * at_once)
-        tokens = self._workload.micro_batch.busiest_media(layout.tp * layout.cp)
+        tokens = self._workload.busiest_media(layout.tp * layout.cp)
         # A GPU is sent one round ahead. A CPU holds the whole step's.
         is_cpu = self._workload.flags.device_type == "cpu"
         inputs = layout.micro_batches if is_cpu else min(layout.micro_batches, held + at_once)
         return Footprint((own.kept * held + own.inputs * inputs) * tokens, own.working * tokens * at_once)
 
     def _loss(self, layout: Candidate) -> float:
-        workload, model, batch = self._workload, self._workload.model, self._workload.micro_batch
-        tokens, rows = (workload.slots or batch.samples * batch.reply) // layout.cp, model.sizes.vocabulary // layout.tp
+        workload, model = self._workload, self._workload.model
+        tokens = (workload.slots or int(workload.most.supervised_tokens)) // layout.cp
+        rows = model.sizes.vocabulary // layout.tp
         budget = layout.config.kernels.loss_memory and layout.config.kernels.loss_memory * 2**20
         return workload.objective.loss_bytes(tokens, rows, model.sizes.hidden, workload.flags.device_type, budget)
 

@@ -9,7 +9,7 @@ import torch
 
 from megamm.commands.plan.meta_device import META
 from megamm.commands.plan.own_forward import with_text
-from megamm.commands.plan.workload import MicroBatch
+from megamm.commands.plan.packs.micro_batch import MicroBatch
 from megamm.data.batch import Batch, map_tensors
 from megamm.data.batch_parts import BatchInputs, BatchPart, BatchRequest
 from megamm.data.collate import build_batch

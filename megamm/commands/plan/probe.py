@@ -16,8 +16,9 @@ from megamm.commands.plan.meta_batch import batch_for
 from megamm.commands.plan.meta_device import META, megatron_on_meta, tensors_in
 from megamm.commands.plan.meta_stages import fake_stage, megatron_config, prepare_to_run, with_reference
 from megamm.commands.plan.own_forward import needing_no_values
+from megamm.commands.plan.packs.micro_batch import SHORTEST_SAMPLE, MicroBatch
 from megamm.commands.plan.state import Inventory
-from megamm.commands.plan.workload import SHORTEST_SAMPLE, MicroBatch, Workload
+from megamm.commands.plan.workload import Workload
 from megamm.errors import UserError
 from megamm.models.layers.residual import summed
 from megamm.models.own_forward.lockstep import run_layers

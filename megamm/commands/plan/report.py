@@ -31,6 +31,7 @@ def as_json(plan: Plan, workload: Workload) -> dict[str, Any]:
         "model": workload.name,
         "gpus": workload.flags.gpus,
         "usable_bytes": workload.flags.usable_bytes,
+        "workload": "made-up" if workload.steps.is_made_up else "data",
         "assumptions": _assumptions(workload),
         "considered": plan.considered,
         "layouts": list(map(_estimate_as_json, plan.fitting)),
@@ -56,11 +57,12 @@ def dry_run_as_text(result: DryRun, layout: Candidate) -> str:
 
 
 def _assumptions(workload: Workload) -> dict[str, str]:
-    config, flags, batch = workload.config, workload.flags, workload.micro_batch
-    slots = f" and {workload.slots // batch.samples:,} slots" if workload.slots else ""
+    config, flags, most = workload.config, workload.flags, workload.most
+    slots = f", and {workload.slots:,} slots" if workload.slots else ""
     return {
-        "step": f"{config.global_batch_size:,} pack(s) of {config.data.seq_length:,} tokens; a micro-batch has "
-        f"{batch.samples} sample(s), each with {batch.media:,} media tokens{slots}",
+        "packs": workload.steps.origin,
+        "step": f"{config.global_batch_size:,} pack(s) of {config.data.seq_length:,} tokens; a micro-batch has up to "
+        f"{most.tokens:,.0f} tokens, up to {most.media_tokens:,.0f} of them media{slots}",
         "memory": f"{'bf16' if config.bf16 else 'fp32 (see --bf16)'}; a layout fits in "
         f"{flags.usable_bytes / GIB:.3g} GiB, which leaves {flags.headroom:.0%} free",
         "time": f"for ranking only: {timing.FLOPS[2 if config.bf16 else 4] / 1e12:g} TFLOP/s, "

@@ -92,7 +92,9 @@ class TimeModel:
                 sums += (layers - again) / 2  # A kept layer's inputs are gathered again.
             sums *= 2 - model.sizes.expert_layers / model.sizes.layers
             if first:  # Deepstack widens the embedding's sum.
-                seconds += flops.towers * batch.busiest_media(sharing) / max(1, batch.rows * batch.media) / speed
+                seconds += (
+                    flops.towers * self._workload.busiest_media(sharing) / max(1, batch.rows * batch.media) / speed
+                )
                 sums, sends = sums + 1 + (model.sizes.deepstack if batch.media else 0), sends - 1
             if last:
                 seconds += flops.head / sharing / speed

@@ -12,6 +12,20 @@ from megamm.data.sources.mixture_files.part import Part
 from megamm.errors import UserError
 
 
+class NoData(UserError):
+    """A path names no file on this machine."""
+
+    def __init__(self, flag: str, pattern: str) -> None:
+        super().__init__(flag, pattern)
+        self.flag, self.pattern = flag, pattern
+
+    def __str__(self) -> str:
+        return (
+            f"{self.flag}: no data file at {self.pattern}. Give a JSON, Parquet, Arrow, tar, CSV or xlsx file, a "
+            "folder of them or a glob."
+        )
+
+
 def find_shards(flag: str, part: Part, notices: list[str]) -> list[Shard]:
     """Returns the part's files; only Energon's may have none. What a folder leaves out is added to `notices`."""
     shards = []
@@ -23,7 +37,7 @@ def find_shards(flag: str, part: Part, notices: list[str]) -> list[Shard]:
         else:
             files = _in_folder(flag, path, part.split, notices) if path.is_dir() else _matches(flag, str(path))
             if not files:
-                raise _no_data(flag, pattern)
+                raise NoData(flag, pattern)
             shards += map(Shard, files)
     return shards
 
@@ -74,13 +88,6 @@ def _matches(flag: str, pattern: str) -> list[Path]:
     found = set[Path]()
     for one in globs:
         if not (names := glob.glob(one, recursive=True)):  # noqa: PTH207
-            raise _no_data(flag, one)
+            raise NoData(flag, one)
         found.update(map(Path, names))
     return sorted(file for file in found if file.is_file())
-
-
-def _no_data(flag: str, pattern: str) -> UserError:
-    return UserError(
-        f"{flag}: no data file at {pattern}. Give a JSON, Parquet, Arrow, tar, CSV or xlsx file, a folder of them "
-        "or a glob."
-    )
