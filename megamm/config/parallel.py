@@ -41,9 +41,9 @@ class ParallelFlags(Section, topic="model parallelism", check=CHECKED):
         ANY_MODEL, default=1)
     ep: int = megatron("* --expert-model-parallel-size N", "Split each layer's experts over N ranks.", POSITIVE,
         ANY_MODEL, default=1)
-    cp_comm_types: tuple[str, ...] = megatron("--cp-comm-type all_gather|a2a",
-        "Gather keys and values (the default), or trade tokens for heads.",
-        Range("{} is not supported. Use a2a or all_gather", lambda x: x in (("a2a",), ("all_gather",))),
+    cp_comm_types: tuple[str, ...] = megatron("--cp-comm-type all_gather|a2a|p2p",
+        "Gather keys and values (the default), trade tokens for heads, or pass keys and values round a ring.",
+        Range("{} is not supported. Use p2p, a2a or all_gather", lambda x: x in (("p2p",), ("a2a",), ("all_gather",))),
         NoEffect("without context parallelism", lambda c: c.parallel.cp > 1),
         Reach("a mixer gets all tokens, and the ranks share its heads"), default=("all_gather",))
     expert_tp: int = megatron("--expert-tensor-parallel-size 1", "Always 1: an expert stays whole.", rules.IGNORED,
@@ -58,6 +58,10 @@ class ParallelFlags(Section, topic="model parallelism", check=CHECKED):
     def cp_comm_type(self) -> str:
         """The one type of all layers. Megatron's flag takes one for each."""
         return self.cp_comm_types[0]
+
+    @property
+    def has_ring(self) -> bool:
+        return self.cp > 1 and self.cp_comm_type == "p2p"
 
 
 class PipelineFlags(Section, topic="model parallelism"):

@@ -1,4 +1,4 @@
-"""Context parallelism: the two ways for ranks that each hold part of the tokens to attend over all of them.
+"""Context parallelism: ranks that each hold part of the tokens gather keys, or trade heads. `ring.py` has a third way.
 
 Tensors are [tokens, heads, head_dim]. `attend(spans, lengths, query, key, value)` is attention within each sample: the
 queries are those spans, and the keys and values are whole samples of those lengths.

@@ -52,6 +52,15 @@ def split_tokens(lengths: Sequence[int], rank: int, ranks: int, multiple: int = 
     return TokenSplit(tuple(lengths), width, rank, tuple(spans[rank]), order)
 
 
+def held_tokens(lengths: Sequence[int], ranks: int) -> list[torch.Tensor]:
+    """Returns each rank's tokens, by their places among all T."""
+    starts, none = [*itertools.accumulate(lengths, initial=0)], torch.arange(0)
+    return [
+        torch.cat([none, *(starts[span.sample] + torch.arange(span.start, span.stop) for span in held)])
+        for held in _zigzag(lengths, ranks)
+    ]
+
+
 def _zigzag(lengths: Sequence[int], ranks: int) -> list[list[Span]]:
     """Cuts each sample into 2C chunks and gives rank r the r-th from either end.
 

@@ -38,6 +38,7 @@ def assert_as_exact_as_plain_bf16(gpu, model, data, flags, **options):
         ("qwen3_vl", 1, TORCH_ONLY, True),
         ("qwen2_5_vl", 1, f"{TORCH_ONLY} {OVERLAPPED}", False),
         ("qwen3_vl", 2, cp(2), False),
+        ("qwen2_5_vl", 3, cp(3, "p2p"), False),
         ("qwen3_vl", 2, f"{tp(2)} {SP}", False),
         ("qwen3_vl", 2, pp(2), False),
         ("qwen3_vl", 2, FSDP, False),

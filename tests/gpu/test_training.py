@@ -34,6 +34,7 @@ def assert_parity(gpu, model, data, *flags, steps=2, frozen=(), **options):
         ("qwen3_vl", 2, pp(2)),
         ("qwen3_vl", 3, pp(3)),
         ("qwen3_vl", 2, cp(2)),
+        ("qwen2_5_vl", 2, cp(2, "p2p")),
         ("qwen3_5", 2, cp(2, "a2a")),
         ("qwen3_vl", 2, FSDP),
         ("qwen3_vl", 2, "--balance-towers"),

@@ -25,16 +25,37 @@ def note(name):
     os.write(1, f"called {name}\n".encode())
 
 
-def dense(query, key, value, query_starts, key_starts, most_queries, most_keys, scale, window):
+def dense(query, key, value, *mask_and_scale):
+    return (scores_of(query, key, *mask_and_scale).softmax(2) @ by_head(value, query)).transpose(0, 1).to(query.dtype)
+
+
+def by_head(tensor, query):
+    return tensor.float().repeat_interleave(query.shape[1] // tensor.shape[1], 1).transpose(0, 1)
+
+
+def dense_backward(dout, q, k, v, out, softmax_lse, gradients, *mask_and_scale):
+    """As the kernels do, it trusts the output and the log-sum-exp that it is given."""
+    assert softmax_lse.is_contiguous() and dout.dtype == out.dtype == q.dtype
+    with torch.enable_grad():
+        q, k, v = leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        weights = (scores_of(q, k, *mask_and_scale) - softmax_lse[..., None]).exp()
+        beside_output = weights @ by_head(v, q) - weights.sum(2, keepdim=True) * by_head(out.detach(), q)
+        found = torch.autograd.grad(beside_output, leaves, by_head(dout, q))
+    for gradient, value in zip(gradients, found, strict=True):
+        gradient.copy_(value)
+
+
+def scores_of(query, key, query_starts, key_starts, most_queries, most_keys, scale, window):
     assert query_starts.dtype == key_starts.dtype == torch.int32
     assert (query_starts[-1], key_starts[-1]) == (len(query), len(key))
     assert most_queries >= query_starts.diff().max() and most_keys >= key_starts.diff().max()
     seen = torch.zeros(len(query), len(key), dtype=torch.bool)
     for rows, columns in zip(*(itertools.pairwise(x.tolist()) for x in (query_starts, key_starts)), strict=True):
         back = (torch.arange(*rows) - rows[1])[:, None] - (torch.arange(*columns) - columns[1])
-        left, right = (len(key) if side < 0 else side for side in window)
+        left, right = (len(query) + len(key) if side < 0 else side for side in window)
         seen[slice(*rows), slice(*columns)] = (back <= left) & (-back <= right)
-    return masked(query, key, value, seen, scale)
+    scores = by_head(query, query) @ by_head(key, query).mT * (scale or query.shape[2] ** -0.5)
+    return scores.masked_fill(~seen, -torch.inf)
 
 
 def masked(query, key, value, seen, scale):
@@ -78,22 +99,47 @@ def seen_through(block_mask):
 
 def flash_attn_varlen_func(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-    dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1),
+    dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), *, return_attn_probs=False,
 ):  # fmt: skip
     note("flash_attn_varlen_func")
     window = (window_size[0], 0 if causal else window_size[1])
-    return dense(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window)
+    mask = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window
+    output = dense(q, k, v, *mask)
+    return (output, scores_of(q, k, *mask).logsumexp(2), None) if return_attn_probs else output
+
+
+def flash_attn_varlen_backward(
+    dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+    dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes, deterministic,
+):  # fmt: skip
+    note("_flash_attn_varlen_backward")
+    window = (window_size_left, 0 if causal else window_size_right)
+    mask = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window
+    dense_backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv), *mask)
 
 
 def flash_attn_3_varlen_func(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
     seqused_q=None, seqused_k=None, softmax_scale=None, causal=False, qv=None,
-    q_descale=None, k_descale=None, v_descale=None, window_size=(-1, -1),
+    q_descale=None, k_descale=None, v_descale=None, window_size=(-1, -1), *, return_attn_probs=False,
 ):  # fmt: skip
     note("flash_attn_3_varlen_func")
     assert seqused_q is seqused_k is qv is q_descale is k_descale is v_descale is None
     window = (window_size[0], 0 if causal else window_size[1])
-    return dense(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window)
+    mask = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window
+    output = dense(q, k, v, *mask)
+    return (output, scores_of(q, k, *mask).logsumexp(2)) if return_attn_probs else output
+
+
+def flash_attn_3_backward(
+    dout, q, k, v, out, softmax_lse, cu_seqlens_q=None, cu_seqlens_k=None, sequed_q=None, sequed_k=None,
+    max_seqlen_q=None, max_seqlen_k=None, dq=None, dk=None, dv=None, softmax_scale=None, is_causal=False,
+    window_size_left=-1, window_size_right=-1, softcap=0.0, deterministic=False,
+):  # fmt: skip
+    note("_flash_attn_backward")
+    window = (window_size_left, 0 if is_causal else window_size_right)
+    mask = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window
+    dense_backward(dout, q, k, v, out, softmax_lse, (dq, dk, dv), *mask)
 
 
 class DotProductAttention(torch.nn.Module):
@@ -179,10 +225,15 @@ _CLIPPING = {
 }
 _APPLIER = {"multi_tensor_applier": lambda op, *args: op(2048 * 32, *args)}
 PACKAGES = {
-    "flash_attn_3": {"flash_attn_interface": {"flash_attn_varlen_func": flash_attn_3_varlen_func}},
+    "flash_attn_3": {
+        "flash_attn_interface": {
+            "flash_attn_varlen_func": flash_attn_3_varlen_func,
+            "_flash_attn_backward": flash_attn_3_backward,
+        }
+    },
     "flash_attn": {
         "flash_attn": {"flash_attn_varlen_func": flash_attn_varlen_func},
-        "flash_attn.flash_attn_interface": {},
+        "flash_attn.flash_attn_interface": {"_flash_attn_varlen_backward": flash_attn_varlen_backward},
     },
     "transformer_engine": {
         "transformer_engine": {"__version__": "2.21.0"},

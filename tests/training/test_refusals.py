@@ -31,7 +31,7 @@ IN_ORDER = "--no-shuffle --no-packing --global-batch-size 2"
         ("--lr nan", "--lr is nan"),
         ("--optimizer muon", "Use adam or sgd"),
         ("--optimizer sgd --adam-eps 1e-5", "--adam-eps needs --optimizer adam"),
-        ("--cp-comm-type p2p", "Use a2a or all_gather"),
+        ("--cp-comm-type a2a+p2p", "Use p2p, a2a or all_gather"),
         ("--recompute-num-layers 2", "needs --recompute-granularity full"),
         ("--recompute-granularity selective --recompute-modules moe", "moe is not supported"),
         ("--component-lr tower=1e-5", "tower=1e-5 is not PART=RATE"),

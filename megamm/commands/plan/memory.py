@@ -97,11 +97,15 @@ class MemoryModel:
         keys = 0  # and values, of the whole context in place of this rank's own
         if config.parallel.cp_comm_type == "all_gather" and not model.is_frozen:
             keys = 2 * -(-sizes.kv_heads // layout.tp) * sizes.head_dim * layout.value_bytes * (layout.cp - 1)
+        in_ring = 0  # Other ranks' keys and values, and in fp32 the gradients of those, its own and its queries.
+        if config.parallel.has_ring:
+            queries, pairs = (-(-n // layout.tp) * sizes.head_dim for n in (sizes.heads, 2 * sizes.kv_heads))
+            in_ring = min(layout.cp - 1, 2) * pairs * layout.value_bytes + 4 * (queries + min(layout.cp + 1, 4) * pairs)
 
         def footprint(index: int, recomputed: bool) -> Footprint:
             own = self._probed(layout, recomputed)[0].layers[min(index, sizes.layers - 1)]
             kept_keys = 0 if recomputed or layout.recomputes_attention else keys
-            return Footprint(own.kept + kept_keys, own.working + 2 * keys)
+            return Footprint(own.kept + kept_keys, own.working + 2 * keys + in_ring)
 
         runs = layout.recomputed(layers)
         if last:  # Added decoder layers are like the decoder's last.

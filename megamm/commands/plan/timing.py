@@ -100,6 +100,8 @@ class TimeModel:
                 seconds += flops.head / sharing / speed
                 sums, sends = sums + 1, sends - 1
             attended = layers if trains and layout.recomputes_attention else 0  # again
+            if trains and layout.config.parallel.has_ring:  # Its backward pass sends the gradients too, in fp32.
+                attended += layers * 4 // layout.value_bytes
             sent.append(_traffic(layout, model, batch.tokens, passes, attended, sums, sends if trains else sends / 2))
         return seconds, Traffic(*map(sum, zip(*sent, strict=True)))
 
@@ -122,7 +124,7 @@ def _traffic(
     sizes, tp, cp, width = model.sizes, layout.tp, layout.cp, layout.value_bytes
     states, with_experts = tokens / cp * sizes.hidden * width, sizes.expert_layers / sizes.layers
     queries, keys = (-(-heads // tp) * sizes.head_dim for heads in (sizes.heads, sizes.kv_heads))
-    gathers = layout.config.parallel.cp_comm_type == "all_gather"
+    gathers = layout.config.parallel.cp_comm_type != "a2a"  # A ring passes on as much as a gather.
     entering, leaving = (2 * keys, 0) if gathers else ((queries + 2 * keys) / cp, queries / cp)
     exchanged = passes * (entering + leaving) + attended_again * entering
     shares_kv_head = -(-sizes.heads // tp) % (sizes.heads // sizes.kv_heads)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from megamm.kernels.scores import ScoreRule, attend_by_scores
 from megamm.kernels.upload import upload
 from megamm.models.packing import Packing
 from megamm.parallel import context
+from megamm.parallel.ring import RingMask, attend_in_ring
 from megamm.parallel.token_split import Span
 
 _NAME = "megamm_packed"
@@ -55,16 +56,26 @@ def _packed_attention(
         query = _sharpened(module, query, packing)
     if value_dim < head_dim:  # as in latent attention. The fast kernels take one width.
         value = F.pad(value, (0, head_dim - value_dim))
-    if softcap is not None or s_aux is not None:
+    in_ring = packing.across_ranks and packing.cp_comm_type == "p2p"
+    if softcap is not None or s_aux is not None or in_ring:
         rule = ScoreRule(head_dim**-0.5 if scaling is None else scaling, softcap, _own_sinks(s_aux, packing), dropout)
     if s_aux is not None and not packing.split.spans:  # A rank that holds only padding must reduce a gradient too.
         query = query + 0 * s_aux.sum().to(query.dtype)
 
-    chunk = _chunk_of(module)
-    attention = _Attention(packing, sliding_window, scaling, dropout, rule, chunk)
+    attention = _Attention(packing, sliding_window, scaling, dropout, rule, _chunk_of(module))
+    assert attention.chunk is None or not packing.two_way, "media that attend both ways would reach across chunks"
+    run = attention.in_ring if in_ring else _over_samples(attention, head_dim, value_dim)
+    inputs = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]
+    output = checkpoint(run, *inputs, use_reentrant=False) if packing.recompute else run(*inputs)
+    return (output[..., :value_dim] if value_dim < head_dim else output)[None], None  # [1, S, heads, value_dim]
+
+
+def _over_samples(attention: "_Attention", head_dim: int, value_dim: int) -> Callable[..., torch.Tensor]:
+    """Returns a function of the query, the key and the value whose kernel gets whole samples' keys."""
+    packing, dropout = attention.packing, attention.dropout
     # A flash kernel has one rule for all its queries, and media that attend both ways need two.
     attend: context.Attend
-    if rule is not None or value_dim > head_dim:
+    if attention.rule is not None or value_dim > head_dim:
         attend = attention.by_sdpa
     elif packing.two_way and takes_ranges(head_dim, dropout):
         attend = attention.by_flex
@@ -72,18 +83,12 @@ def _packed_attention(
         attend = attention.by_flash
     else:
         attend = attention.by_sdpa
-    if chunk is not None:
-        assert not packing.two_way, "media that attend both ways would reach across chunks"
-        attend = functools.partial(_in_chunks, attend, chunk)
+    if attention.chunk is not None:
+        attend = functools.partial(_in_chunks, attend, attention.chunk)
     if packing.cp_group is not None and packing.across_ranks:
-        run = functools.partial(
-            _ACROSS_RANKS[packing.cp_comm_type], attend, split=packing.split, group=packing.cp_group
-        )
-    else:
-        run = functools.partial(context.attend_per_sample, attend, lengths=packing.lengths_with_padding)
-    inputs = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]
-    output = checkpoint(run, *inputs, use_reentrant=False) if packing.recompute else run(*inputs)
-    return (output[..., :value_dim] if value_dim < head_dim else output)[None], None  # [1, S, heads, value_dim]
+        across_ranks = _ACROSS_RANKS[packing.cp_comm_type]
+        return functools.partial(across_ranks, attend, split=packing.split, group=packing.cp_group)
+    return functools.partial(context.attend_per_sample, attend, lengths=packing.lengths_with_padding)
 
 
 def _sharpened(module: Any, query: torch.Tensor, packing: Packing) -> torch.Tensor:
@@ -126,7 +131,7 @@ def _in_chunks(
 
 @dataclass(frozen=True)
 class _Attention:
-    """One layer's attention over one micro-batch. Each public method is a `context.Attend` on another kernel."""
+    """One layer's attention over one micro-batch. Each `by_` method is a `context.Attend` on another kernel."""
 
     packing: Packing
     window: int | None
@@ -134,6 +139,14 @@ class _Attention:
     dropout: float
     rule: ScoreRule | None = None  # where the scores are more than SDPA's
     chunk: int | None = None
+
+    def in_ring(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        packing, split, group = self.packing, self.packing.split, self.packing.cp_group
+        assert group is not None and self.rule is not None
+        if (name := ("ring", self.window, self.chunk)) not in packing.masks:
+            visible = _visible_keys(packing.two_way, self.window, split.spans, split.lengths, self.chunk)
+            packing.masks[name] = RingMask.of(visible, split, group.size(), query.device)
+        return attend_in_ring(query, key, value, packing.masks[name], self.rule, group)
 
     def by_flash(
         self, spans: Sequence[Span], lengths: Sequence[int], query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
@@ -206,22 +219,21 @@ class _Attention:
 
 
 def _visible_keys(
-    two_way: Sequence[Span], window: int | None, spans: Sequence[Span], lengths: Sequence[int]
+    two_way: Sequence[Span], window: int | None, spans: Sequence[Span], lengths: Sequence[int], chunk: int | None = None
 ) -> torch.Tensor:
     """Returns [the spans' tokens, 2], on the host: where the keys that each sees start and stop among all samples'."""
-    firsts = [*itertools.accumulate(lengths, initial=0)]
-
-    def rows(span: Span) -> slice:
-        return slice(firsts[span.sample] + span.start, firsts[span.sample] + span.stop)
-
-    stops = torch.arange(1, firsts[-1] + 1)
-    starts = stops - (window or firsts[-1])
-    for first, end in itertools.pairwise(firsts):
-        starts[first:end].clamp_(min=first)
-    for span in two_way:
-        stops[rows(span)] = rows(span).stop
-    ranges = torch.stack([starts, stops], 1)
-    return torch.cat([ranges[rows(span)] for span in spans])
+    firsts, ranges = [*itertools.accumulate(lengths, initial=0)], [torch.empty(0, 2, dtype=torch.long)]
+    for span in spans:
+        places = torch.arange(span.start, span.stop)
+        stops = places + 1
+        starts = (stops - (window or span.stop)).clamp_(min=0)
+        if chunk is not None:
+            starts = starts.maximum(places // chunk * chunk)
+        for other in two_way:
+            if other.sample == span.sample and other.stop > span.start:
+                stops[max(other.start - span.start, 0) : other.stop - span.start] = other.stop
+        ranges.append(torch.stack([starts, stops], 1) + firsts[span.sample])
+    return torch.cat(ranges)
 
 
 def _band_mask(

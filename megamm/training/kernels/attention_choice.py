@@ -13,7 +13,9 @@ from megamm.kernels.choice import Attention
 from megamm.kernels.flex import fits_flex
 from megamm.kernels.machine import PACKAGES
 from megamm.kernels.trial.attention import try_attention
+from megamm.kernels.trial.comparison import TrialInputs
 from megamm.kernels.trial.flex import try_flex
+from megamm.kernels.trial.partial_attention import try_partial_attention
 from megamm.training.kernels.fallback import Choice
 
 # Best first. FlashAttention-3 and cuDNN use Hopper's asynchronous instructions, and FlashAttention-2 does not.
@@ -36,6 +38,13 @@ def attention_choice(config: Config, device: torch.device, shapes: Sequence[Atte
         flags.append(f"--flash-attention-version {version}")
         allowed = [kind for kind in allowed if kind in _BY_VERSION[version]]
     flag = " ".join(flags)
+    if config.parallel.has_ring:
+        allowed = [kind for kind in allowed if kind != "transformer_engine"]
+        if not allowed:
+            raise UserError(
+                f"{flag} cannot run with --cp-comm-type p2p: Transformer Engine does not give the log-sum-exp that "
+                "a ring needs. Remove one."
+            )
 
     kinds = [kind for kind in allowed if _fits(kind, config, device, shapes)]
     if not kinds and backend == "local" and not version:
@@ -47,10 +56,16 @@ def attention_choice(config: Config, device: torch.device, shapes: Sequence[Atte
         kinds = allowed[-1:]
 
     gathers_keys = config.parallel.cp > 1 and config.parallel.cp_comm_type == "all_gather"
+
+    def trial(inputs: TrialInputs) -> None:
+        try_attention(shapes, gathers_keys, inputs)
+        if config.parallel.has_ring:
+            try_partial_attention(shapes, inputs)
+
     return Choice(
         "attention",
         {kind: f"{NAMES[kind]} attention" for kind in kinds},
-        functools.partial(try_attention, shapes, gathers_keys),
+        trial,
         "Choose another --attention-backend; unfused always works.",
         flag or None,
     )

@@ -1,4 +1,4 @@
-"""Where a model has dropout, and the layout that cannot run it."""
+"""Where a model has dropout, and the layouts that cannot run it."""
 
 from torch import nn
 
@@ -14,6 +14,23 @@ def has_dropout(module: nn.Module) -> bool:
 
 
 def check_dropout_fits(config: Config, objective: Objective) -> None:
+    _check_ring(config, objective)
+    _check_tensor_parallelism(config, objective)
+
+
+def _check_ring(config: Config, objective: Objective) -> None:
+    architecture = objective.architecture
+    if not config.parallel.has_ring or not objective.needs.dropout or architecture.family.own_forward:
+        return
+    for layer in architecture.skeleton.get_submodule(architecture.layers):
+        if (attention := getattr(layer, architecture.plan.attention, None)) is not None and has_dropout(attention):
+            raise UserError(
+                "--cp-comm-type p2p has no attention dropout, which this model has. Use all_gather or a2a, or set "
+                "attention_dropout to 0 in the model's config.json."
+            )
+
+
+def _check_tensor_parallelism(config: Config, objective: Objective) -> None:
     """Without sequence parallelism, tensor-parallel ranks hold the same states between a layer's blocks.
 
     Each would drop other values there, and their copies of the norms' weights would drift apart.

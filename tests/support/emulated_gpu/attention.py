@@ -77,12 +77,17 @@ class _Problem(NamedTuple):
             log_sums[:, rows] = scores.logsumexp(2)
         return output, log_sums
 
-    def backward(self, gradient):
+    def backward(self, gradient, output, log_sums):
+        """As the kernels do, it trusts the output and the log-sum-exp that it is given."""
+        wanted = (self.query.shape[1], len(self.query))
+        require(log_sums.shape == wanted and log_sums.is_contiguous(), f"{self.kernel} reads [heads, tokens] log sums")
+        require(log_sums.dtype == torch.float32, f"{self.kernel} reads its log sums as fp32")
+        require(gradient.dtype == output.dtype == self.query.dtype, f"{self.kernel} takes one dtype")
         to_query, to_key, to_value = map(torch.empty_like, (self.query, self.key, self.value))
         for rows, columns, query, key, value, scores in self.sequences():
-            weights, to_output = _softmax(scores), _by_head(gradient[rows])
+            weights, to_output = (scores - log_sums[:, rows, None]).exp(), _by_head(gradient[rows])
             to_weights = to_output @ value.mT
-            to_scores = weights * (to_weights - (weights * to_weights).sum(2, keepdim=True)) * self.scale
+            to_scores = weights * (to_weights - (to_output * _by_head(output[rows])).sum(2, keepdim=True)) * self.scale
             to_query[rows] = (to_scores @ key).transpose(0, 1)
             for whole, part in ((to_key, to_scores.mT @ query), (to_value, weights.mT @ to_output)):
                 whole[columns] = part.unflatten(0, (self.key.shape[1], -1)).sum(1).transpose(0, 1)
@@ -113,7 +118,7 @@ def _cudnn_forward(op, *args, **kwargs):
 def _backward(kernel):
     def run(op, *args, **kwargs):
         problem, given = _Problem.of(kernel, op, args, kwargs)
-        return problem.backward(given["grad_out"])
+        return problem.backward(given["grad_out"], given["out"], given["logsumexp"])
 
     return run
 
