@@ -105,16 +105,24 @@ class ShardingFlags(Section, topic="data parallelism"):
     reduce_in_fp32: bool = megatron("--accumulate-allreduce-grads-in-fp32", "The default.",
         NoEffect("beside --grad-reduce-in-bf16", lambda c: not c.sharding.reduce_in_bf16), ANY_MODEL)
     reshard_after_forward: bool = megatron("--torch-fsdp2-no-reshard-after-forward",
-        "Keep the gathered weights until the backward pass.", needs("--use-torch-fsdp2"), CHECKED, ANY_MODEL,
+        "Gather the weights once a step, and keep them.", needs("--use-torch-fsdp2"), CHECKED, ANY_MODEL,
         dest="torch_fsdp2_reshard_after_forward", default=True)
     replicas: int = megatron("--num-distributed-optimizer-instances N",
         "Under FSDP: keep N sharded copies of the model.", POSITIVE, CHECKED,
         Condition("needs --use-torch-fsdp2", lambda c: c.sharding.fsdp or c.sharding.replicas == 1),
         ANY_MODEL, default=1)
+    given_expert_replicas: int | None = megatron("--expert-num-distributed-optimizer-instances N",
+        "The same for the experts. Default: as many.", POSITIVE, CHECKED, ANY_MODEL,
+        Condition("needs --use-torch-fsdp2 and --expert-model-parallel-size above 1",
+            lambda c: c.sharding.fsdp and c.parallel.ep > 1))
     timeout_minutes: int = megatron("--distributed-timeout-minutes N",
         "How long a rank waits for the others. Default: 10.", POSITIVE, ANY_MODEL, default=10)
     backend: str | None = megatron("--distributed-backend nccl|gloo",
         "Follows from the machine: nccl with GPUs, gloo without.", ANY_MODEL)
+
+    @property
+    def expert_replicas(self) -> int:
+        return self.given_expert_replicas or self.replicas
 
     def problems(self, config: "Config") -> Iterator[str]:
         if self.distributed_optimizer and config.optimizer.name == "sgd":

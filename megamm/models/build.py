@@ -22,9 +22,9 @@ from megamm.models.lora.adapter import apply_adapters
 from megamm.models.lora.token_rows import apply_rows
 from megamm.models.packing import follow_packing, skip_unscored_rows
 from megamm.models.recompute import recompute_together
+from megamm.models.sharding import shard_stage
 from megamm.models.stage import Stage
 from megamm.models.towers.kernels import adapt_tower
-from megamm.parallel.fsdp import shard_fully
 from megamm.parallel.pipeline import drop_modules
 from megamm.parallel.tensor import TensorSharder
 
@@ -210,8 +210,7 @@ def _allocate(stage: Stage, sharder: TensorSharder, config: Config, device: torc
     names = {parameter: name for name, parameter in stage.hf.named_parameters()}  # before the parameters are replaced
     stage.cuts = {names[parameter]: cut for parameter, cut in sharder.cuts.items()}
     if stage.layout.fsdp:
-        dtype, reshards = stage.config.params_dtype, config.sharding.reshard_after_forward
-        shard_fully(stage, stage.pg_collection, stage.layout, device, dtype, reshards)
+        shard_stage(stage, config.sharding, device)
     else:
         for projections in joined:
             projections.allocate(device)

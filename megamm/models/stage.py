@@ -21,7 +21,7 @@ from megamm.models.packing import Packing
 from megamm.models.streams import HIDDEN, INPUTS, TOKENS, Needs, Streams, deepstack, join_streams, split_streams, tap
 from megamm.models.towers.merging import merge_inputs
 from megamm.models.towers.towers import Towers
-from megamm.parallel.layout import Layout
+from megamm.parallel.layout import Axis, Layout
 from megamm.parallel.pieces import Cut, Piece, piece_of
 from megamm.parallel.regions import leave_region
 from megamm.parallel.tensor import look_up
@@ -198,12 +198,19 @@ class Stage(MegatronModule):
         tied_copy = not self.pre_process and name in (f"{embedding}.weight", f"{embedding}.{ROWS}")
         return not tied_copy and (name in self.cuts or self.layout.tp.rank == 0)
 
+    def replica_of(self, name: str) -> Axis:
+        """Returns which of the data-parallel copies of `name` this rank holds, or under FSDP holds a shard of."""
+        if name in self.expert_parameters:
+            group, replicas = self.pg_collection.expt_dp, self.layout.expert_replicas
+        else:
+            group, replicas = self.pg_collection.dp_cp, self.layout.fsdp_replicas
+        if not (self.layout.fsdp and isinstance(self.hf.get_parameter_or_buffer(name), nn.Parameter)):
+            replicas = group.size()
+        return Axis(group.rank() * replicas // group.size(), replicas)
+
     def answers_for(self, name: str) -> bool:
         """Says whether this rank saves its piece of `name`. Of those that hold it one does, and replicas take turns."""
-        group = self.pg_collection.expt_dp if name in self.expert_parameters else self.pg_collection.dp_cp
-        sharded = self.layout.fsdp and isinstance(self.hf.get_parameter_or_buffer(name), nn.Parameter)
-        replicas = self.layout.fsdp_replicas if sharded else group.size()
-        replica = group.rank() * replicas // group.size()
+        replica, replicas = self.replica_of(name)
         return self.is_original(name) and replica == zlib.crc32(name.encode()) % replicas
 
     # What Megatron asks of a model.

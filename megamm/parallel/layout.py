@@ -24,6 +24,7 @@ class Layout:
     cp_comm_type: str = "all_gather"
     fsdp: bool = False
     fsdp_replicas: int = 1  # above 1: hybrid sharding
+    expert_replicas: int = 1  # the same, for experts that are sharded apart
     pad_to: int = 1  # for kernels that want few or aligned shapes
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,11 @@ def cut_parameter(
 def piece_of(tensor: torch.Tensor, cut: Cut | None = None) -> list[Piece]:
     """Returns the pieces of a parameter, or of a tensor laid out like it. A rank that holds only padding has none."""
     data, offsets = tensor.detach(), [0] * tensor.ndim
-    if isinstance(data, DTensor):  # FSDP cuts dimension 0 as torch.chunk does
-        mesh = data.device_mesh
-        offsets[0] = mesh.get_local_rank("shard") * -(-len(data) // mesh.size(mesh.ndim - 1))
+    if isinstance(data, DTensor):  # FSDP cuts one dimension as torch.chunk does
+        mesh, placement = data.device_mesh, data.placements[-1]
+        assert isinstance(placement, Shard)
+        width = -(-data.shape[placement.dim] // mesh.size(mesh.ndim - 1))
+        offsets[placement.dim] = mesh.get_local_rank("shard") * width
         data = data.to_local()
     return _placed(data, offsets, tensor.shape, cut)
 

@@ -25,6 +25,7 @@ from megamm.training.setup.layout_rules import plan_stages
 from megamm.training.setup.megatron_config import configure_megatron, set_connection_limit
 from tests.support import tiny_models, tiny_omni
 from tests.support.launch import launch, train, words
+from tests.support.layouts import HYBRID
 
 LASTING = ("weights", "gradients", "optimizer")
 INTERLEAVED = "--num-virtual-stages-per-pipeline-rank 2"
@@ -55,6 +56,7 @@ ANSWERED = {
     "narrow projector": ("narrow projector", "--gpus 1 --dry-run"),
     "odd heads": ("odd heads", "--gpus 1 --dry-run"),
     **{name: (name, "--gpus 1 --seq-length 32 --dry-run --json") for name in TOWERS},
+    "fsdp-ep": ("qwen3_vl_moe", f"--gpus 16 {EP} {HYBRID} --lora-rank 2 --lora-targets experts --dry-run --json"),
     "hybrid": ("qwen3_vl", "--gpus 4 --use-torch-fsdp2 --num-distributed-optimizer-instances 2 --dry-run --json"),
 }
 REFUSED = {
@@ -176,6 +178,18 @@ def test_the_traffic_of_a_mixture_of_experts_is_that_of_real_ranks(tmp_path):
     assert plan["sent_bytes"]["expert"] == 2 * 2 * 2 * 2 * 128 * 4 // 2 * 256 * 4
 
 
+def test_the_state_and_the_traffic_of_sharded_experts_are_those_of_real_ranks(tmp_path):
+    model = MODELS["experts"]
+    text = model.text | {"num_hidden_layers": 2, "vocab_size": 64}
+    model = model._replace(
+        text=text, tower=model.tower | {"depth": 2}, samples=1, length=64, media=32, image=(128, 256)
+    )
+    layout = f"{EP} {HYBRID} --expert-num-distributed-optimizer-instances 1 --global-batch-size 8"
+    plan, (real,) = planned_and_measured(tmp_path, model, 4, layout)
+    assert {key: plan["stages"][0][key] for key in LASTING} == {key: real[key] for key in LASTING}
+    assert sum(plan["sent_bytes"].values()) == pytest.approx(real["sent"], rel=0.01)
+
+
 def accept_all(layouts, config, folder):
     for layout in layouts:
         with megatron_on_meta(4):
@@ -227,7 +241,9 @@ def test_layout_flags_that_are_given_stay_in_every_line_to_paste(answers):
     assert len(lines) == 2 and all(flag in line for line in lines for flag in (TP, CP, FULL))
 
 
-@pytest.mark.parametrize(("name", "ranks", "sends"), [("draft", 2, 1), ("teacher", 4, 3), ("hybrid", 2, 0)])
+@pytest.mark.parametrize(
+    ("name", "ranks", "sends"), [("draft", 2, 1), ("teacher", 4, 3), ("hybrid", 2, 0), ("fsdp-ep", 8, 0)]
+)
 def test_a_dry_run_builds_the_ranks_that_differ_and_passes_a_batch_down_the_pipeline(answers, name, ranks, sends):
     result = plan_of(answers, name)["dry_run"]
     assert (result["ranks_built"], len(result["sent"])) == (ranks, sends)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import oracle
-from tests.support.layouts import FSDP, FULL, OVERLAPPED, SHARDED, SP, cp, ep, pp, tp
+from tests.support.layouts import FSDP, FULL, HYBRID, KEPT, OVERLAPPED, SHARDED, SP, UNPACKED, cp, ep, pp, tp
 from tests.support.parity import BASE, STEPS, assert_same_steps, assert_same_update, expect
 
 SMALL = f"{BASE} --global-batch-size 2"
@@ -36,7 +36,7 @@ def assert_parity(gpu, model, data, *flags, steps=2, frozen=(), **options):
         ("qwen3_vl", 2, cp(2)),
         ("qwen2_5_vl", 2, cp(2, "p2p")),
         ("qwen3_5", 2, cp(2, "a2a")),
-        ("qwen3_vl", 2, FSDP),
+        ("qwen3_vl_moe", 4, f"{HYBRID} {KEPT} {ep(2)} {UNPACKED} --global-batch-size 8"),
         ("qwen3_vl", 2, "--balance-towers"),
         ("qwen3_vl_moe", 2, ep(2)),
     ],

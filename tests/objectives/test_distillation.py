@@ -54,7 +54,7 @@ def flags_for(kind):
     [
         (("qwen3_vl", "qwen3_vl"), "forward-kl", False, 1, ""),
         (("qwen3_vl", "qwen3_vl"), "jsd", False, 3, tp(3)),
-        (("qwen3_vl", "qwen3_vl"), "reverse-kl", True, 2, f"{FSDP} {UNPACKED}"),
+        (("qwen3_vl", "qwen3_vl_moe"), "reverse-kl", True, 2, f"{FSDP} {ep(2)} {UNPACKED}"),
         (("qwen3_vl", "qwen3_vl"), "reverse-kl", False, 4, f"{pp(2)} {INTERLEAVED} {cp(2)} {FULL} {UNPACKED}"),
         (("qwen3_vl", "qwen3_vl_moe"), "forward-kl", True, 4, f"{tp(2)} {SP} {pp(2)} {ep(2)}"),
         (("qwen3_5_moe", "qwen3_5"), "jsd", False, 2, f"{ep(2)} {OVERLAPPED}"),

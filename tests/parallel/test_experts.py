@@ -48,7 +48,7 @@ def balanced_losses(model, coefficient, samples):
         ("qwen3_vl_moe", 4, f"{ep(4)} {tp(2)} {cp(2, 'a2a')} {SELECTIVE}"),
         ("qwen3_5_moe", 4, f"{ep(2)} {pp(2)} {INTERLEAVED} {FULL}"),
         ("qwen3_5_moe", 4, f"{ep(2)} {tp(2)} {OVERLAPPED} {UNPACKED}"),
-        ("qwen3_vl_moe", 2, f"{FSDP} {UNPACKED}"),
+        ("qwen3_vl_moe", 2, f"{FSDP} {ep(2)} {UNPACKED}"),
     ],
 )
 def test_the_balance_loss_and_the_load_do_not_depend_on_the_layout(tmp_path, tiny, data, name, ranks, flags):
@@ -58,7 +58,8 @@ def test_the_balance_loss_and_the_load_do_not_depend_on_the_layout(tmp_path, tin
     assert_matches(run, oracle.load_samples(folder, data), dict(model.named_parameters()), losses)
 
 
-def test_a_rank_whose_experts_get_no_token_keeps_in_step(tmp_path, tiny, data):
+@pytest.mark.parametrize("sharding", ["", FSDP])
+def test_a_rank_whose_experts_get_no_token_keeps_in_step(tmp_path, tiny, data, sharding):
     """Whatever the token, the first layer's router chooses the first two experts."""
     folder = shutil.copytree(tiny("qwen3_vl_moe", moe_intermediate_size=8), tmp_path / "model")
     tensors = load_file(folder / "model.safetensors")
@@ -68,7 +69,7 @@ def test_a_rank_whose_experts_get_no_token_keeps_in_step(tmp_path, tiny, data):
         if key.endswith("layers.0.mlp.gate.weight"):
             tensor[:, 0] = torch.tensor([1.0, 1, -1, -1])
     save_file(tensors, folder / "model.safetensors")
-    run = assert_parity(tmp_path, folder, data, ep(2), ranks=2, steps=2)
+    run = assert_parity(tmp_path, folder, data, f"{ep(2)} {sharding}", ranks=2, steps=2)
     assert [line["expert_load_min"] for line in run.steps] == [0, 0]
 
 

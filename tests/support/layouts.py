@@ -20,6 +20,7 @@ def ep(size):
 SP = "--sequence-parallel"
 FSDP = "--use-torch-fsdp2"
 HYBRID = f"{FSDP} --num-distributed-optimizer-instances 2"
+KEPT = "--torch-fsdp2-no-reshard-after-forward"
 INTERLEAVED = "--num-virtual-stages-per-pipeline-rank 2"
 FULL = "--recompute-granularity full"
 SELECTIVE = "--recompute-granularity selective --recompute-modules core_attn mlp"

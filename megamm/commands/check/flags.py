@@ -34,7 +34,8 @@ def parse_check_flags(argv: Sequence[str]) -> Config:
     shards = sharding.fsdp or sharding.distributed_optimizer or sharding.overlap_grad_reduce
     replicas = 2 * sharding.replicas if shards or config.towers.are_balanced else 1
     sharing, packs = parallel.tp * parallel.cp, min(config.steps.micro_batch_size, 2)
-    dp = config.of(CheckFlags).dp or math.lcm(replicas * sharing, parallel.ep) // sharing
+    of_experts = 2 * sharding.expert_replicas if sharding.fsdp and parallel.ep > 1 else 1
+    dp = config.of(CheckFlags).dp or math.lcm(replicas * sharing, of_experts * parallel.ep) // sharing
     config = config.with_values(micro_batch_size=packs, global_batch_size=packs * dp * max(parallel.pp, 2))
     return replace(config, world_size=sharing * parallel.pp * dp)
 

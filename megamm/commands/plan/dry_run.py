@@ -63,15 +63,16 @@ def dry_run(workload: Workload, layout: Candidate) -> DryRun:
 
 def _ranks_that_differ(layout: Candidate) -> list[int]:
     """Returns those that hold the first copy of something. Megatron numbers a stage's ranks by TP and EP first."""
-    different = layout.fsdp_shards * layout.tp if layout.config.sharding.fsdp else max(layout.tp, layout.ep)
+    different = max(layout.tp, layout.ep)
+    if layout.config.sharding.fsdp:
+        different = max(layout.tp * layout.fsdp_shards, layout.ep * layout.expert_shards)
     return [stage * layout.ranks_a_stage + rank for stage in range(layout.pp) for rank in range(different)]
 
 
 def _collect(stage: Stage, boxes: dict[str, list[Box]]) -> None:
-    groups, parameters = stage.pg_collection, dict(stage.hf.named_parameters())
+    parameters = dict(stage.hf.named_parameters())
     for name, pieces in stage.pieces().items():
-        replicas = groups.expt_dp if name in stage.expert_parameters else groups.dp_cp
-        if name in parameters and stage.is_original(name) and (stage.layout.fsdp or replicas.rank() == 0):
+        if name in parameters and stage.is_original(name) and stage.replica_of(name).rank == 0:
             boxes[name] += [piece.box for piece in pieces]
 
 

@@ -28,6 +28,7 @@ _LAYOUT = (
     *_STAGES,
     *_SHARDING,
     "num_distributed_optimizer_instances",
+    "expert_num_distributed_optimizer_instances",
     *_OVERLAP,
     *_RECOMPUTATION,
 )
@@ -46,6 +47,7 @@ class Candidate:
         self.micro_batches = config.global_batch_size // (config.steps.micro_batch_size * self.dp)
         self.chunks_a_rank, self.ranks_a_stage = len(stages) // self.pp, config.world_size // self.pp
         self.fsdp_shards = self.dp * self.cp // config.sharding.replicas
+        self.expert_shards = self.ranks_a_stage // self.ep // config.sharding.expert_replicas
         self.value_bytes, self.gradient_bytes = 2 if config.bf16 else 4, 2 if config.sharding.reduce_in_bf16 else 4
         self.recomputes = config.recompute.is_full
         self.recomputes_attention = "core_attn" in config.recompute.selected

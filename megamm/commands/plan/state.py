@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from megamm.commands.plan.layouts import Candidate
 from megamm.config import Config
 from megamm.families.mixtures import find_mixtures
 from megamm.models.stage import Stage
+from megamm.parallel.fsdp.meshes import sharded_dimension
 
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
@@ -35,18 +35,30 @@ class State(NamedTuple):
     in_layer: int  # in a layer's backward pass: its gradients before they join the buffer, and what FSDP gathers
     after_layers: int  # the same, at the end of the backward pass
     in_step: int  # the optimizer's fp32 copy of bf16 gradients, or the flat copy of those that are summed
+    # What it sends for FSDP:
+    sent_a_micro_batch: float = 0
+    sent_a_step: float = 0  # beside that
 
 
 class _Tensor(NamedTuple):
     """A tensor-parallel rank's part of a parameter."""
 
-    rows: int
+    shape: tuple[int, ...]
     values: int
     trains: bool
-    is_expert: bool
+    expert_dim: int | None  # the one that expert parallelism cuts
     is_embedding: bool
     is_summed: bool
     unit: int  # under FSDP: 0 for the root, and another number for each layer
+    in_decoder: bool
+
+    @property
+    def is_expert(self) -> bool:
+        return self.expert_dim is not None
+
+    def of_one_in(self, ep: int) -> "_Tensor":
+        shape = tuple(size // ep if dim == self.expert_dim else size for dim, size in enumerate(self.shape))
+        return self._replace(shape=shape, values=self.values // ep)
 
 
 class Inventory:
@@ -76,11 +88,16 @@ class Inventory:
 
         def tensor(name: str) -> _Tensor:
             x, parents = parameters[name], itertools.accumulate(name.split("."), "{}.{}".format)
-            is_expert, unit = name.startswith(experts), max(units.get(p, 0) for p in parents)
-            rows, is_summed = math.prod(x.shape[:1]), stage.layout.tp.size > 1 and x.sum_gradients_across_tp_domain
-            return _Tensor(rows, x.numel(), x.requires_grad, is_expert, name == embedding, is_summed, unit)
+            unit, is_language = max(units.get(p, 0) for p in parents), model.family.component_of(name) == "language"
+            expert_dim = None
+            if name.startswith(experts) and is_language and x.ndim > 1:
+                expert_dim = 1 if name.endswith("_lora.B") else 0
+            is_summed = stage.layout.tp.size > 1 and x.sum_gradients_across_tp_domain
+            shape, is_embedding = tuple(x.shape), name == embedding
+            return _Tensor(shape, x.numel(), x.requires_grad, expert_dim, is_embedding, is_summed, unit, is_language)
 
         self._runs = [(where, list(map(tensor, names))) for where, names in itertools.groupby(parameters, place)]
+        self._experts_are_apart = bool(stage.expert_parameters)  # by tensor parallelism alone
         self._states: dict[Any, list[State]] = {}
 
     def states(self, layout: Candidate, exact: bool) -> list[State]:
@@ -88,7 +105,7 @@ class Inventory:
         if (key := (*layout.stages, layout.pp, layout.ep, layout.config.sharding, exact)) not in self._states:
             chunks = [self._tensors(layout, chunk) for chunk in range(len(layout.stages))]
             if layout.config.sharding.fsdp:
-                self._states[key] = [_sharded(layout, chunks[0])]
+                self._states[key] = [_sharded(layout, chunks[0], self._experts_are_apart or layout.ep > 1)]
             else:
                 self._states[key] = [_replicated(layout, rank, chunks, self.tied, exact) for rank in range(layout.pp)]
         return self._states[key]
@@ -100,7 +117,7 @@ class Inventory:
         if chunk == len(layout.stages) - 1:
             here |= {"last", "both"}
         held = (x for where, run in self._runs if where in here for x in run)
-        return [x._replace(values=x.values // layout.ep) if x.is_expert else x for x in held]
+        return [x.of_one_in(layout.ep) if x.is_expert else x for x in held]
 
 
 def _replicated(layout: Candidate, rank: int, chunks: list[list[_Tensor]], tied: bool, exact: bool) -> State:
@@ -130,14 +147,24 @@ def _replicated(layout: Candidate, rank: int, chunks: list[list[_Tensor]], tied:
     )
 
 
-def _sharded(layout: Candidate, tensors: list[_Tensor]) -> State:
+def _sharded(layout: Candidate, tensors: list[_Tensor], experts_are_apart: bool) -> State:
     """Returns the state under FSDP, which pads rows to equal shards. Those that train are the fp32 master weights."""
     width, shards, whole, trained = layout.value_bytes, Counter[bool](), Counter[int](), Counter[int]()
+    sharding, with_backward = layout.config.sharding, {x.unit for x in tensors if x.trains or x.in_decoder} - {0}
+    reshards, gathers, scatters, across_replicas = sharding.reshard_after_forward, 0, 0, 0.0
     for x in tensors:
-        shards[x.trains] += -(-x.rows // layout.fsdp_shards) * x.values // x.rows
+        ranks, replicas = layout.fsdp_shards, sharding.replicas
+        if x.is_expert and experts_are_apart:
+            ranks, replicas = layout.expert_shards, sharding.expert_replicas
+        rows = x.shape[sharded_dimension(x.shape, ranks)] if x.shape else 1
+        shards[x.trains] += (shard := -(-rows // ranks) * x.values // rows)
         whole[x.unit] += x.values
         trained[x.unit] += x.values if x.trains else 0
-    root, root_trained, reshards = whole.pop(0, 0), trained.pop(0, 0), layout.config.sharding.reshard_after_forward
+        gathers += shard * width * (ranks - 1) * (2 if reshards and x.unit in with_backward else 1)
+        if x.trains:
+            scatters += shard * 4 * (ranks - 1)
+            across_replicas += 2 * shard * 4 * (replicas - 1) / replicas
+    root, root_trained = whole.pop(0, 0), trained.pop(0, 0)
     summed = sum(x.values for x in tensors if x.trains and x.is_summed) * 4
     return State(
         weights=shards[False] * width + shards[True] * 4,
@@ -148,9 +175,12 @@ def _sharded(layout: Candidate, tensors: list[_Tensor]) -> State:
         summed_gradients=summed,
         gathered=(root + (0 if reshards else whole.total())) * width,
         # A layer and the next are gathered. Its gradients are copied to fp32 to be reduced.
-        in_layer=(2 * width * max(whole.values()) if reshards else 0) + (width + 4) * max(trained.values()),
+        in_layer=(2 * width * max(whole.values(), default=0) if reshards else 0)
+        + (width + 4) * max(trained.values(), default=0),
         after_layers=root_trained * 4,
         in_step=2 * summed,  # They are gathered first.
+        sent_a_micro_batch=scatters + (gathers if reshards else 0),
+        sent_a_step=across_replicas + (0 if reshards else gathers),
     )
 
 

@@ -139,11 +139,8 @@ def _traffic(
 
 def _data_traffic(layout: Candidate, state: State) -> float:
     config = layout.config
-    if config.sharding.fsdp:  # For each micro-batch: the gathers, in the compute dtype, and the reduction.
-        shards = state.weights - state.gradients * (1 - layout.value_bytes / 4)
-        once = 2 * shards - state.gathered / layout.fsdp_shards + state.gradients
-        across_replicas = 2 * state.gradients * _away(config.sharding.replicas)
-        return layout.micro_batches * (once * (layout.fsdp_shards - 1) + across_replicas)
+    if config.sharding.fsdp:
+        return layout.micro_batches * state.sent_a_micro_batch + state.sent_a_step
     back = layout.value_bytes / layout.gradient_bytes if config.sharding.distributed_optimizer else 1
     if config.sharding.distributed_optimizer and state.expert_gradients and layout.tp * layout.ep > 1:
         # The experts' optimizer and the other each gather all weights.

@@ -39,7 +39,7 @@ def prepare_experts(
             if router_dtype:
                 router.forward = functools.partial(_route_in, _DTYPES[router_dtype], router.forward)
             watch_router(mixture)
-        if layout.ep.size * layout.tp.size > 1 and not layout.fsdp:
+        if layout.ep.size * layout.tp.size > 1:
             cuts |= shard_experts(mixture.experts, group)
     return cuts
 

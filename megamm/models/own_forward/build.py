@@ -23,7 +23,7 @@ from megamm.models.own_forward.routers import keep_in_step
 from megamm.models.own_forward.rung import TokenCuts, kind_of
 from megamm.models.own_forward.stage import OwnForwardStage
 from megamm.models.own_forward.tensor_parallel import cut_layer
-from megamm.parallel.fsdp import shard_fully
+from megamm.models.sharding import shard_stage
 from megamm.parallel.layout import Axis
 from megamm.parallel.tensor import TensorSharder
 
@@ -144,9 +144,7 @@ def _allocate(stage: OwnForwardStage, layers: list[nn.Module], sharder: TensorSh
     stage.cuts = {names[parameter]: cut for parameter, cut in sharder.cuts.items() if parameter in names}
     summed = {names[parameter] for parameter in sharder.summed}
     if stage.layout.fsdp:
-        units = layers if stage.architecture.layers_are_apart else []
-        dtype, reshards = stage.config.params_dtype, config.sharding.reshard_after_forward
-        shard_fully(stage, stage.pg_collection, stage.layout, device, dtype, reshards, units)
+        shard_stage(stage, config.sharding, device, layers if stage.architecture.layers_are_apart else [])
 
     def placed(tensor: torch.Tensor) -> torch.Tensor:
         return torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)

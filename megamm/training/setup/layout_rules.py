@@ -81,12 +81,15 @@ def _check_experts(config: Config, sizes: DecoderSizes) -> None:
     ep, in_stage = config.parallel.ep, config.world_size // config.parallel.pp
     if ep > 1 and not sizes.experts:
         raise UserError(f"--expert-model-parallel-size {ep} needs a mixture of experts, and this model has none.")
-    if ep > 1 and config.sharding.fsdp:
-        raise UserError("Megatron cannot combine --use-torch-fsdp2 with --expert-model-parallel-size.")
     if sizes.experts % ep or in_stage % ep:
         raise UserError(
             f"--expert-model-parallel-size {ep} must divide the model's {sizes.experts} experts and the {in_stage} "
             "rank(s) of a pipeline stage."
+        )
+    if ep > 1 and in_stage // ep % (replicas := config.sharding.expert_replicas):
+        raise UserError(
+            f"under --expert-model-parallel-size {ep}, {in_stage // ep} rank(s) hold the same experts, and cannot keep "
+            f"{replicas} copies of them. Set --expert-num-distributed-optimizer-instances to a divisor of that number."
         )
 
 

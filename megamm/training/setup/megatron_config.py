@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from megamm.compat.fsdp import experts_allowed
 from megamm.config import Config
 from megamm.errors import UserError
 from megamm.families.skeleton import DecoderSizes
@@ -98,7 +99,8 @@ def configure_megatron(config: Config, sizes: DecoderSizes, stages: list[int], *
     if len(stages) > 1:
         args.pipeline_model_parallel_layout = layout_string(stages)
     try:
-        validate_args(args)
+        with experts_allowed(args):
+            validate_args(args)
         set_args(args)
         run = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
         run.validate()

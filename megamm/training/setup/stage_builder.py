@@ -67,5 +67,6 @@ def _layout_of(config: Config, groups: Any) -> Layout:
         cp_comm_type=config.parallel.cp_comm_type,
         fsdp=config.sharding.fsdp,
         fsdp_replicas=config.sharding.replicas,
+        expert_replicas=config.sharding.expert_replicas,
         pad_to=padding_multiple(config),
     )

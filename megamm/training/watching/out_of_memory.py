@@ -61,10 +61,10 @@ def _for_state(config: Config, objective: Objective) -> list[tuple[object, str]]
         (not config.bf16, "add --bf16"),
         (replicated and whole and config.optimizer.name == "adam" and not config.sharding.distributed_optimizer,
          "add --use-distributed-optimizer"),
-        (replicated and pp == ep == 1, "shard the weights too, with --use-torch-fsdp2"),
+        (replicated and pp == 1, "shard the weights too, with --use-torch-fsdp2"),
         (fsdp and not config.sharding.reshard_after_forward, "remove --torch-fsdp2-no-reshard-after-forward"),
         (fsdp and config.sharding.replicas > 1, "lower --num-distributed-optimizer-instances"),
-        (architecture.sizes.experts > ep and not fsdp, "raise --expert-model-parallel-size"),
+        (architecture.sizes.experts > ep, "raise --expert-model-parallel-size"),
         (True, f"raise --tensor-model-parallel-size{'' if fsdp else ' or --pipeline-model-parallel-size'}, "
                "on more ranks if need be"),
         (torch.cuda.is_available() and config.sharding.distributed_optimizer and not config.kernels.offload,

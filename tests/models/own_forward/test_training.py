@@ -39,7 +39,8 @@ def case(mechanism, model_type, ranks, flags, frozen=()):
         case("prefix-mask-fused-files", "molmo2", 2, f"{tp(2)} --freeze vision", frozen=("vision_tower",)),
         case("masked-logits", "chameleon", 1, "--freeze vision", frozen=("vqmodel",)),
         case("batch-normalisation", "nemotron_h_omni", 2, f"{SHARDED} {NO_BALANCE} --seq-length 256"),
-        case("layers-that-run-twice", "inkling2_loop", 2, f"{FSDP} {NO_BALANCE}"),
+        case("layers-that-run-twice", "inkling2_loop", 2, f"{FSDP} {ep(2)} {NO_BALANCE}"),
+        case("sharded-experts", "llama4", 4, f"{FSDP} {ep(2)} {NO_BALANCE} --seq-length 110 --global-batch-size 4"),
         case("head-with-a-bias", "phi", 1, ""),
     ],
 )

@@ -57,7 +57,7 @@ def test_an_impossible_layout_is_refused_with_ones_that_work(flags, ranks, messa
         (0, "2", "has none"),
         (6, "4", "must divide the model's 6"),
         (8, f"4 {PP} 2", "the 2 rank"),
-        (8, "2 --use-torch-fsdp2", "cannot combine"),
+        (8, "4 --use-torch-fsdp2 --num-distributed-optimizer-instances 2", "cannot keep 2 copies"),
     ],
 )
 def test_impossible_expert_parallelism_is_refused_with_what_works(experts, flags, message):
