@@ -70,3 +70,21 @@ def any_type(tmp_path_factory):
         return made
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from tests.support.stores import S3
+
+    server = S3()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """An S3 server on loopback, with this process's environment set for it. See tests/support/stores.py."""
+    s3_server.reset()
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return s3_server
