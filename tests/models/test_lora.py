@@ -16,7 +16,7 @@ from megamm.flags.parser import parse_flags
 from megamm.hf.source import open_source
 from tests.support import oracle
 from tests.support.adapters import DECODER, load_adapter, save_adapter, trained_parameters
-from tests.support.conversations import write_rows
+from tests.support.conversations import TEXT_ONLY, write_conversations, write_rows
 from tests.support.frozen_step import SHUFFLED, assert_matches, train_frozen
 from tests.support.launch import command, train, words
 from tests.support.layouts import FSDP, FULL, INTERLEAVED, OVERLAPPED, SELECTIVE, SHARDED, SP, UNPACKED, cp, ep, pp, tp
@@ -52,6 +52,20 @@ def test_a_peft_adapter_gets_pefts_gradients(tmp_path, tiny, data, name, setting
     assert_identical(tmp_path / "export", adapter)
     again = load_adapter(model, tmp_path / "export")
     assert oracle.evaluate(again, samples[:2]) == oracle.evaluate(adapted, samples[:2])
+
+
+@pytest.mark.parametrize(
+    ("name", "matrices"), [("gpt_oss", ["gate_up_proj"]), ("llama4_text", ["gate_up_proj", "down_proj"])]
+)
+def test_transposed_experts_get_pefts_gradients_and_merge_as_in_peft(tmp_path, tiny, name, matrices):
+    """PEFT knows that the first model's are transposed, and not that the second's are."""
+    model, adapter, data = tiny(name), tmp_path / "adapter", write_conversations(tmp_path / "data.jsonl", TEXT_ONLY)
+    adapted = save_adapter(model, adapter, target_modules=[], target_parameters=[f"experts.{x}" for x in matrices])
+    flags = "--lora-load", adapter, ep(2), "--moe-aux-loss-coeff 0 --merge-lora"
+    run = train_frozen(tmp_path, model, data, *flags, ranks=2)
+    samples, parameters = oracle.load_samples(model, data), trained_parameters(adapted)
+    assert_matches(run, samples, parameters, lambda step: {"loss": sum(oracle.weighted_losses(adapted, step))})
+    torch.testing.assert_close(load_weights(tmp_path / "export"), adapted.merge_and_unload().state_dict())
 
 
 class Footprint(Callback):

@@ -13,7 +13,7 @@ from megamm.errors import UserError
 from megamm.hf.safetensors_folder import ADAPTER_FILE
 from megamm.hf.store import DTYPE_NAMES, Entry
 from megamm.models.architecture import Architecture
-from megamm.models.lora.adapter import by_expert
+from megamm.models.lora.adapter import as_peft_sees, by_expert
 from megamm.models.lora.token_rows import ROWS
 
 
@@ -22,6 +22,7 @@ class AdapterWeights(WeightsOnTop):
         super().__init__(base, architecture, origin, seed)
         assert architecture.lora is not None
         self._lora, self._tensors = architecture.lora, architecture.skeleton.state_dict()
+        self._skeleton = architecture.skeleton
         self._keys, self._own = peft_keys(architecture), {*self._lora.factors, *self._lora.row_names, *origin.keys}
         tensors = {key: self._tensors[name] for name, key in self._keys.items()}
         self.entries = [Entry(key, ADAPTER_FILE, tuple(x.shape), DTYPE_NAMES[x.dtype]) for key, x in tensors.items()]
@@ -76,4 +77,5 @@ class AdapterWeights(WeightsOnTop):
             a, b = by_expert(a, b, self._lora.targets[where.name].rank)
         if where.expert is not None:  # without the other experts' products
             return where.of(b) @ a[where.expert] * self._lora.scale(where.name)
-        return where.of(b @ a) * self._lora.scale(where.name)
+        module = self._skeleton.get_submodule(where.name.rpartition(".")[0])
+        return where.of(as_peft_sees(module, b @ a)) * self._lora.scale(where.name)

@@ -15,7 +15,7 @@ from megamm.hf.hub import split_commit
 from megamm.hf.safetensors_folder import ADAPTER_CONFIG
 from megamm.hf.store import Entry
 from megamm.models.architecture import Architecture
-from megamm.models.lora.adapter import Factors, Lora
+from megamm.models.lora.adapter import Factors, Lora, as_peft_sees
 from megamm.models.lora.targets import adaptable
 from megamm.models.lora.token_rows import ROWS
 
@@ -122,7 +122,7 @@ def read_adapter(folder: Path, entries: Sequence[Entry], stock: Architecture) ->
             name = key if key in tensors else to_name(key)
             whole.add(name)
             fits = name in tensors
-        elif weight := _adapted_weight(match, to_name, weights, shapes, tensors):
+        elif weight := _adapted_weight(match, to_name, weights, shapes, stock.skeleton):
             name, shape, fits = f"{weight}_lora.{match[3]}", tensors[weight].shape, True
             rank = entry.shape[-1 if match[3] == "B" else 0] // (shape[0] if len(shape) == 3 else 1)
             targets[weight] = Factors(rank, _alpha_of(config, weights[weight], match[1]))
@@ -157,7 +157,7 @@ def _token_ids(folder: Path, config: dict[str, Any], table: str, stock: Architec
 
 
 def _adapted_weight(
-    match: re.Match[str], to_name: Any, weights: dict[str, str], shapes: dict[str, Any], tensors: dict[str, Any]
+    match: re.Match[str], to_name: Any, weights: dict[str, str], shapes: dict[str, Any], model: nn.Module
 ) -> str | None:
     own = f"{match[1]}.weight"
     if linear := next((name for name in (own, to_name(own)) if name in weights), None):
@@ -169,7 +169,8 @@ def _adapted_weight(
         return fused[1] if match[2] else fused[0]
     # With one of the two adapted, only the shapes tell which.
     a, b = (shapes.get(f"{match[1]}.lora_{side}.weight", (0, 0)) for side in "AB")
-    return next((name for name in fused if tensors[name].shape[1:] == (b[0], a[1])), None)
+    experts = model.get_submodule(fused[0].rpartition(".")[0])
+    return next((x for x in fused if as_peft_sees(experts, model.get_parameter(x)).shape[1:] == (b[0], a[1])), None)
 
 
 def _alpha_of(config: dict[str, Any], *names: str) -> float:

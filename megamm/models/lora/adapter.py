@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from megamm.families.mixtures import weights_inputs
 from megamm.kernels.grouped import Groups, grouped_linear
 from megamm.models.lora.token_rows import ROWS, attach_rows
 
@@ -47,17 +48,19 @@ class Lora:
         for weight, (rank, _) in self.targets.items():
             path, _, leaf = weight.rpartition(".")
             module = model.get_submodule(path)
-            adapter = Adapter(module.get_parameter(leaf).shape, rank, self.scale(weight), self.dropout)
+            shape, is_flipped = as_peft_sees(module, module.get_parameter(leaf)).shape, weights_inputs(module)
+            adapter = Adapter(shape, rank, self.scale(weight), self.dropout, is_flipped)
             module.add_module(f"{leaf}_lora", adapter)
 
 
 class Adapter(nn.Module):
     """Of a matrix: A [r, in] and B [out, r]. Of E experts' matrices: A [E * r, in] and B [out, r * E]."""
 
-    def __init__(self, shape: torch.Size, rank: int, scale: float, dropout: float) -> None:
+    def __init__(self, shape: torch.Size, rank: int, scale: float, dropout: float, is_flipped: bool) -> None:
+        """With `is_flipped`, the experts' matrices are transposed without PEFT's knowing, and so is B @ A."""
         super().__init__()
         *experts, outputs, inputs = shape
-        self.rank, self.scale, self.dropout = rank, scale, dropout
+        self.rank, self.scale, self.dropout, self.is_flipped = rank, scale, dropout, is_flipped
         self.is_on = True
         self.A = nn.Parameter(torch.empty(rank * math.prod(experts), inputs, device="meta"))
         self.B = nn.Parameter(torch.empty(outputs, len(self.A), device="meta"))
@@ -68,6 +71,8 @@ class Adapter(nn.Module):
             return F.linear(self.narrowed(x), self.B)
         x = self._dropped(x)
         down, up = by_expert(self.A, self.B, self.rank)
+        if self.is_flipped:
+            down, up = up.mT.contiguous(), down.mT
         return grouped_linear(grouped_linear(x, down, groups) * self.scale, up.contiguous(), groups)
 
     def narrowed(self, x: torch.Tensor) -> torch.Tensor:
@@ -87,6 +92,11 @@ def adapters_off(adapters: Sequence[Adapter]) -> Iterator[None]:
     finally:
         for adapter in adapters:
             adapter.is_on = True
+
+
+def as_peft_sees(module: nn.Module, weight: torch.Tensor) -> torch.Tensor:
+    """Returns the view of a module's weight to which PEFT adds B @ A. The view of that view is the weight again."""
+    return weight.mT if getattr(module, "is_transposed", False) else weight
 
 
 def by_expert(a: torch.Tensor, b: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:

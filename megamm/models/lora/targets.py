@@ -8,7 +8,7 @@ from torch import nn
 
 from megamm.errors import UserError
 from megamm.families.family import COMPONENTS
-from megamm.families.mixtures import is_experts, is_transposed
+from megamm.families.mixtures import is_experts
 from megamm.models.architecture import Architecture
 
 _FUSED = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
@@ -22,7 +22,7 @@ def adaptable(architecture: Architecture) -> dict[str, str]:
             continue
         if type(module) is nn.Linear and architecture.takes_adapter(path):
             weights[f"{path}.weight"] = path
-        elif is_experts(module) and not is_transposed(module) and architecture.takes_adapter(path):
+        elif is_experts(module) and architecture.takes_adapter(path):
             weights |= {name: name for name, x in module.named_parameters(path, recurse=False) if x.ndim == 3}
     return weights
 

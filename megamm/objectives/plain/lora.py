@@ -21,16 +21,16 @@ from megamm.objectives.plain.run import PlainRun
 class _Update(nn.Module):
     """In PEFT's shapes, where a matrix is as one expert's. B is not zero, or A would get no gradient."""
 
-    def __init__(self, weight: torch.Tensor, rank: int, scale: float) -> None:
+    def __init__(self, weight: torch.Tensor, rank: int, scale: float, is_transposed: bool) -> None:
         super().__init__()
-        *experts, outputs, inputs = weight.shape
-        self.rank, self.scale = rank, scale
+        *experts, outputs, inputs = (weight.mT if is_transposed else weight).shape
+        self.rank, self.scale, self.product = rank, scale, "ore,eri->eio" if is_transposed else "ore,eri->eoi"
         self.A = nn.Parameter(0.05 * torch.randn(math.prod(experts) * rank, inputs), weight.requires_grad)
         self.B = nn.Parameter(0.05 * torch.randn(outputs, len(self.A)), weight.requires_grad)
 
     def forward(self, weight: torch.Tensor) -> torch.Tensor:
         a, b = self.A.unflatten(0, (-1, self.rank)), self.B.unflatten(1, (self.rank, -1))
-        return weight + self.scale * torch.einsum("ore,eri->eoi", b, a).reshape(weight.shape)
+        return weight + self.scale * torch.einsum(self.product, b, a).reshape(weight.shape)
 
 
 def plain_lora(stock: Architecture, real: Lora, run: PlainRun) -> None:
@@ -41,7 +41,8 @@ def plain_lora(stock: Architecture, real: Lora, run: PlainRun) -> None:
     stock_parameters, updates = dict(hf.named_parameters()), []
     for name, (rank, alpha) in targets.items():
         path, _, leaf = name.rpartition(".")
-        update = _Update(stock_parameters[name], rank, alpha / (math.sqrt(rank) if real.rank_stabilised else rank))
+        scale = alpha / (math.sqrt(rank) if real.rank_stabilised else rank)
+        update = _Update(stock_parameters[name], rank, scale, getattr(hf.get_submodule(path), "is_transposed", False))
         hf.get_submodule(path).add_module(f"{leaf}_lora", update)
         updates.append((hf.get_submodule(path), leaf, update))
     for module, leaf, update in updates:  # Only now, since a factor keeps the first of its names, which is megamm's.
