@@ -10,7 +10,6 @@ from megamm.config.rules import (
     POSITIVE,
     UNCHECKED,
     Condition,
-    Reach,
     excludes,
     needs,
 )
@@ -32,7 +31,6 @@ class ModelFlags(Section, topic="model", reach=ANY_MODEL):
             lambda c: "language" not in c.optimizer.freeze),
         excludes("--teacher-logits",
             "cannot be combined with --teacher-logits, which were stored without them. Use --teacher-model"),
-        Reach("its code may keep further tables with a row for each token"),
         extend=True)
     own_forward: bool = flag("--own-forward", "Train through the model's own forward, even if it has a family.",
         CHECKED)

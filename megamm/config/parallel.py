@@ -88,15 +88,16 @@ class ShardingFlags(Section, topic="data parallelism"):
         "Shard the optimizer's state over the data-parallel ranks.", _NO_FSDP, CHECKED, ANY_MODEL)
     fsdp: bool = megatron("* --use-torch-fsdp2", "Shard the weights and gradients too.", CHECKED, ANY_MODEL)
     overlap_grad_reduce: bool = megatron("* --overlap-grad-reduce", "Reduce gradients during the backward pass.",
-        _NO_FSDP, CHECKED, Reach("which parameters get a gradient may differ from sample to sample"))
+        _NO_FSDP, CHECKED, ANY_MODEL)
     overlap_param_gather: bool = megatron("--overlap-param-gather",
         "Gather the updated weights during the forward pass.", _NO_FSDP, CHECKED,
         Condition("needs --use-distributed-optimizer and --overlap-grad-reduce",
-            lambda c: c.sharding.distributed_optimizer and c.sharding.overlap_grad_reduce))
+            lambda c: c.sharding.distributed_optimizer and c.sharding.overlap_grad_reduce),
+        Reach("its code may read a weight that has not yet arrived"))
     bucket_size: int | None = megatron("--ddp-bucket-size N",
-        "Values in one overlapped reduction. Default: 40 million or more.", POSITIVE, _OVERLAP)
+        "Values in one overlapped reduction. Default: 40 million or more.", POSITIVE, _OVERLAP, ANY_MODEL)
     num_buckets: int | None = megatron("--ddp-num-buckets N", "The same, by the number of reductions.", POSITIVE,
-        _OVERLAP, excludes("--ddp-bucket-size"))
+        _OVERLAP, excludes("--ddp-bucket-size"), ANY_MODEL)
     pad_buckets: bool = megatron("--ddp-pad-buckets-for-high-nccl-busbw",
         "Pad the distributed optimizer's buckets to multiples of 65,536.", needs("--use-distributed-optimizer"),
         ANY_MODEL)

@@ -41,13 +41,13 @@ def parameters_on_meta() -> AbstractContextManager[Any]:
     return register_module_parameter_registration_hook(to_meta)
 
 
-def build_skeleton(config: Any) -> Any:
+def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     config = copy.deepcopy(config)
     if hasattr(config, "enable_audio_output"):  # An omni model's talker does not train.
         config.enable_audio_output = False
     for limit in (_LARGE, _HUGE):
         with parameters_on_meta(), _LargeOnMeta(limit):
-            model = auto_class(config).from_config(config, dtype=torch.float32)
+            model = auto_class(config).from_config(config, dtype=dtype)
         if not any(buffer.is_meta for buffer in model.buffers()):
             break
     make_biases_buffers(model)
@@ -63,9 +63,13 @@ def unknown_skeleton(config: Any) -> Any:
     if type(config).__module__.startswith("transformers_modules"):
         raise UserError("its code is not part of transformers")
     try:
-        return build_skeleton(config)
+        auto_class(config)
     except UserError:
         raise UserError("it does not generate text") from None
+    try:
+        return build_skeleton(config)
+    except UserError as error:
+        raise UserError(str(error).partition(". ")[0]) from None
     except Exception as error:  # Such as a library that its tower needs.
         raise UserError(f"it cannot be built ({type(error).__name__}: {' '.join(str(error).split())})") from None
 

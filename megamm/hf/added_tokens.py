@@ -25,12 +25,20 @@ def add_to_tokenizer(tokenizer: Any, tokens: Sequence[str]) -> list[int]:
 
 
 def with_vocabulary(config: Any, size: int) -> Any:
-    """Returns a copy of the config, whose embedding and head have `size` rows."""
+    """Returns a copy of the config, whose tables of tokens have `size` rows."""
     config = copy.deepcopy(config)
-    config.get_text_config().vocab_size = size
+    text = config.get_text_config()
+    for name in vocabulary_fields(text):
+        setattr(text, name, size)
     if vars(config).get("vocab_size"):
         config.vocab_size = size
     return config
+
+
+def vocabulary_fields(text_config: Any) -> list[str]:
+    """Returns the fields that count the tokens. Embeddings for each layer have one of their own."""
+    names = ("vocab_size", "vocab_size_per_layer_input")
+    return [name for name in names if getattr(text_config, name, None) == text_config.vocab_size]
 
 
 def vocabulary_in(folder: Path, trust_remote_code: bool) -> dict[str, int]:

@@ -14,9 +14,9 @@ def proven_source(source: HFSource, flags: ProcessorFlags) -> HFSource:
     if not source.family.inferred:
         return source
     try:
-        load_processor(source, flags.kwargs, flags.max_pixels, flags.chat_template, flags.trust_remote_code)
+        processor = load_processor(source, flags.kwargs, flags.max_pixels, flags.chat_template, flags.trust_remote_code)
     except WrongFamily:
         return with_own_forward(source)
     except UserError:  # A command that needs the processor meets this error again, and `plan` needs none.
         return source
-    return dataclasses.replace(source, needs_trial=False)
+    return dataclasses.replace(source, needs_trial=False, tried=(flags, processor))

@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from megamm.config.model import ProcessorFlags
 from megamm.errors import UserError
 from megamm.families import family_for, is_registered, unsupported
 from megamm.families.decoder_plan import DecoderPlan
@@ -33,6 +34,7 @@ class HFSource:
     added_tokens: Mapping[str, int] = field(default_factory=dict)  # with their ids; `config` has room for them
     added_rows: tuple[int, ...] = ()  # those ids, and any others that the embedding grew by
     needs_trial: bool = True  # if the family is inferred
+    tried: tuple[ProcessorFlags, Any] | None = field(default=None, compare=False)  # the processor of that trial
 
     @property
     def address(self) -> str:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import nn
@@ -12,11 +12,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from megamm.config.parallel import ShardingFlags
 from megamm.models.stage import Stage
 from megamm.parallel.fsdp.meshes import mesh_of
-from megamm.parallel.fsdp.units import Units
+from megamm.parallel.fsdp.units import Units, precision
 
 
 def shard_stage(
-    stage: Stage, flags: ShardingFlags, device: torch.device, own_layers: Sequence[nn.Module] | None = None
+    stage: Stage,
+    flags: ShardingFlags,
+    device: torch.device,
+    own_layers: Sequence[nn.Module] | None = None,
+    in_fp32: Collection[nn.Parameter] = (),
 ) -> None:
     """Shards each transformer layer as one unit. What remains, the embedding and the head included, is another.
 
@@ -26,7 +30,8 @@ def shard_stage(
     towers, decoder = _stacks(stage) if own_layers is None else ([], list(own_layers))
     experts = [stage.hf.get_parameter(name) for name in stage.expert_parameters]
     expert_mesh = mesh_of(groups.expt_dp, layout.expert_replicas, device) if experts else None
-    units = Units(mesh_of(groups.dp_cp, layout.fsdp_replicas, device), experts, expert_mesh, stage.config.params_dtype)
+    mesh = mesh_of(groups.dp_cp, layout.fsdp_replicas, device)
+    units = Units(mesh, experts, expert_mesh, precision(stage.config.params_dtype, in_fp32))
     for layer in reversed([*itertools.chain(*towers), *decoder]):
         units.shard(layer, flags.reshard_after_forward)
     units.shard(stage, reshard_after_forward=False)  # The backward pass starts at the head.

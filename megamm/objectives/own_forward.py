@@ -42,6 +42,11 @@ def through_own_forward(objective: Objective, setup: Setup) -> Objective:
     except UserError as error:
         raise UserError(f"{source.name}: {unsupported(source.config, str(error))}") from error
     _check_layout(config, source.name, model)
+    if (token := model.proven.unread_token) is not None:
+        raise UserError(
+            f"--add-tokens does not apply to {source.name}: its code does not take the id {token} for a token of text. "
+            "Use tokens that its tokenizer has."
+        )
     if not model.proven.dispatches_experts:  # Nothing watches its routers then.
         if flags := sorted(flag for flag in config.given if flag.startswith(("--moe-", "--experts-"))):
             raise UserError(f"{flags[0]} does not apply to {source.name}: {_OWN_EXPERTS}. Remove it.")
@@ -70,8 +75,6 @@ def _refused_flags(config: Config) -> Iterator[tuple[str, str]]:
         yield "--use-torch-fsdp2", "this torch cannot reduce the gradients of a tower that some ranks skip. Upgrade it"
     if recompute.is_full and recompute.method != "block" and (recompute.num_layers or 1) > 1:
         yield "--recompute-num-layers", "each layer is recomputed apart. Remove it, or add --recompute-method block"
-    if config.parallel.tp > 1 and config.parallel.ep > 1:
-        yield f"{_LAYOUTS['TP']} with {_LAYOUTS['EP']}", "that needs sequence parallelism. Use one of the two"
 
 
 def why_not(model: OwnForwardArchitecture) -> dict[str, str | None]:
@@ -93,6 +96,8 @@ def _check_layout(config: Config, name: str, model: OwnForwardArchitecture) -> N
     for layout, flag in _LAYOUTS.items():
         if (size := config.value_of(flag)) > 1 and reasons[layout]:
             raise UserError(f"{flag} {size} cannot cut {name}: {reasons[layout]}. It takes {_layouts(model)}.")
+    if config.sharding.overlap_grad_reduce and reasons["PP"]:
+        raise UserError(f"--overlap-grad-reduce does not apply to {name}: {reasons['PP']}. Remove the flag.")
 
 
 def _layouts(model: OwnForwardArchitecture) -> str:

@@ -36,16 +36,20 @@ def samples_of(folder, model):
     return samples
 
 
-def train(folder, samples_per_step, frozen=(), stepping_by=None):
+def train(folder, samples_per_step, frozen=(), stepping_by=None, bias_rate=0):
     """Returns each step, and the trained model. `frozen` are parts of parameters' names.
 
     `stepping_by(step)` gives the gradients for the update, in place of those that are returned. Adam magnifies
     rounding, and two plain runs whose weights differ by 1e-7 differ by 2e-3 in their second step's gradients.
+    After each step, the routers' biases move by `bias_rate` toward an even load.
     """
     model, steps = load(folder), []
     trained = {name: x for name, x in model.named_parameters() if not any(part in name for part in frozen)}
     optimizer = torch.optim.AdamW(trained.values(), lr=LR, eps=1e-5, weight_decay=0)
     stream = itertools.cycle(samples_of(folder, model))
+    chosen = {block: [] for block in model.modules() if bias_rate and hasattr(block, "experts")}
+    for block, choices in chosen.items():
+        block.experts.register_forward_pre_hook(lambda _, args, choices=choices: choices.append(args[1].flatten()))
     for count in samples_per_step:
         samples, losses = list(itertools.islice(stream, count)), []
         for inputs, reply in samples:
@@ -66,4 +70,9 @@ def train(folder, samples_per_step, frozen=(), stepping_by=None):
             )
         )
         optimizer.step()
+        for block, choices in chosen.items():
+            bias = block.gate.e_score_correction_bias
+            counts = torch.cat(choices).bincount(minlength=len(bias))
+            bias += bias_rate * torch.sign(counts.double().mean() - counts).float()
+            choices.clear()
     return steps, model

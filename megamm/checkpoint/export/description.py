@@ -6,6 +6,7 @@ from typing import Any
 from megamm.checkpoint.export.resaved_files import find_source, has_resaved_files, mended_files
 from megamm.checkpoint.manifest import DRAFT_CONFIG, is_checkpoint
 from megamm.checkpoint.megatron_checkpoint import Checkpoint
+from megamm.hf.added_tokens import vocabulary_fields
 from megamm.hf.model_files import Files, editing, read_model_files
 from megamm.hf.processor_files import with_settings_of
 from megamm.hf.safetensors_folder import ADAPTER_CONFIG
@@ -21,6 +22,8 @@ def amended(config: dict[str, Any], architecture: Architecture) -> dict[str, Any
     if architecture.added_rows and text.get("vocab_size") != architecture.sizes.vocabulary:
         for part in (text, *(part for part in (config, outer) if part.get("vocab_size"))):
             part["vocab_size"] = architecture.sizes.vocabulary
+        fields = vocabulary_fields(architecture.config.get_text_config())
+        text.update(dict.fromkeys(fields, architecture.sizes.vocabulary))
     for addition in architecture.additions:
         addition.amend(config, text)
     if architecture.hf_class:

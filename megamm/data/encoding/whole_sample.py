@@ -53,7 +53,7 @@ class WholeSample(EncodedSample):
         cut = super().cut(most)
         if cut is None or any(stop > len(cut) for _, stop in self.inserted):
             return None
-        return replace(self, input_ids=cut.input_ids, supervised=cut.supervised)
+        return replace(self, input_ids=cut.input_ids, supervised=cut.supervised, is_partial=False)
 
 
 def media_readers(processor: Any) -> dict[str, Any]:
@@ -89,10 +89,12 @@ class WholeSampleEncoder(Encoder):
         self._check_media(sample)
         sample, about_boxes = write_objects(sample, self.family.boxes, self._resized)
         text, spans, notice = self._render(sample)
-        if (length := self._length_to_encode(text, ())) < len(text):
-            raise BadSample(f"has far more than --seq-length {self.seq_length} tokens. Shorten or remove the row.")
+        # Of a text that is far too long, only the start is encoded. The processor needs every placeholder.
+        ends = [stop for _, stop in self._placeholders_in(text, sample.media)] if sample.media else []
+        length = max([self._length_to_encode(text, ()), *ends])
+        text, is_partial = text[:length], length < len(text)
         # Such a processor's `text` attends both ways, so the replies must be apart from it.
-        prompt_end = spans[0][0] if self._takes_suffix and spans else length
+        prompt_end = min(spans[0][0], length) if self._takes_suffix and spans else length
         inputs = self._call(sample, text[:prompt_end], text[prompt_end:])
         input_ids = inputs["input_ids"][0]
 
@@ -114,7 +116,8 @@ class WholeSampleEncoder(Encoder):
         edges = np.flatnonzero(np.diff(inserted, prepend=False, append=False)).reshape(-1, 2).tolist()
         notice = "; ".join(filter(None, (notice or self._tokenize.notice(text, plain, offsets), about_boxes)))
         marks = torch.from_numpy(supervised)
-        return WholeSample(input_ids, marks, notice=notice, inserted=tuple((a, b) for a, b in edges)), inputs
+        runs = tuple((start, stop) for start, stop in edges)
+        return WholeSample(input_ids, marks, notice=notice, is_partial=is_partial, inserted=runs), inputs
 
     def _check_media(self, sample: Sample) -> None:
         for kind, count in (Counter(item.kind for item in sample.media) or {TEXT: 1}).items():

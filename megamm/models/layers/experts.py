@@ -16,23 +16,32 @@ from megamm.models.layers.routing import watch_router
 from megamm.parallel.experts import dispatch_tokens, shard_experts
 from megamm.parallel.layout import Layout
 from megamm.parallel.pieces import Cut
+from megamm.parallel.shared_rows import share_rows
 
 _DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
 
 
 def prepare_experts(
-    model: nn.Module, family: Family, group: dist.ProcessGroup, layout: Layout, router_dtype: str | None = None
+    model: nn.Module,
+    family: Family,
+    group: dist.ProcessGroup,
+    layout: Layout,
+    router_dtype: str | None = None,
+    sharing: dist.ProcessGroup | None = None,
 ) -> dict[nn.Parameter, Cut]:
     """Deals the experts of `model`, which has no weights yet, to the expert-parallel `group`. Returns the cuts.
 
     The ranks of `group` must call each block equally often. Within `Routing.watching`, the routers add their losses
     and count their tokens. A tower's experts stay as they are, because ranks differ in whether they run it.
+    The ranks of `sharing` route the same tokens.
     """
     cuts: dict[nn.Parameter, Cut] = {}
     for mixture in find_mixtures(model):
         if family.component_of(mixture.path) != "language":
             continue
         dispatch_tokens(mixture.experts, group, in_place=not layout.fsdp)
+        if sharing is not None:
+            share_rows(mixture.experts, sharing)
         if weights_inputs(mixture.experts):
             mixture.block.forward = functools.partial(_with_chosen_rows, mixture.block)
         if (router := mixture.router) is not None:

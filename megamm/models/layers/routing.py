@@ -48,14 +48,19 @@ class Routing:
     """One stage's tally since it was last taken. The losses reach the gradients where they arise, on any stage."""
 
     def __init__(
-        self, mixtures: Sequence[Mixture], coefficients: Mapping[str, float], layout: Layout, group: dist.ProcessGroup
+        self,
+        mixtures: Sequence[Mixture],
+        coefficients: Mapping[str, float],
+        layout: Layout,
+        group: dist.ProcessGroup,
+        device: torch.device,
     ) -> None:
         """`mixtures` are the whole model's. The ranks of `group` hold the other tokens of this one's samples."""
         self._layout, self._group, self._experts = layout, group, mixtures[0].size
         self._routers = {one.path: (row, one.score_function, one.takes_top_logits) for row, one in enumerate(mixtures)}
         self._biases = [one.bias for one in mixtures]
         self._balance, self._z = coefficients["aux_loss"], coefficients.get("z_loss")
-        self._tally = torch.zeros(len(mixtures), self._experts + _LOSSES, dtype=torch.float64)
+        self._tally = torch.zeros(len(mixtures), self._experts + _LOSSES, dtype=torch.float64, device=device)
 
     @property
     def counts(self) -> torch.Tensor:
@@ -83,8 +88,6 @@ class Routing:
         owners = sample_of if batch.work.samples else torch.full_like(sample_of, samples)
         # Megatron divides gradients by the supervised tokens, and these losses are means over all tokens.
         scale = step.supervised_tokens / max(step.tokens, 1)
-        if self._tally.device != owners.device:  # in the first micro-batch, where a copy would wait
-            self._tally = torch.zeros_like(self._tally, device=owners.device)
         is_first_pass = True
 
         def watcher(path: str, logits: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

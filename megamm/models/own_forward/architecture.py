@@ -8,10 +8,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
-from megamm.families.mixtures import is_experts
-from megamm.families.skeleton import EXPERTS_PER_TOKEN, DecoderSizes
+from megamm.families.mixtures import BIAS, is_experts
+from megamm.families.skeleton import EXPERTS_PER_TOKEN, DecoderSizes, build_skeleton
 from megamm.models.architecture import Architecture
 from megamm.models.own_forward.rung import Rung
 
@@ -54,6 +55,30 @@ class OwnForwardArchitecture(Architecture):
             expert_layers=len(experts),
             splits_sequence=False,
         )
+
+    @property
+    def token_tables(self) -> tuple[str, ...]:
+        """A language model may have further embeddings of each token, such as one for every layer."""
+        further = (
+            path
+            for path, module in self.skeleton.named_modules()
+            if isinstance(module, nn.Embedding) and len(module.weight) == self.sizes.vocabulary
+            if self.family.component_of(path) == "language"
+        )
+        return tuple(dict.fromkeys((*super().token_tables, *further)))
+
+    @functools.cached_property
+    def in_fp32(self) -> frozenset[str]:
+        """The parameters and buffers that stay in fp32 where transformers loads the model in bf16.
+
+        The model's code counts on those types. The head is never among them, and a balancing bias always.
+        """
+        model = build_skeleton(self.config, torch.bfloat16)
+        tensors = (*model.named_parameters(), *model.named_buffers())
+        kept = "|".join([BIAS.pattern, *(glob.replace("*", ".*") for glob in model._keep_in_fp32_modules_strict)])
+        names = {name for name, tensor in tensors if tensor.dtype == torch.float32 or re.search(kept, name)}
+        names |= {name for name, (weight, _) in (self.lora.factors if self.lora else {}).items() if weight in names}
+        return frozenset(name for name in names if not name.startswith(f"{self.head}."))
 
     @functools.cached_property
     def fixed(self) -> frozenset[str]:

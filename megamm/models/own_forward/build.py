@@ -1,8 +1,6 @@
 """Cuts a stage of a model that trains through its own `forward` down to this rank's part."""
 
-import dataclasses
 import functools
-import re
 
 import torch
 from torch import nn
@@ -11,9 +9,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from megamm.compat.stock_kernels import use_torch_linear_attention
 from megamm.config import Config
-from megamm.families.mixtures import BIAS
 from megamm.models.layers.experts import prepare_experts
 from megamm.models.lora.adapter import apply_adapters
+from megamm.models.lora.token_rows import apply_rows
 from megamm.models.own_forward.architecture import OwnForwardArchitecture, keep_score_caps
 from megamm.models.own_forward.blocks import Styles, divides, planned_blocks, run_share
 from megamm.models.own_forward.context_parallel import TokenSharing
@@ -24,7 +22,6 @@ from megamm.models.own_forward.rung import TokenCuts, kind_of
 from megamm.models.own_forward.stage import OwnForwardStage
 from megamm.models.own_forward.tensor_parallel import cut_layer
 from megamm.models.sharding import shard_stage
-from megamm.parallel.layout import Axis
 from megamm.parallel.tensor import TensorSharder
 
 
@@ -40,11 +37,11 @@ def build_own_forward_stage(stage: OwnForwardStage, config: Config, device: torc
     if stage.architecture.proven.dispatches_experts:
         _shard_experts(stage, sharder, config)
     _hollow_out_other_stages(stage)
-    apply_adapters(stage.hf)
+    _apply_lora(stage)
     layers = [stage.hf_layers[number] for number in stage.layers]
     in_runs = {layer for run in config.recompute.runs(layers) for layer in run}
     for layer in layers:
-        _prepare_layer(stage, layer, sharder, layer in in_runs)
+        _prepare_layer(stage, layer, sharder, config, layer in in_runs)
     if config.recompute.is_full:
         _recompute_towers(stage)
     _allocate(stage, layers, sharder, config)
@@ -61,29 +58,27 @@ def shared_blocks(model: OwnForwardArchitecture, layer: nn.Module, ranks: int) -
 
 
 def _set_training_and_dtype(stage: OwnForwardStage, config: Config) -> None:
-    dtype, hf = stage.config.params_dtype, stage.hf
+    model, dtype, hf = stage.architecture, stage.config.params_dtype, stage.hf
     for name, parameter in hf.named_parameters():
-        parameter.requires_grad = stage.architecture.trains(name, config.optimizer.freeze)
+        parameter.requires_grad = model.trains(name, config.optimizer.freeze)
+    for name, tensor in (*hf.named_parameters(), *hf.named_buffers()) if config.bf16 else ():
         # Under FSDP the fp32 shards are the master weights, and are cast as they are gathered.
-        if parameter.is_floating_point() and not (stage.layout.fsdp and parameter.requires_grad):
-            parameter.data = parameter.data.to(dtype)
-    # As from_pretrained does. A buffer that no file holds, such as RoPE's frequencies, keeps its dtype.
-    for module in hf.modules():
+        is_master = stage.layout.fsdp and tensor.requires_grad
+        if tensor.dtype == torch.float32 and not is_master and name not in model.in_fp32:
+            tensor.data = tensor.data.to(dtype)
+    for module in hf.modules():  # as from_pretrained does
         if isinstance(module, PreTrainedModel):
             module.config.dtype = dtype
-    in_fp32 = "|".join([BIAS.pattern, *(hf._keep_in_fp32_modules_strict or ())])
-    for name, buffer in hf.state_dict(keep_vars=True).items():
-        if buffer.is_floating_point() and not isinstance(buffer, nn.Parameter) and not re.search(in_fp32, name):
-            buffer.data = buffer.data.to(dtype)
 
 
 def _shard_experts(stage: OwnForwardStage, sharder: TensorSharder, config: Config) -> None:
-    """Tensor-parallel ranks route the same tokens, so their experts are copies like any other uncut parameter."""
-    layout = dataclasses.replace(stage.layout, tp=Axis())
-    sharder.cuts |= prepare_experts(
-        stage.hf, stage.architecture.family, stage.pg_collection.ep, layout, config.routers.dtype
-    )
+    """Tensor-parallel ranks route the same tokens, and each then sends a part of them to the experts."""
+    family, groups = stage.architecture.family, stage.pg_collection
+    sharing = groups.tp if stage.layout.tp.size > 1 else None
+    sharder.cuts |= prepare_experts(stage.hf, family, groups.ep, stage.layout, config.routers.dtype, sharing)
     stage.expert_parameters = {name for name, parameter in stage.hf.named_parameters() if parameter in sharder.cuts}
+    for mixture in stage.architecture.mixtures if sharing else ():
+        sharder.sum_gradients_of(stage.hf.get_submodule(mixture.path))
 
 
 def _hollow_out_other_stages(stage: OwnForwardStage) -> None:
@@ -95,17 +90,25 @@ def _hollow_out_other_stages(stage: OwnForwardStage) -> None:
             return int(name.removeprefix(in_layers).partition(".")[0]) in stage.layers
         if name.startswith(f"{model.head}."):
             return stage.post_process and not (model.is_tied and name == f"{model.head}.weight")
-        return stage.pre_process or (stage.post_process and name == f"{model.head_table}.weight")
+        return stage.pre_process or (stage.post_process and name.startswith(f"{model.head_table}."))
 
     for name, tensor in stage.hf.state_dict(keep_vars=True).items():
         if not is_held(name):
             path, _, leaf = name.rpartition(".")
             delattr(module := stage.hf.get_submodule(path), leaf)
-            dtype = stage.config.params_dtype if isinstance(tensor, nn.Parameter) else tensor.dtype
-            vars(module)[leaf] = torch.zeros((), dtype=dtype, device=stage.device).expand(tensor.shape)
+            vars(module)[leaf] = torch.zeros((), dtype=tensor.dtype, device=stage.device).expand(tensor.shape)
 
 
-def _prepare_layer(stage: OwnForwardStage, layer: nn.Module, sharder: TensorSharder, recomputes: bool) -> None:
+def _apply_lora(stage: OwnForwardStage) -> None:
+    if lora := stage.architecture.lora:
+        apply_adapters(stage.hf)
+        for path, ids in lora.token_rows.items():
+            apply_rows(stage.hf.get_submodule(path), ids, stage.vocabulary)
+
+
+def _prepare_layer(
+    stage: OwnForwardStage, layer: nn.Module, sharder: TensorSharder, config: Config, recomputes: bool
+) -> None:
     """Wraps the layer's `forward` from the inside out: tensor, expert and context parallelism, then packs."""
     model, tp, cp = stage.architecture, stage.layout.tp, stage.layout.cp
     cuts = model.proven.token_cuts
@@ -128,7 +131,7 @@ def _prepare_layer(stage: OwnForwardStage, layer: nn.Module, sharder: TensorShar
     elif recomputes:
         layer.forward = functools.partial(recomputed, layer.forward)
     if model.proven.defers_layers:
-        take_packs(layer)
+        take_packs(layer, reaches_all=config.sharding.overlap_grad_reduce)
 
 
 def _recompute_towers(stage: OwnForwardStage) -> None:
@@ -144,7 +147,8 @@ def _allocate(stage: OwnForwardStage, layers: list[nn.Module], sharder: TensorSh
     stage.cuts = {names[parameter]: cut for parameter, cut in sharder.cuts.items() if parameter in names}
     summed = {names[parameter] for parameter in sharder.summed}
     if stage.layout.fsdp:
-        shard_stage(stage, config.sharding, device, layers if stage.architecture.layers_are_apart else [])
+        in_fp32 = {x for x, name in names.items() if config.bf16 and name in stage.architecture.in_fp32}
+        shard_stage(stage, config.sharding, device, layers if stage.architecture.layers_are_apart else [], in_fp32)
 
     def placed(tensor: torch.Tensor) -> torch.Tensor:
         return torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
@@ -156,11 +160,22 @@ def _allocate(stage: OwnForwardStage, layers: list[nn.Module], sharder: TensorSh
         path, _, leaf = name.rpartition(".")
         setattr(stage.hf.get_submodule(path), leaf, stage.hf.get_parameter(first))
     stage.placed = True
+    _describe_to_megatron(stage, summed)
+
+
+def _describe_to_megatron(stage: OwnForwardStage, summed: set[str]) -> None:
+    """Sets the attributes by which Megatron reduces gradients, and counts each value once in their norm.
+
+    A GPU's attention sums its gradients in no fixed order, so the tensor-parallel ranks' copies of a tower would drift
+    apart unless those were averaged. The tables need none of that: their gradients are those of shared sums.
+    """
+    tables = {f"{path}.weight" for path in stage.architecture.token_tables}
     for name, parameter in stage.hf.named_parameters():
         vars(parameter).update(
             hf_name=name,
             tensor_model_parallel=name in stage.cuts,
             sum_gradients_across_tp_domain=name in summed,
+            average_gradients_across_tp_domain=not (name in stage.cuts or name in summed or name in tables),
             allreduce=name not in stage.expert_parameters,
         )
     if stage.share_embeddings_and_output_weights and stage.pre_process != stage.post_process:

@@ -23,9 +23,13 @@ class _Calls:
         self.calls, self.around = calls, around
 
 
-def take_packs(layer: nn.Module) -> None:
-    """Makes the layer take the call that `run_layers` makes, in place of the stock one."""
-    layer.forward = functools.partial(_forward, layer.forward)
+def take_packs(layer: nn.Module, reaches_all: bool = False) -> None:
+    """Makes the layer take the call that `run_layers` makes, in place of the stock one.
+
+    With `reaches_all`, each of its parameters gets a gradient whatever the samples use, and in one order on all ranks.
+    Megatron's overlapped reduction counts on both.
+    """
+    layer.forward = functools.partial(_forward, layer.forward, layer.parameters if reaches_all else tuple)
 
 
 def run_layers(
@@ -43,8 +47,14 @@ def run_layers(
 
 
 def _forward(
-    stock: Callable[..., Any], thread: torch.Tensor, hidden: list[torch.Tensor], held: _Calls
+    stock: Callable[..., Any],
+    reached: Callable[[], Iterable[nn.Parameter]],
+    thread: torch.Tensor,
+    hidden: list[torch.Tensor],
+    held: _Calls,
 ) -> tuple[list[Any], torch.Tensor]:
+    for parameter in reached():  # Autograd runs the latest node first, so these complete each parameter's gradient.
+        thread = thread + parameter.flatten()[:0].sum()
     outputs = []
     for (place, call), states in zip(held.calls.items(), hidden, strict=True):
         args, kwargs = with_hidden(call, states)

@@ -46,6 +46,7 @@ class Rung:
     token_cuts: TokenCuts | str
     dispatches_experts: bool  # megamm's loop over the experts may take the place of the model's.
     uneven_experts: str | None  # why ranks with other samples would not call their experts alike
+    unread_token: int | None  # an added one that the model's code does not take for text
     filler: ModelInputs  # a short sample, for a rank that must keep others company
 
     @property

@@ -19,6 +19,7 @@ from megamm.data.batch import Batch
 from megamm.data.model_inputs import ProcessedSamples
 from megamm.losses.head import Head
 from megamm.losses.head_slices import NOTHING
+from megamm.models.lora.token_rows import weight_with_rows
 from megamm.models.outputs import Outputs, Scores
 from megamm.models.own_forward import transport
 from megamm.models.own_forward.architecture import OwnForwardArchitecture
@@ -89,7 +90,8 @@ class OwnForwardStage(Stage):
     @property
     def head(self) -> Head:
         """A bias is a further column of the weight, which meets a one in the hidden states."""
-        rule, weight = self.architecture.proven.logits, self.hf.get_submodule(self.architecture.head_table).weight
+        rule = self.architecture.proven.logits
+        weight = weight_with_rows(self.hf.get_submodule(self.architecture.head_table))
         if (bias := self._bias) is not None:
             weight = torch.cat([weight, F.pad(bias[:, None], (0, _BIAS_COLUMNS - 1))], 1)
         return Head(weight, range(rule.width), scale=rule.scale, cap=rule.cap)
@@ -119,8 +121,9 @@ class OwnForwardStage(Stage):
 
     @functools.cached_property
     def tower_parameters(self) -> list[nn.Parameter]:
-        """None is set apart, since no reduction overlaps the backward pass."""
-        return []
+        """All outside the layers, since a micro-batch may leave out any of them."""
+        in_layers = set(self.hf_layers.parameters())
+        return [parameter for parameter in self.hf.parameters() if parameter not in in_layers]
 
     def pieces(self) -> dict[str, list[Piece]]:
         first_names = {tensor: name for name, tensor in reversed(self.hf.state_dict(keep_vars=True).items())}

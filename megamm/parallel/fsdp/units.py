@@ -1,5 +1,6 @@
 """Makes modules the units whose weights FSDP gathers at once, and has each unit start the next one's gather."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -13,13 +14,25 @@ from torch.distributed.tensor import Shard
 from megamm.parallel.fsdp.meshes import sharded_dimension
 
 
+def precision(dtype: torch.dtype, in_fp32: Collection[nn.Parameter]) -> MixedPrecisionPolicy:
+    """Parameters are gathered in `dtype`, but for those of `in_fp32`. Gradients are reduced in fp32."""
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    if not in_fp32:  # torch 2.11 has no override.
+        return policy
+    return dataclasses.replace(policy, param_dtype_override_fn=lambda x: x.dtype if x in in_fp32 else None)
+
+
 class Units:
     def __init__(
-        self, mesh: DeviceMesh, experts: Collection[nn.Parameter], expert_mesh: DeviceMesh | None, dtype: torch.dtype
+        self,
+        mesh: DeviceMesh,
+        experts: Collection[nn.Parameter],
+        expert_mesh: DeviceMesh | None,
+        policy: MixedPrecisionPolicy,
     ) -> None:
-        """`experts` are sharded over `expert_mesh`, and all other parameters over `mesh`. They compute in `dtype`."""
+        """`experts` are sharded over `expert_mesh`, and all other parameters over `mesh`."""
         self._mesh, self._experts, self._expert_mesh = mesh, set(experts), expert_mesh
-        self._policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        self._policy = policy
         self._parts: dict[nn.Module, list[Any]] = {}  # FSDP's units for each module: its own, and its experts'
 
     def shard(self, module: nn.Module, reshard_after_forward: bool) -> None:

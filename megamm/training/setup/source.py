@@ -10,6 +10,7 @@ from megamm.hf.added_tokens import add_to_tokenizer, with_vocabulary
 from megamm.hf.processor import load_tokenizer
 from megamm.hf.proven_source import proven_source
 from megamm.hf.source import HFSource, open_source, with_own_forward
+from megamm.models.own_forward.added_tokens import why_no_added_tokens
 
 
 def open_model(config: Config, name: str, loaded: Checkpoint | None = None, resumes: bool = False) -> HFSource:
@@ -34,9 +35,12 @@ def open_model(config: Config, name: str, loaded: Checkpoint | None = None, resu
     stock = source.architecture.sizes.vocabulary
     size = max(stock, max(ids) + 1)
     rows = tuple(sorted({*ids, *range(stock, size), *earlier.get("rows", [])}))
-    return dataclasses.replace(
+    grown = dataclasses.replace(
         source,
         config=with_vocabulary(source.config, size),
         added_tokens=dict(zip(tokens, ids, strict=True)),
         added_rows=rows,
     )
+    if source.family.own_forward and (reason := why_no_added_tokens(source.architecture, grown.architecture, set(ids))):
+        raise UserError(f"--add-tokens does not apply to {name}: {reason}. Use tokens that its tokenizer has.")
+    return grown

@@ -27,19 +27,22 @@ def stage_for(
     """Builds that chunk of the pipeline. `groups` are Megatron's process groups, and `mcore` its TransformerConfig."""
     model, reference, layout = objective.architecture, objective.reference, _layout_of(config, groups)
 
-    def new(kind: type[Stage], architecture: Architecture, hf: Any) -> Stage:
+    def new[S: Stage](kind: type[S], architecture: Architecture, hf: Any) -> S:
         layers = layers_of_chunk(stages, chunk, architecture.sizes.layers)
         return kind(mcore, hf, architecture, layers, chunk == 0, chunk == len(stages) - 1, groups, layout)
 
-    stage = new(OwnForwardStage if model.family.own_forward else Stage, model, model.build())
-    stage.needs, stage.score = objective.needs, objective.scores
-    if "aux_loss" in objective.coefficients:
-        others = groups.tp_cp if model.sizes.splits_sequence else groups.cp  # the ranks that route other tokens
-        stage.routing = Routing(model.mixtures, objective.coefficients, layout, others)
-    if isinstance(stage, OwnForwardStage):
-        build_own_forward_stage(stage, config, device)
-    else:
-        build_stage(stage, config, device, model.sizes.vocabulary)
+    def for_objective[S: Stage](kind: type[S]) -> S:
+        stage = new(kind, model, model.build())
+        stage.needs, stage.score = objective.needs, objective.scores
+        if "aux_loss" in objective.coefficients:
+            others = groups.tp_cp if model.sizes.splits_sequence else groups.cp  # the ranks that route other tokens
+            stage.routing = Routing(model.mixtures, objective.coefficients, layout, others, device)
+        return stage
+
+    if model.family.own_forward:
+        build_own_forward_stage(own := for_objective(OwnForwardStage), config, device)
+        return own
+    build_stage(stage := for_objective(Stage), config, device, model.sizes.vocabulary)
     if reference is None:
         return stage
 

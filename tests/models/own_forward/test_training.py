@@ -2,9 +2,11 @@
 
 import json
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from tests.support import own_forward
 from tests.support.launch import command, train
@@ -14,6 +16,7 @@ from tests.support.tensors import assert_identical
 
 RECIPE = f"--own-forward --lr {own_forward.LR} --lr-decay-style constant --adam-eps 1e-5 --weight-decay 0 --clip-grad 0"
 CP2 = cp(2).partition(" --cp-comm-type")[0]
+OVERLAP = f"{SHARDED} --overlap-grad-reduce --ddp-bucket-size 2000"
 NO_BALANCE = "--moe-aux-loss-coeff 0"
 
 
@@ -31,10 +34,11 @@ def case(mechanism, model_type, ranks, flags, frozen=()):
         case("per-layer-inputs-shared-keys-cap-video-audio", "gemma4", 2, f"{pp(2)} {FULL} --seq-length 320"),
         # One rank has text only, and so skips the tower and the layers that attend to the image.
         case("cross-attention", "mllama", 2, f"{FSDP} {FULL} --no-packing"),
+        case("cross-attention-overlapped", "mllama", 2, f"{OVERLAP} --no-packing"),
         case("convolutions", "lfm2_vl", 4, f"{tp(2)} {CP2} {FULL}"),
         case("state-space", "mamba2", 2, f"{pp(2)} {INTERLEAVED}"),
         # The ranks get packs of other numbers of samples.
-        case("chunked-mask-own-experts", "llama4", 2, f"{ep(2)} {FULL} {NO_BALANCE} --seq-length 110"),
+        case("chunked-mask-own-experts", "llama4", 2, f"{ep(2)} {FULL} {OVERLAP} {NO_BALANCE} --seq-length 110"),
         case("four-dimensional-stream", "glm5_next", 2, f"{pp(2)} {NO_BALANCE}"),
         case("prefix-mask-fused-files", "molmo2", 2, f"{tp(2)} --freeze vision", frozen=("vision_tower",)),
         case("masked-logits", "chameleon", 1, "--freeze vision", frozen=("vqmodel",)),
@@ -65,7 +69,49 @@ def test_it_matches_plain_hf_and_exports_in_the_sources_layout(tmp_path, any_typ
     assert_close_per_tensor(ours, wanted, 1e-3, 1e-4)
 
 
+def test_ungated_experts_and_a_moving_bias_are_resumed_in_another_layout_and_exported(tmp_path, any_type):
+    folder, saved, export = any_type("nemotron_h"), tmp_path / "saved", tmp_path / "export"
+    flags = (*inputs(folder), "--no-shuffle --seq-length 110 --global-batch-size 2 --train-iters 2 --num-workers 0")
+    flags += ("--moe-router-enable-expert-bias --moe-router-bias-update-rate 0.03 --save", saved, "--load", saved)
+    first = train(tmp_path, *flags, tp(2), ep(2), FULL, "--exit-interval 1", ranks=2, record=[1], reuse=True)
+    rest = train(tmp_path, *flags, pp(2), "--export-hf", export, ranks=2, record=[2])
+    runs = first.succeeded(), rest.succeeded()
+    samples = [run.steps[0]["samples"] for run in runs]
+    expected, trained = own_forward.train(folder, samples, (), lambda step: runs[step - 1].gradients(step), 0.03)
+    for run, step in zip(runs, expected, strict=True):
+        assert_same_steps(run, [step])
+    assert load_file(export / "model.safetensors").keys() == load_file(folder / "model.safetensors").keys()
+    before, after, wanted = (x.state_dict() for x in (own_forward.load(folder), own_forward.load(export), trained))
+    assert_close_per_tensor(*({name: x[name] - before[name] for name in before} for x in (after, wanted)), 1e-3, 1e-4)
+
+
+@pytest.mark.parametrize("flags", [pp(2), f"{pp(2)} --lora-rank 2"], ids=["whole", "lora"])
+def test_added_tokens_get_a_row_in_each_table_of_tokens(tmp_path, any_type, flags):
+    folder, export, rows = any_type("gemma4_text"), tmp_path / "export", tmp_path / "rows.jsonl"
+    model, tokenizer = own_forward.load(folder), AutoTokenizer.from_pretrained(folder)
+    size = model.config.vocab_size
+    tokens = [f"<t{number}>" for number in range(size - len(tokenizer) + 2)]  # two more than there are spare rows
+    text = f"a cat {tokens[-1]} near {tokens[-2]} a dog"
+    rows.write_text(json.dumps({"text": text}))
+    flags = RECIPE, "--no-packing --seq-length 64 --train-iters 2 --num-workers 0", flags, "--add-tokens", *tokens
+    data = "--train-data-path", rows, "--valid-data-path", rows
+    run = train(tmp_path, "--hf-model", folder, *data, *flags, "--export-hf", export, ranks=2, reuse=True).succeeded()
+
+    grown = AutoTokenizer.from_pretrained(export)
+    ids = torch.tensor([[*grown.encode(text), grown.eos_token_id]])
+    model.resize_token_embeddings(size + 2, mean_resizing=False)
+    for table in (model.model.embed_tokens, model.model.embed_tokens_per_layer):
+        table.weight.data[len(tokenizer) :] = table.weight.data[: len(tokenizer)].mean(0)
+    assert run.steps[0]["loss"] == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-5)
+    is_adapter = (export / "adapter_config.json").exists()
+    trained = peft.PeftModel.from_pretrained(model, export) if is_adapter else own_forward.load(export)
+    assert run.lines[-1]["valid_loss"] == pytest.approx(trained(ids, labels=ids).loss.item(), rel=1e-5)
+    per_layer = (trained.get_base_model() if is_adapter else trained).model.embed_tokens_per_layer
+    assert not torch.equal(*per_layer(torch.tensor([size, size + 1]))), "the new rows must train"
+
+
 def test_a_run_in_bf16_resumes_bit_for_bit_and_keeps_an_infinite_buffer(tmp_path, any_type):
+    """Its routers' weights stay in fp32, and so lie apart in the distributed optimizer."""
     source, folder = any_type("nemotron_h_omni"), tmp_path / "model"
     folder.mkdir()
     for path in source.iterdir():
@@ -76,7 +122,7 @@ def test_a_run_in_bf16_resumes_bit_for_bit_and_keeps_an_infinite_buffer(tmp_path
     (folder / "model.safetensors").unlink()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
-    flags = (*inputs(folder), "--bf16 --seq-length 256 --global-batch-size 2 --train-iters 3 --num-workers 1")
+    flags = (*inputs(folder), SHARDED, "--bf16 --seq-length 256 --global-batch-size 2 --train-iters 3 --num-workers 1")
     whole = train(tmp_path, *flags, "--export-hf", tmp_path / "whole").succeeded()
     flags += ("--save", tmp_path / "saved", "--load", tmp_path / "saved")
     first, rest = (train(tmp_path, *flags, more).succeeded() for more in ("--exit-interval 2", ""))
@@ -84,6 +130,17 @@ def test_a_run_in_bf16_resumes_bit_for_bit_and_keeps_an_infinite_buffer(tmp_path
     command(tmp_path, "export --load", tmp_path / "saved", "--output", tmp_path / "converted").succeeded()
     assert_identical(tmp_path / "converted", tmp_path / "whole")
     assert load_file(tmp_path / "whole/model.safetensors")[variance][0] == torch.inf
+
+
+@pytest.mark.parametrize(
+    ("model_type", "ranks", "flags"),
+    [("inkling2", 1, ""), ("inkling2", 2, FSDP), ("ovis2_5", 1, "")],
+    ids=["weights-in-fp32", "gathered-in-fp32", "unsaved-buffer-in-bf16"],
+)
+def test_in_bf16_each_tensor_has_the_type_that_the_models_code_counts_on(tmp_path, any_type, model_type, ranks, flags):
+    folder, steps = any_type(model_type), "--no-shuffle --seq-length 160 --train-iters 1 --num-workers 0"
+    (line,) = train(tmp_path, *inputs(folder), steps, "--bf16", flags, ranks=ranks, reuse=True).succeeded().steps
+    assert line["loss"] == pytest.approx(own_forward.train(folder, [line["samples"]])[0][0].loss, rel=1e-2)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from megamm.config.rules import ANY_MODEL
 from megamm.config.section import Section, flag
 from megamm.data.sample import Media, Sample, Turn
 from megamm.errors import BadSample, UserError
+from megamm.families import skeleton
 from megamm.families.structure import family_by_structure
 from megamm.flags.parser import parse_flags
 from megamm.hf.processor import load_processor
@@ -23,6 +24,7 @@ from megamm.objectives.causal_lm import causal_lm
 from megamm.objectives.objective import Setup
 from megamm.objectives.own_forward import through_own_forward
 from megamm.objectives.registry import objective_for
+from megamm.training.setup.model import processor_for
 from megamm.training.setup.source import open_model
 from tests.support import oracle
 from tests.support.launch import command, words
@@ -98,11 +100,11 @@ def test_a_model_that_sees_the_reply_which_it_predicts_is_refused(any_type):
         ("bloom", "--context-parallel-size 2", "BloomBlock .* It takes DP, FSDP, TP, PP"),
         ("mamba2", ep(2), "it has no experts"),
         ("mamba2", f"{tp(2)} --sequence-parallel", "--sequence-parallel does not apply"),
-        ("mamba2", "--overlap-grad-reduce", "--overlap-grad-reduce does not apply"),
+        ("inkling2_loop", "--overlap-grad-reduce", "--overlap-grad-reduce does not apply .* its layer 2 again"),
         ("mamba2", "--recompute-granularity selective", "Use --recompute-granularity full"),
         ("mamba2", "--task preference", "--task preference does not apply"),
         ("mamba2", "--mtp-num-layers 1", "--mtp-num-layers does not apply"),
-        ("mamba2", "--add-tokens '<box>'", "--add-tokens does not apply"),
+        ("mllama", "--add-tokens '<box>'", "its embedding and its head have rows for different tokens"),
         ("mamba", "--lora-rank 2 --lora-targets dt_proj", "--lora-targets dt_proj matches"),  # It would never run.
     ],
 )
@@ -141,6 +143,41 @@ def test_only_replies_are_supervised_and_no_cut_ends_before_an_image(any_type):
     assert len(sample.inserted) == 2 and sample.media_tokens > 2
     assert sample.cut(sample.inserted[1][0]) is None
     assert len(sample.cut(len(sample) - 2)) == len(sample) - 2
+
+
+def test_a_row_that_is_far_too_long_is_measured_by_its_start_and_can_be_cut(any_type):
+    folder = any_type("lfm2_vl")
+    encoder, image = objective(folder).encoder(), Media("image", folder / "data/image0.png")
+    long, short = (encoder.encode(chat((image, "a cat"), ("a dog " * count,))) for count in (50_000, 600))
+    assert long.is_partial and len(long) < 100_000 and not short.is_partial
+    assert long.cut(512).input_ids.tolist() == short.input_ids[:512].tolist()
+
+
+def test_an_added_token_that_the_models_code_takes_for_another_is_refused(any_type, monkeypatch):
+    stock = transformers.PhiForCausalLM.forward
+    last = len(transformers.AutoTokenizer.from_pretrained(any_type("phi"))) - 1
+
+    def forward(self, input_ids, **inputs):
+        return stock(self, input_ids.clamp(max=last), **inputs)
+
+    objective(any_type("phi"), "--own-forward --add-tokens '<box>'")
+    monkeypatch.setattr(transformers.PhiForCausalLM, "forward", forward)
+    with pytest.raises(UserError, match=f"does not take the id {last + 1} for a token of text"):
+        objective(any_type("phi"), "--own-forward --add-tokens '<box>'")
+
+
+def test_a_model_that_cannot_be_built_is_refused_for_that_reason(any_type, monkeypatch):
+    monkeypatch.setattr(skeleton, "_HUGE", 1)
+    monkeypatch.setattr(skeleton, "_LARGE", 1)
+    with pytest.raises(UserError, match=r"its buffer \S+ has over"):
+        family_by_structure(transformers.AutoConfig.from_pretrained(any_type("nemotron_h")))
+
+
+def test_the_processor_of_an_inferred_familys_trial_is_the_runs(tiny, monkeypatch):
+    config = parse_flags(["--add-tokens", "<box>"])
+    source = open_model(config, str(tiny("llava_next")))
+    monkeypatch.delattr(transformers.AutoProcessor, "from_pretrained")
+    assert processor_for(config.processor, source).tokenizer.encode("<box>")[-1] == source.added_tokens["<box>"]
 
 
 def test_a_row_that_the_model_cannot_take_is_a_bad_sample(any_type):

@@ -18,7 +18,7 @@ from megamm.models.layers.experts import prepare_experts
 from megamm.models.own_forward import transport
 from megamm.models.own_forward.architecture import OwnForwardArchitecture
 from megamm.models.own_forward.lockstep import run_layers, take_packs
-from megamm.models.own_forward.rung import Rung
+from megamm.models.own_forward.rung import LogitRule, Rung
 from megamm.models.own_forward.trace import Trace, Untraceable, trace_forward
 from megamm.models.own_forward.trial.layers import Seen, find_shared_blocks, find_token_cuts, watch_layers
 from megamm.models.own_forward.trial.logits import find_logit_rule
@@ -48,13 +48,14 @@ class _Trial:
         model = self._model
         callings, samples = self._find_samples(processor)
         logits = find_logit_rule(self._small, model.skeleton, model.family.head, _in_fp32(samples[0]))
+        unread = self._unread_token(samples[0], logits)
         lengths: set[int] = set()
         seen = watch_layers(self._layers, lambda: lengths.update(self._hidden(one).shape[1] for one in samples))
         blocks, cuts = find_shared_blocks(seen, self._small.config), find_token_cuts(seen, lengths)
         changing, uneven = self._changing(samples), _uneven_experts(seen, len(samples))
         dispatches = self._try_dispatching(samples)
         tuples = self._try_deferring(samples, seen)
-        return Rung(callings, logits, changing, tuples, blocks, cuts, dispatches, uneven, samples[0])
+        return Rung(callings, logits, changing, tuples, blocks, cuts, dispatches, uneven, unread, samples[0])
 
     def _find_samples(self, processor: Any) -> tuple[Callings, list[ModelInputs]]:
         if not hasattr(processor, "apply_chat_template"):  # `megamm plan` may have only a config.
@@ -88,6 +89,21 @@ class _Trial:
                     hooks.enter_context(module.register_forward_hook(note))
             self._hidden(inputs)
         return torch.stack(sums)
+
+    def _unread_token(self, inputs: ModelInputs, logits: LogitRule) -> int | None:
+        """Returns an added token that has no logit, or whose row of the embedding the model does not read."""
+        added, table = self._model.added_rows, self._small.get_submodule(self._model.embedding).weight
+        for token in {*added[:1], *added[-1:]}:
+            ids = inputs["input_ids"].clone()
+            ids[0, -2] = token
+            try:
+                before = self._hidden(inputs | {"input_ids": ids})
+                table[token] += torch.randn_like(table[token])
+                if torch.equal(before, self._hidden(inputs | {"input_ids": ids})):
+                    return token
+            except (IndexError, RuntimeError):  # It looks such an id up in a table for media, say.
+                return token
+        return next((token for token in added if token >= logits.width or token in logits.barred), None)
 
     def _changing(self, samples: Sequence[ModelInputs]) -> frozenset[str]:
         """Returns the classes of the modules that keep statistics, or write to a saved buffer as they train."""
