@@ -70,12 +70,13 @@ def build_batch(setup: DataSetup, inputs: BatchInputs, owners: Owners, model: in
 
 def _media(kind: str, owners: list[int], inputs: BatchInputs, split: TokenSplit) -> MediaBatch:
     layout, width, orders = inputs.layout, split.width, iter(split.order.split(split.lengths))
-    places = []  # of each item, [uses, features]: its tokens among the rows of all context-parallel ranks
+    places = list[torch.Tensor]()  # of each item, [uses, features]: its tokens among all context-parallel ranks' rows
     for group in inputs.groups:
         held = [[order[x.tokens] for x in sample.media] for sample, order in zip(group.sequences, orders, strict=False)]
         for item, uses in zip(group.media, group.uses, strict=True):
             if item.media.kind == kind:
-                places.append(torch.stack([held[sequence][number] for sequence, number in uses]))
+                whole = torch.stack([held[sequence][number] for sequence, number in uses])
+                places += whole.split(list(item.parts), 1) if item.parts else [whole]
     rows = sum(x.shape[1] for x, owner in zip(places, owners, strict=True) if owner == layout.local_rank)
     tokens = torch.cat([torch.empty(0, dtype=torch.long), *(x.flatten() for x in places)])
     placeholders = tokens[tokens // width == layout.cp.rank] % width

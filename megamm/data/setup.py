@@ -13,6 +13,7 @@ from megamm.data.encoding.group import Group
 from megamm.data.findings import Finding, Kind
 from megamm.data.sources.dataset import Dataset
 from megamm.data.towers.media_assignment import TowerOptions
+from megamm.data.towers.video_parts import VideoSharing
 from megamm.losses.normalization import token_weight
 
 _TOWER_WORK = Work._fields[Work._fields.index("media_tokens") : Work._fields.index("slots")]
@@ -30,6 +31,7 @@ class DataSetup:
     towers: TowerOptions = TowerOptions()  # noqa: RUF009
     parts: tuple[BatchPart, ...] = ()
     reference: Encoder | None = None  # of a reference model that takes a batch of its own
+    videos: VideoSharing = VideoSharing()  # noqa: RUF009
 
     @property
     def encoders(self) -> list[Encoder]:

@@ -23,6 +23,18 @@ class MediaPlan:
     attended: int  # query-key pairs in an average tower layer
     geometry: Mapping[str, torch.Tensor] = field(default_factory=dict)  # what positions depend on
     stem: int = 0  # multiply-adds in the convolutions that make an audio tower's rows
+    slices: int = 1  # of a video's time, each with as many features, that the tower encodes apart from each other
+
+
+@dataclass(frozen=True)
+class VideoCut:
+    """How a run of a video's slices gets the features that it has in the whole video."""
+
+    # (processor, the arguments of its call for the run's frames, the whole video's header and plan, whether the run
+    # is the last) -> its output.
+    process: Callable[..., Mapping[str, Any]] = lambda processor, arguments, *whole: processor(**arguments)
+    frames_a_slice: Callable[[Any], int] = lambda processor: 1
+    closing_rows: int = 0  # features after the last slice's
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,7 @@ class Modality:
     among_others: "Modality | None" = None  # plans and processes an item that is not the only one of its kind
     # (processor, the arguments of its call for one item) -> its output.
     process: Callable[[Any, dict[str, Any]], Mapping[str, Any]] = lambda processor, arguments: processor(**arguments)
+    cut: VideoCut | None = None  # lets several ranks share a video whose plan has `slices`
 
     def placeholder(self, processor: Any) -> str:
         names = (self.frame[0], self.token, self.frame[1]) if self.frame else (self.token,)

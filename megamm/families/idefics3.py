@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 
 from megamm.errors import UserError
-from megamm.families.family import Family, MediaPlan, Modality
+from megamm.families.family import Family, MediaPlan, Modality, VideoCut
 
 # For each tower's embeddings: the position ids of a tile, by its size, dtype and device.
 _POSITIONS: WeakKeyDictionary[Any, dict[Any, torch.Tensor]] = WeakKeyDictionary()
@@ -43,7 +43,7 @@ def plan_video(processor: Any, config: Any, header: Any) -> MediaPlan:
     tiles, per_tile = len(header.frames_indices), processor.image_seq_len * config.scale_factor**2
     shape_only = torch.empty(1, tiles, device="meta")  # transformers 5.17 counts the frames there
     text = processor.replace_video_token({"video_metadata": [header], "pixel_values": shape_only}, 0)
-    return MediaPlan(text, patches=tiles * per_tile, attended=tiles * per_tile**2)
+    return MediaPlan(text, patches=tiles * per_tile, attended=tiles * per_tile**2, slices=tiles)
 
 
 def encode_tiles(backbone: Any, pixel_values: torch.Tensor, return_dict: bool) -> BaseModelOutputWithPooling:
@@ -89,6 +89,8 @@ WITH_VIDEO = dataclasses.replace(
     model_types=("smolvlm",),
     modalities={
         **FAMILY.modalities,
-        "video": Modality(plan_video, concat_dim=1, token="video_token", fills="image_token", features=encode_tiles),
+        "video": Modality(
+            plan_video, concat_dim=1, token="video_token", fills="image_token", features=encode_tiles, cut=VideoCut()
+        ),
     },
 )

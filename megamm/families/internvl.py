@@ -6,7 +6,7 @@ import torch
 
 from megamm.errors import UserError
 from megamm.families.boxes import BoxFormat
-from megamm.families.family import Family, MediaPlan, Modality
+from megamm.families.family import Family, MediaPlan, Modality, VideoCut
 
 
 def plan_image(processor: Any, config: Any, header: Any) -> MediaPlan:
@@ -18,12 +18,12 @@ def plan_image(processor: Any, config: Any, header: Any) -> MediaPlan:
 def plan_video(processor: Any, config: Any, header: Any) -> MediaPlan:
     frames = len(header.frames_indices)
     shape_only = torch.empty(1, frames, device="meta")
-    return _plan(processor.replace_video_token({"pixel_values_videos": shape_only}, 0), config, frames)
+    return _plan(processor.replace_video_token({"pixel_values_videos": shape_only}, 0), config, frames, slices=frames)
 
 
-def _plan(text: str, config: Any, tiles: int) -> MediaPlan:
+def _plan(text: str, config: Any, tiles: int, slices: int = 1) -> MediaPlan:
     per_tile = round(config.image_seq_length / config.downsample_ratio**2)
-    return MediaPlan(text, patches=tiles * per_tile, attended=tiles * per_tile**2)
+    return MediaPlan(text, patches=tiles * per_tile, attended=tiles * per_tile**2, slices=slices)
 
 
 def limit_pixels(resizer: Any, pixels: int) -> dict[str, Any]:
@@ -40,7 +40,10 @@ FAMILY = Family(
     model_types=("internvl",),
     decoder="model.language_model",
     components={"vision": ("model.vision_tower",), "projector": ("model.multi_modal_projector",)},
-    modalities={"image": Modality(plan_image), "video": Modality(plan_video, token="video_token", fills="image_token")},
+    modalities={
+        "image": Modality(plan_image),
+        "video": Modality(plan_video, token="video_token", fills="image_token", cut=VideoCut()),
+    },
     limit_pixels=limit_pixels,
     boxes=BoxFormat("<ref>{}</ref>", "<box>[[{}]]</box>"),
 )

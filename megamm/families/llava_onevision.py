@@ -1,5 +1,6 @@
 """LLaVA-OneVision: a sample's only image is tiled, others are one square each, and a video's frames are pooled."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from megamm.families.family import Family, MediaPlan, Modality
+from megamm.families.family import Family, MediaPlan, Modality, VideoCut
 
 
 def plan_image(processor: Any, config: Any, header: Any, images: int = 1) -> MediaPlan:
@@ -22,7 +23,12 @@ def plan_image(processor: Any, config: Any, header: Any, images: int = 1) -> Med
 def plan_video(processor: Any, config: Any, header: Any) -> MediaPlan:
     frames = len(header.frames_indices)
     text = processor.replace_video_token({"pixel_values_videos": torch.empty(1, frames, device="meta")}, 0)
-    return _plan(text, processor, frames, frames=torch.tensor([[frames]]))
+    return dataclasses.replace(_plan(text, processor, frames, frames=torch.tensor([[frames], [1]])), slices=frames)
+
+
+def process_frames(processor: Any, arguments: dict[str, Any], header: Any, plan: MediaPlan, is_last: bool) -> Any:
+    ((frames,),) = arguments["videos"]
+    return {**processor(**arguments), "frames": torch.tensor([[len(frames)], [int(is_last)]])}
 
 
 def _plan(text: str, processor: Any, tiles: int, **geometry: torch.Tensor) -> MediaPlan:
@@ -46,11 +52,12 @@ def image_features(backbone: Any, pixel_values: Any, image_sizes: Any, tiled: to
 
 
 def video_features(backbone: Any, pixel_values_videos: torch.Tensor, frames: torch.Tensor, **options: Any) -> Any:
-    """Encodes videos of different lengths as one. Each then gets its own closing row."""
+    """Encodes videos of different lengths as one. `frames` is [2, videos]: each one's frames, and its closing rows."""
     vision, output = backbone.config.vision_config, backbone.get_video_features(pixel_values_videos, **options)
     rows = (frames[0] * math.ceil(vision.image_size // vision.patch_size / 2) ** 2).tolist()
     videos = output.pooler_output[0, : sum(rows)].split(rows)
-    output.pooler_output = [torch.cat([video, backbone.image_newline[None]]) for video in videos]
+    closings = (backbone.image_newline[None][:count] for count in frames[1].tolist())
+    output.pooler_output = [torch.cat(parts) for parts in zip(videos, closings, strict=True)]
     return output
 
 
@@ -65,6 +72,13 @@ FAMILY = Family(
     },
     modalities={
         "image": Modality(plan_image, IMAGE_INPUTS, features=image_features, among_others=_UNTILED),
-        "video": Modality(plan_video, ("pixel_values_videos", "frames"), 1, "video_token", features=video_features),
+        "video": Modality(
+            plan_video,
+            ("pixel_values_videos", "frames"),
+            1,
+            "video_token",
+            features=video_features,
+            cut=VideoCut(process_frames, closing_rows=1),
+        ),
     },
 )

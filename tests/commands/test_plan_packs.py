@@ -13,6 +13,7 @@ from megamm.data.encoding.encoder import Encoder
 from megamm.errors import UserError
 from tests.support.conversations import chat, noise_image, write_conversations, write_rows
 from tests.support.launch import words
+from tests.support.recordings import noise_frames, write_video
 
 
 @pytest.fixture
@@ -97,6 +98,13 @@ def test_ranks_share_a_made_up_videos_frames_and_never_an_image(workload):
     one_sample = "--no-packing --media-spread 0"
     assert [workload(one_sample, "--video-frames 16").busiest_media(ranks) for ranks in (1, 4, 16)] == [128, 32, 16]
     assert workload(one_sample).busiest_media(4) == 128
+
+
+def test_a_real_video_is_cut_as_training_cuts_it(workload, tiny, tmp_path):
+    write_video(tmp_path / "a.mp4", noise_frames(8, (56, 56)), fps=2)  # four slices of four tokens
+    data = write_rows(tmp_path / "rows.jsonl", [chat("a", "b") | {"video": "a.mp4"}])
+    planned = workload("--train-data-path", data, "--no-packing", model=tiny("qwen2_5_vl"))
+    assert [planned.busiest_media(ranks) for ranks in (4, 8, 16)] == [16, 8, 4]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.parallel.test_long_video import assert_shared_like_plain_hf
 from tests.support import oracle
 from tests.support.layouts import FSDP, FULL, HYBRID, KEPT, OVERLAPPED, SHARDED, SP, UNPACKED, cp, ep, pp, tp
 from tests.support.parity import BASE, STEPS, assert_same_steps, assert_same_update, expect
@@ -43,6 +44,10 @@ def assert_parity(gpu, model, data, *flags, steps=2, frozen=(), **options):
 )
 def test_fp32_matches_plain_hf(gpu, tiny, data, family, ranks, flags):
     assert_parity(gpu, tiny(family), data, flags, ranks=ranks)
+
+
+def test_the_ranks_of_a_ring_share_a_video(gpu, tmp_path, tiny):
+    assert_shared_like_plain_hf(gpu.train, tmp_path, tiny("qwen3_vl"), cp(2, "p2p"), ranks=2, frames=60)
 
 
 def test_kernels_compiled_for_fixed_shapes_can_be_recomputed(gpu, tiny, data):

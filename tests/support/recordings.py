@@ -5,15 +5,17 @@ from fractions import Fraction
 import av
 import numpy as np
 
+MPEG4 = "mpeg4", {"g": "12", "b": "4000000"}
+
 
 def noise_frames(count, size=(64, 48), seed=0):
     return list(np.random.default_rng(seed).integers(0, 256, (count, size[1], size[0], 3), dtype=np.uint8))
 
 
-def write_video(path, frames, fps=10, times=None, rotation=0, sound=None, **options):
+def write_video(path, frames, fps=10, times=None, rotation=0, sound=None, codec=MPEG4, **options):
     """`times` gives each frame its own time in seconds. `sound` is 16-bit samples at 16 kHz, for a .mov file."""
     with av.open(str(path), "w", options=options) as file:
-        stream = file.add_stream("mpeg4", rate=fps, options={"g": "12", "b": "4000000"})
+        stream = file.add_stream(codec[0], rate=fps, options=dict(codec[1]))
         stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         if rotation:
             stream.set_display_rotation(rotation)

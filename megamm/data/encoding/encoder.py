@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from megamm.data.encoding.grounding.writing import write_objects
 from megamm.data.encoding.tokenizing import Tokenizing, overlapped, within
 from megamm.data.media.audio import sound_track
 from megamm.data.media.kinds import READERS
+from megamm.data.media.video import part_of
 from megamm.data.sample import MaskedText, Media, Sample
 from megamm.data.sources.dataset import Dataset
 from megamm.data.sources.formats.unread import row_notices
@@ -36,6 +37,7 @@ class PlacedMedia:
     plan: MediaPlan
     tokens: torch.Tensor  # the places in the sample that its features fill
     extent: range  # those, and the tokens around them that the model expects beside them
+    parts: tuple[int, ...] = ()  # the features of each, if it is a video that several ranks encode
 
 
 @dataclass(frozen=True)
@@ -201,9 +203,20 @@ class Encoder:
             torch.equal(torch.as_tensor(output[name]), value) for name, value in plan.geometry.items() if name in output
         ):
             raise BadSample(f"{media} is processed to another size than its header gives. Save it again, or cut it.")
-        known = {**plan.geometry, **output}  # A tower may take an input that only some processors make.
-        inputs = {name: known[name] for name in modality.inputs if name in known}
-        return {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
+        return _taken(modality, {**plan.geometry, **output}, dtype)  # Only some processors make all that it takes.
+
+    def part_inputs(self, video: Media, slices: range, dtype: torch.dtype | None, planned: Any) -> Tensors:
+        """Returns `tower_inputs` for those slices of a video, and decodes only their frames."""
+        (header, plan), modality = planned, self._modality(video)
+        assert modality.cut is not None
+        depth = modality.cut.frames_a_slice(self.processor)
+        content = READERS[video.kind].content(video, part_of(header, slices.start * depth, slices.stop * depth))
+        content |= modality.options(self.processor, header)
+        with _rejecting(video):
+            text = self._placeholders[video.kind]
+            arguments = {"text": text, **content, "add_special_tokens": False, "return_tensors": "pt"}
+            output = modality.cut.process(self.processor, arguments, header, plan, slices.stop == plan.slices)
+        return _taken(modality, output, dtype)
 
     def placed_inputs(self, inputs: Tensors, ahead: bool) -> tuple[Tensors, Tensors]:
         """Splits a tower's inputs between device and host. With `ahead`, it adds what follows from their sizes."""
@@ -360,6 +373,12 @@ class Encoder:
             done = match.end()
         expansions = [(moved(match.start()), moved(match.end())) for match in found]
         return "".join([*segments, text[done:]]), [(moved(start), moved(stop)) for start, stop in replies], expansions
+
+
+def _taken(modality: Modality, made: Mapping[str, torch.Tensor], dtype: torch.dtype | None) -> Tensors:
+    """Returns what the tower takes of all that was `made`."""
+    inputs = {name: made[name] for name in modality.inputs if name in made}
+    return {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import pickle
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +14,8 @@ from megamm.data.loader.shared_memory import pickled
 from megamm.data.media.identity import content_name
 from megamm.data.sample import KINDS, Media
 from megamm.data.setup import DataSetup, tower_work
-from megamm.data.towers.media_assignment import Item, fingerprint
+from megamm.data.towers.media_assignment import Item, cache_key, fingerprint
+from megamm.data.towers.video_parts import VideoSharing
 from megamm.errors import BadSample
 
 
@@ -93,21 +94,29 @@ def _encoded_row(setup: DataSetup, name: str, row: int, group: Group) -> Encoded
         items = [item for model, group in enumerate(groups) for item in _items(setup, row, model, group)]
     except BadSample as error:
         return setup.finding(name, row, "bad", error)
-    return EncodedRow(items, zlib.compress(pickled(list(map(_to_send, groups, setup.encoders))), level=1))
+    sent = [_to_send(group, encoder, setup.videos) for group, encoder in zip(groups, setup.encoders, strict=True)]
+    return EncodedRow(items, zlib.compress(pickled(sent), level=1))
 
 
 def _items(setup: DataSetup, row: int, model: int, group: Group) -> Iterator[Item]:
     for one, (place, *_) in zip(group.media, group.uses, strict=True):
         kind, cost = one.media.kind, setup.cost(tower_work([one])) or one.plan.patches
-        key = (model, content_name(one.media)) if kind in setup.towers.cached else None
-        yield Item(kind, model, row, place, len(one.tokens), cost, fingerprint(group.samples[place[0]], one.plan), key)
+        content = content_name(one.media) if kind in setup.towers.cached else None
+        name, whole = fingerprint(group.samples[place[0]], one.plan), len(one.tokens)
+        parts: Sequence[tuple[range | None, int]] = setup.videos.parts(one, setup.encoders[model].family)
+        for slices, features in parts or [(None, whole)]:
+            key = cache_key(model, content, slices) if content else None
+            yield Item(kind, model, row, place, features, cost * (features / whole), name, key, slices)
 
 
-def _to_send(group: Group, encoder: Encoder) -> Group:
+def _to_send(group: Group, encoder: Encoder, videos: VideoSharing) -> Group:
     """Returns the group with its positions, and with a number in place of each item's source, which may be large."""
     numbers = {use: b"%d" % number for number, uses in enumerate(group.uses) for use in uses}
     sequences = []
     for sequence, sample in enumerate(group.sequences):
-        media = [replace(x, media=Media(x.media.kind, numbers[sequence, n])) for n, x in enumerate(sample.media)]
+        media = []
+        for number, item in enumerate(sample.media):
+            parts = tuple(part.features for part in videos.parts(item, encoder.family))
+            media.append(replace(item, media=Media(item.media.kind, numbers[sequence, number]), parts=parts))
         sequences.append(replace(sample, media=tuple(media), position_ids=encoder.positions(sample)))
     return Group(tuple(sequences))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -22,12 +23,22 @@ from megamm.errors import BadSample
 
 DEFAULT_FPS = 2.0  # where neither the processor nor the row gives a rate
 _SEEK_SECONDS = 10  # Over a shorter gap, decoding on is cheaper than going back to a key frame.
+_FIRST_SEEK_SECONDS = 1  # The same, before the first of a part's frames. Those before it are other ranks' to decode.
 
 
 class VideoHeader(VideoMetadata):
     """Of a clip, the count and the duration are the clip's, while frames keep their numbers and times in the whole."""
 
     asked_fps: float | None = None  # by the row, in place of the processor's rate
+    follows: int | None = None  # of a part: the frame that was chosen before its first
+
+
+def part_of(header: VideoHeader, start: int, stop: int) -> VideoHeader:
+    """Returns the header of the chosen frames from `start` to `stop`."""
+    part = copy.copy(header)
+    part.frames_indices = list(header.frames_indices[start:stop])
+    part.follows = header.frames_indices[start - 1] if start else None
+    return part
 
 
 def read_video_header(media: Media, videos: Any) -> VideoMetadata:
@@ -127,19 +138,44 @@ def _pictures(container: Any, stream: Any, header: VideoMetadata) -> Iterator[np
     if shown is None or shown.time is None:
         raise ValueError("it has no timestamps")
     start, seekable = shown.time, container.format.name not in ("mpeg", "mpegts", "avi", "gif")
-    period = 1 / header.fps
-    for time in header.timestamps:
+    period, follows = 1 / header.fps, getattr(header, "follows", None)
+    # A part sets out from the frame before it, so that the parts together meet all damage that the whole would.
+    lead_in = [] if follows is None else [follows / header.fps]
+    for number, time in enumerate([*lead_in, *header.timestamps], -len(lead_in)):
         time += start + period / 2
-        if seekable and coming is not None and time - coming.time > _SEEK_SECONDS:
-            container.seek(int((time - period) / stream.time_base), stream=stream)
-            frames = container.decode(stream)
+        if (
+            seekable
+            and coming is not None
+            and time - coming.time > (_FIRST_SEEK_SECONDS if number < 0 else _SEEK_SECONDS)
+        ):
+            frames = _frames_from(container, stream, time, start)
             coming = next(frames, None)
         while coming is not None and (coming.time is None or coming.time <= time):
             shown, coming = coming, next(frames, None)
         held = float((shown.duration or 0) * stream.time_base)
         if shown.is_corrupt or (coming is None and time > (shown.time or time) + held + 2 * period):
             raise ValueError(f"it is damaged or ends before {time - start:.1f} s")
-        yield np.rot90(shown.to_ndarray(format="rgb24"), _quarter_turns(shown))
+        if number >= 0:
+            yield np.rot90(shown.to_ndarray(format="rgb24"), _quarter_turns(shown))
+
+
+def _frames_from(container: Any, stream: Any, time: float, start: float) -> Iterator[Any]:
+    """Returns the frames from a key frame that is shown by `time`, or from the video's `start`.
+
+    Seeking goes by the order of decoding, so with B-frames it may find a key frame that is shown too late.
+    """
+    target, back = time, 0.25
+    while True:
+        container.seek(math.floor(max(target, start) / stream.time_base), stream=stream)
+        frames = container.decode(stream)
+        if target <= start:
+            return frames
+        for frame in frames:  # Those before a key frame may lack the frames that they refer to.
+            if frame.time is None or frame.time > time:
+                break
+            if frame.key_frame:
+                return itertools.chain([frame], frames)
+        target, back = time - back, 4 * back
 
 
 def _quarter_turns(frame: Any) -> int:

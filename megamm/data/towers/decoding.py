@@ -7,7 +7,7 @@ from megamm.data.findings import Finding
 from megamm.data.media.identity import content_name
 from megamm.data.media.kinds import READERS
 from megamm.data.setup import DataSetup
-from megamm.data.towers.media_assignment import Item, fingerprint
+from megamm.data.towers.media_assignment import Item, cache_key, fingerprint
 from megamm.errors import BadSample
 from megamm.families.host_geometry import Tensors
 
@@ -28,8 +28,11 @@ def decode_media(setup: DataSetup, name: str, items: Sequence[Item]) -> dict[Ite
         except BadSample as error:
             return setup.finding(name, item.row, "changed", error)
         try:
-            inputs = encoder.tower_inputs(media, setup.dtype, planned)
-            if item.key and item.key != (item.model, content_name(media)):
+            if item.slices is None:
+                inputs = encoder.tower_inputs(media, setup.dtype, planned)
+            else:
+                inputs = encoder.part_inputs(media, item.slices, setup.dtype, planned)
+            if item.key and item.key != cache_key(item.model, content_name(media), item.slices):
                 raise BadSample(f"{media} changed while it was being read. Start the run again.")
             return inputs
         except BadSample as error:

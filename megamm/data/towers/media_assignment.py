@@ -37,6 +37,12 @@ class Item(NamedTuple):
     cost: float = 0
     fingerprint: str = ""
     key: tuple[int, str] | None = None  # the model and a name of its bytes, if results are kept
+    slices: range | None = None  # of a video, if this is only a part of it
+
+
+def cache_key(model: int, content: str, slices: range | None) -> tuple[int, str]:
+    """Returns an item's `key`, from the name of its media's content."""
+    return model, content if slices is None else name_for(content, slices.start, slices.stop)
 
 
 def fingerprint(sample: Sample, plan: MediaPlan) -> str:

@@ -23,13 +23,14 @@ from megamm.data.towers.feature_cache import FeatureCache
 from megamm.objectives.objective import Objective
 from megamm.training.setup.model import compute_dtype
 from megamm.training.setup.outputs import append_text
-from megamm.training.setup.towers import tower_options
+from megamm.training.setup.towers import tower_options, video_sharing
 
 _LIST_VERSION = 1
 
 
 def build_data_setup(config: Config, objective: Objective, datasets: Mapping[str, Dataset]) -> DataSetup:
     """Returns the setup of the model's own rows, with no file of the objective's open."""
+    towers = tower_options(config, objective)
     return DataSetup(
         datasets,
         objective.encoder(),
@@ -38,8 +39,9 @@ def build_data_setup(config: Config, objective: Objective, datasets: Mapping[str
         compute_dtype(config.bf16),
         truncate=config.data.on_long_sample == "truncate",
         cost=objective.flops(objective.architecture, config.optimizer.freeze),
-        towers=tower_options(config, objective),
+        towers=towers,
         parts=objective.parts,
+        videos=video_sharing(config, towers),
     )
 
 

@@ -2,6 +2,7 @@
 
 from megamm.config import Config
 from megamm.data.towers.media_assignment import TowerOptions
+from megamm.data.towers.video_parts import VideoSharing
 from megamm.errors import UserError
 from megamm.objectives.objective import Objective
 from megamm.training.setup.dropout_rules import has_dropout
@@ -14,6 +15,11 @@ def tower_options(config: Config, objective: Objective) -> TowerOptions:
     if not flags.cache_gib:
         return TowerOptions(flags.are_balanced, flags.micro_batches)
     return TowerOptions(flags.are_balanced, flags.micro_batches, *_what_to_cache(config, objective))
+
+
+def video_sharing(config: Config, towers: TowerOptions) -> VideoSharing:
+    replicas = max(1, config.dp) if towers.balanced else 1
+    return VideoSharing(config.data.seq_length, config.parallel.tp * config.parallel.cp, replicas)
 
 
 def _what_to_cache(config: Config, objective: Objective) -> tuple[frozenset[str], bool]:

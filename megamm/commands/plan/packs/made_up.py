@@ -49,7 +49,7 @@ def made_up_steps(config: Config, objective: Objective, average: MicroBatch, why
 
     @functools.cache
     def row(tokens: int) -> Pack:
-        item = MediaItem(_tower_work(model, tokens, slices), slices)
+        item = MediaItem(_tower_work(model, tokens, slices), slices, config.data.seq_length)
         work = item.work._replace(
             samples=1,
             tokens=average.group * length,

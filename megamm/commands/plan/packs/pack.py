@@ -4,15 +4,17 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from megamm.data.batch import Work
+from megamm.data.towers.video_parts import VideoSharing
 
 
 class MediaItem(NamedTuple):
     work: Work  # of the towers
     slices: int = 1  # of a video's time, which a tower can take apart
+    seq_length: int = 1  # of the run
 
-    def pieces(self, ranks: int) -> list[Work]:
-        """Returns the work of the parts that so many ranks share."""
-        count = min(self.slices, ranks)
+    def pieces(self, local_ranks: int, groups: int = 1) -> list[Work]:
+        """Returns the work of the parts that training cuts it into. The arguments are those of `VideoSharing`."""
+        count = VideoSharing(self.seq_length, local_ranks, groups).count(self.slices, self.work.media_tokens)
         if count == 1:
             return [self.work]
         shares = ((self.slices + piece) // count / self.slices for piece in range(count))

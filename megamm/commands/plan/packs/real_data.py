@@ -122,4 +122,5 @@ class _Sample:
         if group is None:
             self._skipped_rows.refuse(findings[-1:])
             return joined(())
-        return Pack(self._setup.work(group), tuple(MediaItem(tower_work([item])) for item in group.media))
+        media = (MediaItem(tower_work([item]), item.plan.slices, self._setup.seq_length) for item in group.media)
+        return Pack(self._setup.work(group), tuple(media))
