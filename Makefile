@@ -1,6 +1,7 @@
 BIN := .venv/bin
 # With BIN=<a folder with python>, a target uses that environment as it is, and installs nothing.
 ENVIRONMENT := $(if $(filter .venv/bin,$(BIN)),install)
+CENSUS_VENV := build/census/venv
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 ON_TWO_CORES := -n 2 --dist loadfile --no-loadscope-reorder
 
@@ -46,8 +47,13 @@ readers: $(ENVIRONMENT)
 	$(BIN)/python tools/readers/check.py
 
 # Runs megamm check on a tiny model of each type. For a part: make census CENSUS='gemma4 mllama --layouts PP TP+CP'
-census: $(ENVIRONMENT)
-	$(BIN)/python -m tools.census.check $(CENSUS)
+census: $(if $(ENVIRONMENT),$(CENSUS_VENV)/installed)
+	$(if $(ENVIRONMENT),$(CENSUS_VENV)/bin,$(BIN))/python -m tools.census.check $(CENSUS)
+
+# It is apart from .venv, since transformers takes other paths where it finds these packages.
+$(CENSUS_VENV)/installed: pyproject.toml tools/install.sh
+	bash tools/install.sh $(CENSUS_VENV) dev,census
+	touch $@
 
 # Gathers the wheels that a GPU machine without a network lacks.
 gpu-wheels: $(ENVIRONMENT)

@@ -1,7 +1,10 @@
 #!/usr/bin/env bash
 # Creates .venv with megamm and its development tools. Set PYTHON to choose the interpreter.
+# install.sh FOLDER EXTRAS creates another environment.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+venv=${1:-.venv}
+extras=${2:-dev}
 
 is_new_enough() { "$1" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null; }
 
@@ -22,14 +25,14 @@ find_python() {
     return 1
 }
 
-if ! is_new_enough .venv/bin/python; then
+if ! is_new_enough "$venv/bin/python"; then
     python=${PYTHON:-$(find_python)}
     is_new_enough "$python" || { echo "PYTHON=$python is not Python 3.12 or newer." >&2; exit 1; }
-    if command -v uv >/dev/null; then uv venv --clear --python "$python" .venv; else "$python" -m venv --clear .venv; fi
+    if command -v uv >/dev/null; then uv venv --clear --python "$python" "$venv"; else "$python" -m venv --clear "$venv"; fi
 fi
-uv=$(command -v uv || echo .venv/bin/uv)
-[ -x "$uv" ] || .venv/bin/python -m pip install --quiet uv
+uv=$(command -v uv || echo "$venv/bin/uv")
+[ -x "$uv" ] || "$venv/bin/python" -m pip install --quiet uv
 # Without compiled bytecode, every rank would compile torch and Megatron as it starts.
-"$uv" pip install --python .venv/bin/python --compile-bytecode --editable '.[dev]'
+"$uv" pip install --python "$venv/bin/python" --compile-bytecode --editable ".[$extras]"
 # The tests load drafts with z-lab's client, whose pinned dependencies serve only its benchmark.
-"$uv" pip install --python .venv/bin/python --no-deps dflash==0.1.0
+"$uv" pip install --python "$venv/bin/python" --no-deps dflash==0.1.0

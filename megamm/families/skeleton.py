@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from megamm.compat.stock_kernels import use_torch_linear_attention
 from megamm.errors import UserError
 from megamm.families.mixtures import make_biases_buffers
+from megamm.families.remembering import describe_config, remembered
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 EXPERTS_PER_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk")
@@ -56,8 +57,9 @@ def build_skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     return model
 
 
+@remembered(describe_config)
 def unknown_skeleton(config: Any) -> Any:
-    """Builds the skeleton of a model that no family describes. A refusal says why it cannot train at all."""
+    """Builds the skeleton of a model that no family describes, for reading. A refusal says why it cannot train."""
     if getattr(config, "is_encoder_decoder", False):
         raise UserError("it is an encoder-decoder model")
     if type(config).__module__.startswith("transformers_modules"):

@@ -21,6 +21,7 @@ from megamm.families.conventions import unsupported_decoder
 from megamm.families.decoder_plan import DecoderPlan
 from megamm.families.family import Family
 from megamm.families.narrowing import WINDOW, narrow
+from megamm.families.remembering import describe_config, remembered
 from megamm.families.skeleton import DecoderSizes, PassThrough, build_skeleton, decoder_of, zeros_for_empty
 from megamm.kernels.choice import Kernels, active, use_kernels
 from megamm.models.layers.attention import use_packed_attention
@@ -35,6 +36,7 @@ from megamm.parallel.token_split import split_tokens
 _LENGTHS = (WINDOW + 5, WINDOW + 3)
 
 
+@remembered(describe_config)
 def proven_plan(config: Any) -> DecoderPlan:
     plan = plan_for(config)
     return verify_decoder(config, plan) if plan.inferred else plan

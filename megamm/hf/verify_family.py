@@ -16,6 +16,7 @@ from megamm.data.towers.tower_round import join_padded
 from megamm.errors import UserError
 from megamm.families import plan_for, unsupported
 from megamm.families.narrowing import narrow
+from megamm.families.remembering import describe_config, describe_processor, remembered
 from megamm.families.skeleton import DecoderSizes, build_random, build_skeleton
 from megamm.hf.source import HFSource
 from megamm.hf.verify_decoder import trial_conditions
@@ -29,6 +30,7 @@ class WrongFamily(UserError):
     """The model's own `forward` does what its inferred family does not."""
 
 
+@remembered(lambda source, processor: (source.name, describe_config(source.config), describe_processor(processor)))
 def verify_family(source: HFSource, processor: Any) -> None:
     try:
         with trial_conditions():

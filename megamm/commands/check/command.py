@@ -21,6 +21,7 @@ from megamm.commands.check.report import Report
 from megamm.commands.main import main as megamm_command
 from megamm.config import Config
 from megamm.errors import UserError
+from megamm.families.remembering import remembering
 from megamm.objectives.objective import Objective, Setup
 from megamm.objectives.plain.run import PlainRun
 from megamm.objectives.registry import objective_for
@@ -32,6 +33,7 @@ from megamm.training.setup.starting_point import find_model
 from megamm.training.watching.summary import describe_layout
 
 
+@remembering()
 def run(argv: Sequence[str]) -> None:
     torch.set_num_threads(1)  # The ranks are forked, and OpenMP's threads do not survive that.
     transformers.logging.disable_progress_bar()
@@ -76,6 +78,7 @@ def _compare(config: Config, objective: Objective, stages: list[int], folder: Pa
     rows = reference.write_rows(folder / "data.jsonl", conversations, plain)
     longest = max(sum(len(plain.model.encoder.encode(one.sample)) for one in sequences) for _, sequences in rows)
 
+    models.try_for_all_ranks()
     flags = _miniature_flags(config, folder, plain, longest)
     if objective.architecture.family.own_forward:  # Its copy has a depth of its own.
         depth, chunks = plain.model.source.architecture.sizes.layers, len(stages)

@@ -14,16 +14,21 @@ from PIL import Image
 from transformers import PreTrainedConfig
 
 from megamm.config import Config
+from megamm.config.model import ProcessorFlags
 from megamm.data.encoding.encoder import Encoder
 from megamm.data.encoding.whole_sample import TEXT, Calling
 from megamm.families.mixtures import BIAS
 from megamm.families.shrink import shrink_decoder
 from megamm.families.skeleton import build_random
 from megamm.hf.hub import VOICES
+from megamm.hf.processor import load_processor
+from megamm.hf.proven_source import proven_source
 from megamm.hf.source import HFSource, open_source, with_own_forward
+from megamm.hf.verify_decoder import trial_conditions
 from megamm.models.architecture import Architecture
 from megamm.models.own_forward.architecture import OwnForwardArchitecture
 from megamm.models.own_forward.trial.narrow_copy import narrow_config, random_copy
+from megamm.models.own_forward.trial.proof import prove_rung
 from megamm.objectives.objective import Objective, Reference
 from megamm.objectives.plain.model import Messages, PlainModel
 from megamm.objectives.plain.own_forward import PlainOwnForward
@@ -61,6 +66,15 @@ class Miniatures:
         processor = reference.encoder(own).processor if reference.encoder else own.processor
         processor.chat_template = processor.chat_template or TEMPLATE
         return self._save(model, Encoder(processor, real.family, real.skeleton, train_on_prompt=own.train_on_prompt))
+
+    def try_for_all_ranks(self) -> None:
+        """Runs the trials of the miniature's start before the ranks are forked, so that they remember them."""
+        source, trusts = self.own.source, self._config.processor.trust_remote_code
+        if source.family.own_forward:
+            with trial_conditions():
+                prove_rung(source.architecture, load_processor(source, trust_remote_code=trusts))
+        elif source.family.inferred:
+            proven_source(source, ProcessorFlags(trust_remote_code=trusts))
 
     def _narrow_copy(self, real: OwnForwardArchitecture, encoder: Encoder) -> PlainOwnForward:
         """It keeps a layer of each kind, whatever the layout."""

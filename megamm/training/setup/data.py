@@ -20,6 +20,7 @@ from megamm.data.sources.dataset import Dataset
 from megamm.data.stream.mixture import StepShape
 from megamm.data.stream.packs import StreamOptions
 from megamm.data.towers.feature_cache import FeatureCache
+from megamm.families.remembering import describe_processor
 from megamm.objectives.objective import Objective
 from megamm.training.setup.model import compute_dtype
 from megamm.training.setup.outputs import append_text
@@ -105,7 +106,7 @@ def stored_lengths(config: Config, setup: DataSetup, name: str) -> Path | None:
         digests,
         sorted({str(file.locator) for source in dataset.sources for file in source.files}),
         [file.columns.describe() for source in dataset.sources for file in source.files],
-        [processor.to_dict(), processor.chat_template, processor.tokenizer.backend_tokenizer.to_str()],
+        describe_processor(processor),
         setup.replica_cost(Work(*range(1, len(Work()) + 1))),
         setup.encoder.describe(),
     ]

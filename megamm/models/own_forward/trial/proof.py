@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from megamm.data.encoding.whole_sample import TEXT, Calling, Callings, ModelInputs, WholeSampleEncoder
 from megamm.errors import UserError
 from megamm.families.mixtures import is_experts
+from megamm.families.remembering import describe_config, describe_processor, remembered
 from megamm.models.layers.experts import prepare_experts
 from megamm.models.own_forward import transport
 from megamm.models.own_forward.architecture import OwnForwardArchitecture
@@ -27,6 +28,7 @@ from megamm.models.own_forward.trial.samples import try_kinds
 from megamm.parallel.layout import Layout
 
 
+@remembered(lambda model, processor: (describe_config(model.config), describe_processor(processor)))
 def prove_rung(model: OwnForwardArchitecture, processor: Any) -> Rung:
     """Call it under `trial_conditions`. A `UserError` says why the model does not train at all."""
     try:
