@@ -18,6 +18,7 @@ from megamm.data.encoding.whole_sample import media_readers
 from megamm.errors import UserError
 from megamm.hf.added_tokens import add_to_tokenizer
 from megamm.hf.source import HFSource
+from megamm.hf.tekken import with_converted_tokenizer
 from megamm.hf.text_processor import TextProcessor
 from megamm.hf.verify_family import verify_family
 
@@ -65,6 +66,7 @@ def load_tokenizer(source: HFSource, trust_remote_code: bool) -> Any:
 def _load_text(source: HFSource, trust_remote_code: bool) -> TextProcessor:
     try:
         tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
+        tokenizer = with_converted_tokenizer(tokenizer, source.folder)
         if not has_vocabulary(tokenizer):
             raise ValueError("it has no vocabulary")
     except (OSError, ValueError, TypeError, AttributeError) as error:
@@ -77,10 +79,13 @@ def _load_multimodal(
 ) -> Any:
     try:
         processor = AutoProcessor.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
+        processor = with_converted_tokenizer(processor, source.folder)
         if source.family.own_forward and media_readers(processor):
             images = getattr(processor, "image_processor", None)
         else:
             images = processor.image_processor
+    except UserError as error:
+        raise UserError(f"{source.name}: {error}") from None
     except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
         raise UserError(
             f"{source.name}: its processor cannot be loaded ({error}). Save the processor beside the model."

@@ -12,6 +12,7 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from megamm.errors import UserError
 from megamm.hf.model_files import NAMED_TEMPLATES, Files, editing, write_files
+from megamm.hf.tekken import with_converted_tokenizer
 
 PROCESSOR_CONFIG, TOKENIZER_CONFIG = "processor_config.json", "tokenizer_config.json"
 # Each part's own file. A section of the same name in the processor's config wins over it.
@@ -28,7 +29,8 @@ def with_settings_of(processor: Any, files: Files, trust_remote_code: bool = Fal
         auto = AutoProcessor if hasattr(processor, "image_processor") else AutoTokenizer
         with tempfile.TemporaryDirectory(prefix="megamm-processor-") as folder:
             write_files(files, Path(folder))
-            return auto.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            loaded = auto.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            return with_converted_tokenizer(loaded, Path(folder))
 
     stock, original = load(), dict(files)
     if processor.chat_template and processor.chat_template != stock.chat_template:
