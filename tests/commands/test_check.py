@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from transformers.models.phi.modeling_phi import PhiMLP
 
 from megamm import families
 from megamm.commands.check.flags import not_checked, parse_check_flags, passed_on
@@ -13,6 +14,7 @@ from megamm.config.kernels import KernelFlags, TowerFlags
 from megamm.config.rules import IGNORED
 from megamm.hf.source import open_source
 from megamm.models.lora.adapter import Lora
+from megamm.models.own_forward.stage import OwnForwardStage
 from tests.support.launch import command, launch, words
 
 TP2 = "--tensor-model-parallel-size 2"
@@ -81,6 +83,23 @@ def test_a_plan_that_leaves_out_a_projection_fails_and_names_it(tmp_path, tiny):
         functools.partial(check_with, "DECODER_PLANS", "llama", {"mlp_inputs": ("gate_proj",)}, flags), tmp_path
     )
     run.refused("mlp.up_proj")
+
+
+def check_with_a_wrong_head(is_unsteady, flags, folder):
+    right = OwnForwardStage._for_the_head
+    OwnForwardStage._for_the_head = lambda *args: 1.01 * right(*args)
+    if is_unsteady:
+        stock = PhiMLP.forward
+        PhiMLP.forward = lambda self, x: stock(self, x) + 1e-6 * (1e6 * x).sin()
+    main(flags)
+
+
+@pytest.mark.parametrize(("is_unsteady", "verdict"), [(False, "this layout differs"), (True, "cannot be checked")])
+def test_a_difference_is_put_down_to_rounding_only_if_that_moves_plain_hf(tmp_path, any_type, is_unsteady, verdict):
+    flags = words("check --own-forward --hf-model", any_type("phi"))
+    run = launch(functools.partial(check_with_a_wrong_head, is_unsteady, flags), tmp_path)
+    run.refused(verdict)
+    assert run.outputs[0].count("Trying another") == 2 * is_unsteady
 
 
 def test_an_impossible_layout_is_refused(tmp_path, tiny):

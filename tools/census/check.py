@@ -64,7 +64,7 @@ def _check_once(folder: Path, layout: str) -> Cell:
             return Cell("")
         if reason.startswith("this layout differs"):
             return Cell("WRONG", reason)
-        return Cell("failed" if reason.startswith("the run failed") else "refused", reason)
+        return Cell("failed" if reason.startswith(("the run failed", "rounding alone")) else "refused", reason)
     except Exception as error:
         return Cell("failed", f"{type(error).__name__}: {error}")
     return Cell("own" if "its own forward" in printed.getvalue() else "family")

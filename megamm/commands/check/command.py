@@ -32,6 +32,8 @@ from megamm.training.setup.optimizer_groups import check_components
 from megamm.training.setup.starting_point import find_model
 from megamm.training.watching.summary import describe_layout
 
+_MOST_MINIATURES = 3
+
 
 @remembering()
 def run(argv: Sequence[str]) -> None:
@@ -55,15 +57,33 @@ def run(argv: Sequence[str]) -> None:
     print(f"{copy} with random weights; generated data; fp32; {STEPS} AdamW steps\n")
     if left_out := not_checked(config, objective.architecture):
         print(f"It does not check: {' '.join(sorted(left_out))}\n")
-    with tempfile.TemporaryDirectory(prefix="megamm-check-") as folder:
-        report, other = _compare(config, objective, small, Path(folder))
+    report, other = _compare_steady(config, objective, small)
     print(report, flush=True)
     if failures := report.failures:
         raise UserError(f"this layout differs from {other}, most in {failures[0]}. Do not train with it.")
     print(f"\nThis layout gives the numbers of {other}.")
 
 
-def _compare(config: Config, objective: Objective, stages: list[int], folder: Path) -> tuple[Report, str]:
+class _Unsteady(Exception):
+    """A rounding error in the miniature's weights moves plain HF's own numbers beyond the limits."""
+
+
+def _compare_steady(config: Config, objective: Objective, stages: list[int]) -> tuple[Report, str]:
+    """Random weights may by chance put a value next to a jump in the gradient, as that of a square root at zero."""
+    for seed in range(_MOST_MINIATURES):
+        with tempfile.TemporaryDirectory(prefix="megamm-check-") as folder:
+            try:
+                return _compare(config, objective, stages, Path(folder), seed)
+            except _Unsteady as error:
+                if seed + 1 < _MOST_MINIATURES:
+                    print(f"In miniature {seed + 1}, rounding alone changes {error} in plain HF. Trying another.\n")
+    raise UserError(
+        f"rounding alone moves plain Hugging Face's numbers beyond the limits in {_MOST_MINIATURES} miniatures, "
+        "so this model cannot be checked. Compare a few steps of your layout with those of one rank."
+    )
+
+
+def _compare(config: Config, objective: Objective, stages: list[int], folder: Path, seed: int) -> tuple[Report, str]:
     """Returns the report, and what the layout was compared with."""
     conversations = miniature.write_conversations(folder / "chats.jsonl", objective.architecture)
 
@@ -71,7 +91,7 @@ def _compare(config: Config, objective: Objective, stages: list[int], folder: Pa
         words = ["label", "--data-path", folder / "chats.jsonl", "--data-cache-path", folder / "cache", *flags]
         _run_forked(functools.partial(megamm_command, list(map(str, words))), 1, folder)
 
-    models = miniature.Miniatures(folder, config, objective, sum(stages))
+    models = miniature.Miniatures(folder, config, objective, sum(stages), seed)
     plain = PlainRun(models.own, config.loss.normalization, models.other, label)
     for fill_in in objective.plain:
         fill_in(plain)
@@ -97,8 +117,14 @@ def _compare(config: Config, objective: Objective, stages: list[int], folder: Pa
         report, other = Report(), "plain Hugging Face"
         steps = reference.plain_steps(plain, rows, rows_per_step)
     for (loss, gradients), (wanted_loss, wanted_gradients) in zip(ours, steps, strict=True):
+        was_right = not report.failures
         report.add_step(loss, wanted_loss, gradients, wanted_gradients)
         if objective.architecture.family.own_forward:
+            if was_right and report.failures:
+                nudged_loss, nudged = reference.nudged_step(plain, rows, rows_per_step[: len(report.losses)])
+                (rounding := Report()).add_step(nudged_loss, wanted_loss, nudged, wanted_gradients)
+                if rounding.failures:
+                    raise _Unsteady(rounding.failures[0])
             # Both sides take the same step. Adam magnifies rounding, until a ReLU in an unknown tower falls otherwise.
             for name in gradients.keys() & wanted_gradients.keys():
                 wanted_gradients[name].copy_(gradients[name])

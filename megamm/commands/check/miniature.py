@@ -44,12 +44,12 @@ TEMPLATE = "{% for message in messages %}{{ message.content + eos_token }}{% end
 class Miniatures:
     """That of the model that trains, and those of frozen ones."""
 
-    def __init__(self, folder: Path, config: Config, objective: Objective, layers: int) -> None:
+    def __init__(self, folder: Path, config: Config, objective: Objective, layers: int, seed: int) -> None:
         self._folder, self._config, self._layers = folder, config, layers
         self._split = config.parallel.tp, config.parallel.ep
         self._real_layers, encoder = objective.architecture.sizes.layers, objective.encoder()
         encoder.seq_length = None  # The generated rows decide it.
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         if isinstance(real := objective.architecture, OwnForwardArchitecture):
             self.own: PlainModel = self._narrow_copy(real, encoder)
             return

@@ -44,16 +44,38 @@ def decoded(messages: Messages, folder: Path) -> Messages:
 
 
 def plain_steps(run: PlainRun, rows: Sequence[WrittenRow], rows_per_step: Sequence[int]) -> Iterator[Step]:
-    assert run.loss is not None
-    trained = {name: parameter for name, parameter in run.model.hf.named_parameters() if parameter.requires_grad}
-    optimizer = torch.optim.AdamW(trained.values(), lr=LR, eps=EPSILON, weight_decay=0)
-    stream = itertools.cycle(rows)
-    for count in rows_per_step:
-        step = [Row(fields, list(map(run.model, sequences))) for fields, sequences in itertools.islice(stream, count)]
-        loss = sum((term(step) for term in run.terms), run.loss(step))
-        for parameter in trained.values():
-            parameter.grad = torch.zeros_like(parameter)
-        if loss.requires_grad:
-            loss.backward()
-        yield loss.item(), {name: parameter.grad for name, parameter in trained.items()}
+    optimizer = torch.optim.AdamW(_trained(run).values(), lr=LR, eps=EPSILON, weight_decay=0)
+    for step_rows in _rows_of_steps(rows, rows_per_step):
+        yield _plain_step(run, step_rows)
         optimizer.step()
+
+
+def nudged_step(run: PlainRun, rows: Sequence[WrittenRow], rows_per_step: Sequence[int]) -> Step:
+    """Returns the last of those steps once more, with each weight moved by about a rounding error."""
+    before = [(parameter, parameter.data, parameter.grad) for parameter in _trained(run).values()]
+    for parameter, values, _ in before:
+        parameter.data = values * (1 + torch.finfo(values.dtype).eps * torch.randn_like(values))
+    step = _plain_step(run, _rows_of_steps(rows, rows_per_step)[-1])
+    for parameter, values, gradient in before:
+        parameter.data, parameter.grad = values, gradient
+    return step
+
+
+def _trained(run: PlainRun) -> dict[str, Any]:
+    return {name: parameter for name, parameter in run.model.hf.named_parameters() if parameter.requires_grad}
+
+
+def _rows_of_steps(rows: Sequence[WrittenRow], rows_per_step: Sequence[int]) -> list[list[WrittenRow]]:
+    stream = itertools.cycle(rows)
+    return [list(itertools.islice(stream, count)) for count in rows_per_step]
+
+
+def _plain_step(run: PlainRun, rows: Sequence[WrittenRow]) -> Step:
+    assert run.loss is not None
+    step, trained = [Row(fields, list(map(run.model, sequences))) for fields, sequences in rows], _trained(run)
+    loss = sum((term(step) for term in run.terms), run.loss(step))
+    for parameter in trained.values():
+        parameter.grad = torch.zeros_like(parameter)
+    if loss.requires_grad:
+        loss.backward()
+    return loss.item(), {name: parameter.grad for name, parameter in trained.items()}
