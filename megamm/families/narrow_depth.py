@@ -66,6 +66,8 @@ def _kind(part: Fields, depth: int, layer: int) -> str:
             traits.append(part[name][layer] == layer)
         elif len(set(map(repr, part[name]))) <= _MOST_KINDS:
             traits.append(part[name][layer])
+    blocks = (part.get("layers_block_type") or [])[: layer + 1]
+    traits.append(blocks[-1:] == ["hybrid"] and blocks.count("hybrid") > 1)  # It may share the first one's weights.
     traits += [layer in value for name, value in part.items() if _MEMBERS.search(name) and value]
     traits += [layer < part[name] for name in _FIRST if part.get(name)]
     traits += [layer >= depth - part[name] for name in _LAST if part.get(name)]

@@ -47,7 +47,7 @@ _UPPER_LIMITS = {
     r"rank$|^(hidden_size_per_layer_input|moe_latent_size)$": 24,
     r"state_size$|d_state$": 8,
     r"^ngram_vocab_size_base$": 256,
-    r"^num_res_blocks$": 1,
+    r"^(num_res_blocks|num_mem_blocks)$": 1,
     # Narrow random weights never reach the published caps.
     r"softcap(ping)?$|logit_cap$|swiglu_limit|^clip_qkv$": 2.0,
 }
@@ -58,7 +58,7 @@ def narrow(config: PreTrainedConfig, ranks: int = 2) -> PreTrainedConfig:
     fields = config.to_dict()
     parts = list(_parts(config, fields))
     decoder = config.get_text_config()
-    widths = {_stream_width(part): _SMALL for _, part in parts}
+    widths = {_stream_width(part): min(_stream_width(part), _SMALL) for _, part in parts}
     # A Q-Former may take its number of heads from the width of the tower that it reads, at 64 each.
     widths.update({part["encoder_hidden_size"]: 64 for _, part in parts if part.get("encoder_hidden_size")})
     widths.update({_stream_width(part): 2 * ranks * HEAD_DIM for source, part in parts if source is decoder})
@@ -137,6 +137,8 @@ def _narrow_field(name: str, value: Any, old: Fields, widths: dict[int, int], ra
     heads = widths.get(own_width, _SMALL) // HEAD_DIM
     if name in _EXPERTS:
         return min(value, 4 * ranks)
+    if widths.get(own_width, _SMALL) < _SMALL and (_HEADS.search(name) or _HEAD_WIDTH.search(name)):
+        return value  # This tower keeps its width.
     if _KEY_VALUE_HEADS.search(name):
         return _key_value_heads(name, old, heads, ranks)
     if _HEADS.search(name):
@@ -146,9 +148,9 @@ def _narrow_field(name: str, value: Any, old: Fields, widths: dict[int, int], ra
     if _INNER_WIDTH.search(name):
         # A small whole ratio may be structure, such as that of a pixel shuffle.
         if own_width and value % own_width == 0 and value // own_width <= 4:
-            return widths[own_width] * (value // own_width)
+            return min(value, widths[own_width] * (value // own_width))
         if own_width in (2 * value, 4 * value):
-            return widths[own_width] // (own_width // value)
+            return min(value, widths[own_width] // (own_width // value))
         return (24 if value < own_width else 48) * ranks
     if _WIDTH.search(name) or _CHANNELS.search(name):
         return _width(int(value), own_width, widths)
@@ -161,7 +163,7 @@ def _width(value: int, own_width: int, widths: dict[int, int]) -> int:
         return min(value, widths[value])
     for width in (own_width, *sorted(widths, reverse=True)):
         if width > _SMALL and value % width == 0 and value // width <= 16:
-            return widths[width] * (value // width)
+            return min(value, widths[width] * (value // width))
     return min(value, _SMALL)
 
 
