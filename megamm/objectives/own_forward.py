@@ -82,10 +82,11 @@ def why_not(model: OwnForwardArchitecture) -> dict[str, str | None]:
     rung, shared = model.proven, model.shared_by_layers
     apart = rung.tuples if isinstance(rung.tuples, str) else None
     sharing = shared and f"its layers share {shared}"
+    with_head = any(name.startswith(f"{model.head}.") for names in model.shared_slots for name in names)
     experts = rung.uneven_experts if rung.dispatches_experts else _OWN_EXPERTS
     return {
         "TP": sharing,
-        "PP": apart or sharing,
+        "PP": apart or (sharing if with_head else None),
         "CP": rung.token_cuts if isinstance(rung.token_cuts, str) else sharing,
         "EP": experts if model.mixtures else "it has no experts behind transformers' experts interface",
     }
@@ -96,8 +97,13 @@ def _check_layout(config: Config, name: str, model: OwnForwardArchitecture) -> N
     for layout, flag in _LAYOUTS.items():
         if (size := config.value_of(flag)) > 1 and reasons[layout]:
             raise UserError(f"{flag} {size} cannot cut {name}: {reasons[layout]}. It takes {_layouts(model)}.")
-    if config.sharding.overlap_grad_reduce and reasons["PP"]:
-        raise UserError(f"--overlap-grad-reduce does not apply to {name}: {reasons['PP']}. Remove the flag.")
+    if config.sharding.overlap_grad_reduce and not model.layers_are_apart:
+        raise UserError(f"--overlap-grad-reduce does not apply to {name}: {_why_together(model)}. Remove the flag.")
+
+
+def _why_together(model: OwnForwardArchitecture) -> str | None:
+    reasons = why_not(model)
+    return reasons["PP"] or reasons["TP"]
 
 
 def _layouts(model: OwnForwardArchitecture) -> str:
@@ -114,7 +120,7 @@ def describe_rung(config: Config, model: OwnForwardArchitecture) -> str:
         if isinstance(reason, str)
     ]
     if config.sharding.fsdp and not model.layers_are_apart:
-        lines.append(f"FSDP gathers all layers at once: {why_not(model)['PP']}")
+        lines.append(f"FSDP gathers all layers at once: {_why_together(model)}")
     if parallel.tp * parallel.cp > 1 and (whole := _whole_mixers(model, parallel.tp * parallel.cp)):
         lines.append(f"each rank mixes all tokens with all heads in: {', '.join(whole)}")
     return "\n".join(lines)

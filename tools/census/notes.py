@@ -14,7 +14,7 @@ _BY_GROUP = {
     "got_ocr2 pp_chart2table qwen3_asr": "the processor refuses a row without media, so text rows use the tokenizer",
     "got_ocr2": "the tower has no global attention here, which would be slow on its 4096 patches",
     "idefics": "its own loss fails with additional_vocab_size above 0, which published models have, so it is 0 here",
-    "instructblip instructblipvideo": "the Q-Former reads the whole text, and so sees the answer",
+    "instructblip instructblipvideo": "the processor gives the Q-Former the whole text, and so the answer",
     "instructblipvideo": "the processor takes the video as `images`, and assumes 4 frames",
     "kosmos-2 kosmos-2.5": "the processor puts the image's tokens before the text; forward needs an image",
     "kyutai_speech_to_text": "forward takes no sound: input_ids are [batch, frame, 1 + codebooks], a text token beside "

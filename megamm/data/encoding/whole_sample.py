@@ -96,6 +96,7 @@ class WholeSampleEncoder(Encoder):
         # Such a processor's `text` attends both ways, so the replies must be apart from it.
         prompt_end = min(spans[0][0], length) if self._takes_suffix and spans else length
         inputs = self._call(sample, text[:prompt_end], text[prompt_end:])
+        inputs |= self._for_other_readers(text[: spans[0][0] if spans else length], inputs)
         input_ids = inputs["input_ids"][0]
 
         plain, offsets = self._tokenized(text, prompt_end)
@@ -153,6 +154,15 @@ class WholeSampleEncoder(Encoder):
         except Exception as error:  # Which one depends on the processor, and the row is the user's.
             raise BadSample(f"is rejected by the processor ({type(error).__name__}: {error}). Remove it.") from None
         return {name: value for name, value in output.items() if name not in ("labels", "video_metadata")}
+
+    def _for_other_readers(self, prompt: str, inputs: ModelInputs) -> ModelInputs:
+        """A module with a tokenizer of its own, such as a Q-Former, reads both ways, and so gets only the prompt."""
+        replaced: ModelInputs = {}
+        for reader in (name.removesuffix("_input_ids") for name in inputs if name.endswith("_input_ids")):
+            if tokenizer := getattr(self.processor, f"{reader}_tokenizer", None):
+                tokens = tokenizer([prompt], truncation=True, return_tensors="pt")
+                replaced |= {f"{reader}_{name}": x for name, x in tokens.items() if f"{reader}_{name}" in inputs}
+        return replaced
 
     def _content(self, items: Sequence[Media], nested: bool) -> dict[str, Any]:
         """Returns the processor's arguments for items of one kind."""

@@ -15,6 +15,7 @@ from megamm.families.mixtures import BIAS, is_experts
 from megamm.families.skeleton import EXPERTS_PER_TOKEN, DecoderSizes, build_skeleton
 from megamm.models.architecture import Architecture
 from megamm.models.own_forward.rung import Rung
+from megamm.models.own_forward.shared_weights import Slots, shared_slots
 
 
 @dataclass(frozen=True)
@@ -86,17 +87,17 @@ class OwnForwardArchitecture(Architecture):
         return frozenset(name for name, parameter in self.skeleton.named_parameters() if not parameter.requires_grad)
 
     @functools.cached_property
+    def shared_slots(self) -> Slots:
+        return shared_slots(self.skeleton, self.layers)
+
+    @property
     def shared_by_layers(self) -> str | None:
         """Names a parameter of a layer that another module has too, if there is one."""
-        first = {parameter: name for name, parameter in self.skeleton.named_parameters()}
-        for name, parameter in self.skeleton.named_parameters(remove_duplicate=False):
-            if name != first[parameter] and f"{self.layers}." in f"{name} {first[parameter]}":
-                return first[parameter]
-        return None
+        return self.shared_slots[0][0] if self.shared_slots else None
 
     @property
     def layers_are_apart(self) -> bool:
-        """Whether each layer can be on a stage, or in a unit of FSDP, of its own."""
+        """Whether each layer can be in a unit of FSDP of its own."""
         return self.proven.defers_layers and not self.shared_by_layers
 
     def trains(self, name: str, frozen: Collection[str]) -> bool:

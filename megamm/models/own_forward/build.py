@@ -86,6 +86,8 @@ def _hollow_out_other_stages(stage: OwnForwardStage) -> None:
     model, in_layers = stage.architecture, f"{stage.architecture.layers}."
 
     def is_held(name: str) -> bool:
+        if any(name in names for names in model.shared_slots):
+            return stage.pre_process
         if name.startswith(in_layers):
             return int(name.removeprefix(in_layers).partition(".")[0]) in stage.layers
         if name.startswith(f"{model.head}."):

@@ -25,6 +25,7 @@ from megamm.models.own_forward import transport
 from megamm.models.own_forward.architecture import OwnForwardArchitecture
 from megamm.models.own_forward.lockstep import Around, run_layers
 from megamm.models.own_forward.routers import count_fillers, watching
+from megamm.models.own_forward.shared_weights import lend
 from megamm.models.own_forward.trace import Trace, trace_forward
 from megamm.models.stage import Stage
 from megamm.models.streams import HIDDEN
@@ -43,13 +44,15 @@ class OwnForwardStage(Stage):
             if self.pre_process:
                 traces = self._traced(batch, around)
                 thread = torch.zeros((), device=self.device, requires_grad=True)
+                shared = [self.hf.get_parameter(names[0]) for names in self.architecture.shared_slots]
             else:
                 assert self.input_tensor is not None
-                traces, thread = transport.split(self.input_tensor)
+                traces, thread, shared = transport.split(self.input_tensor)
+                lend(self.hf, self.architecture.shared_slots, shared)
             if self.architecture.proven.defers_layers:
                 thread = run_layers(traces, self.hf_layers, self.layers, thread, around)
             if not self.post_process:
-                return transport.join((traces, thread), self.config.params_dtype, self.device)
+                return transport.join((traces, thread, shared), self.config.params_dtype, self.device)
             hidden = self._for_the_head([trace.finish() for trace in traces], batch, thread)
         return self.score(Outputs(self, batch, {HIDDEN: hidden}))
 

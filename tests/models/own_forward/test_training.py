@@ -36,6 +36,7 @@ def case(mechanism, model_type, ranks, flags, frozen=()):
         case("cross-attention", "mllama", 2, f"{FSDP} {FULL} --no-packing"),
         case("cross-attention-overlapped", "mllama", 2, f"{OVERLAP} --no-packing"),
         case("convolutions", "lfm2_vl", 4, f"{tp(2)} {CP2} {FULL}"),
+        case("layers-that-share-weights", "zamba2", 2, f"{pp(2)} {INTERLEAVED} {FULL}"),
         case("state-space", "mamba2", 2, f"{pp(2)} {INTERLEAVED}"),
         # The ranks get packs of other numbers of samples.
         case("chunked-mask-own-experts", "llama4", 2, f"{ep(2)} {FULL} {OVERLAP} {NO_BALANCE} --seq-length 110"),

@@ -12,6 +12,7 @@ from megamm.checkpoint.weights.start import Start
 from megamm.commands.main import main
 from megamm.config.rules import ANY_MODEL
 from megamm.config.section import Section, flag
+from megamm.data.encoding.whole_sample import WholeSampleEncoder
 from megamm.data.sample import Media, Sample, Turn
 from megamm.errors import BadSample, UserError
 from megamm.families import skeleton
@@ -88,7 +89,17 @@ def test_logits_that_are_changed_otherwise_are_refused(any_type, monkeypatch, ch
         objective(any_type("phi"))
 
 
-def test_a_model_that_sees_the_reply_which_it_predicts_is_refused(any_type):
+def test_a_module_with_its_own_tokenizer_reads_only_the_prompt(any_type):
+    folder = any_type("instructblip")
+    encoder = objective(folder).encoder()
+    _, inputs = encoder.process(chat((Media("image", folder / "data/image0.png"), "a cat"), ("a dog",)))
+    read = encoder.processor.qformer_tokenizer.decode(inputs["qformer_input_ids"][0])
+    assert "cat" in read and "dog" not in read
+    assert inputs["qformer_attention_mask"].shape == inputs["qformer_input_ids"].shape
+
+
+def test_a_model_that_sees_the_reply_which_it_predicts_is_refused(any_type, monkeypatch):
+    monkeypatch.setattr(WholeSampleEncoder, "_for_other_readers", lambda *args: {})
     with pytest.raises(UserError, match="sees the end of a reply"):
         objective(any_type("instructblip"))
 
@@ -98,6 +109,9 @@ def test_a_model_that_sees_the_reply_which_it_predicts_is_refused(any_type):
     [
         ("inkling2_loop", pp(2), "calls its layer 2 again, or out of order. It takes DP, FSDP, TP, EP"),
         ("bloom", "--context-parallel-size 2", "BloomBlock .* It takes DP, FSDP, TP, PP"),
+        ("instructblipvideo", "", "its processor has no argument for videos"),
+        ("zamba2", tp(2), "its layers share .* It takes DP, FSDP, PP"),
+        ("zamba2", "--overlap-grad-reduce", "its layers share .* Remove the flag"),
         ("mamba2", ep(2), "it has no experts"),
         ("mamba2", f"{tp(2)} --sequence-parallel", "--sequence-parallel does not apply"),
         ("inkling2_loop", "--overlap-grad-reduce", "--overlap-grad-reduce does not apply .* its layer 2 again"),

@@ -1,5 +1,6 @@
 """Finds the kinds of sample that a model and its processor take, and how the processor must be called for each."""
 
+import inspect
 import io
 import wave
 from collections.abc import Callable
@@ -53,6 +54,8 @@ def try_kinds(
             else:
                 callings[kind] = calling
                 break
+    if isinstance(callings.get("video"), str) and "videos" not in inspect.signature(encoder.processor).parameters:
+        callings["video"] = "its processor has no argument for videos"
     return callings, samples
 
 
