@@ -45,6 +45,7 @@ def main(
             model_provider=run.model_provider,  # of the target's stages, with the draft on the last
             callbacks=[*run.callbacks, *callbacks],
             build_tokenizer=False,
+            suppress_microbatch_rampup_handling=True,  # or it would exit wherever the batch size changes
         )
 
 

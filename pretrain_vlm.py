@@ -60,6 +60,7 @@ def main(
             model_provider=run.model_provider,
             callbacks=[*run.callbacks, *callbacks],
             build_tokenizer=False,
+            suppress_microbatch_rampup_handling=True,  # or it would exit wherever the batch size changes
         )
 
 

@@ -41,6 +41,11 @@ class Checkpoint:
         return self.manifest["origin"]["fingerprint"] if self.iteration else None
 
     @property
+    def packs(self) -> int:
+        """Returns the packs that its run has trained on. Release 0.1.0 had one batch size, and did not store them."""
+        return self.manifest.get("packs", self.iteration * self.manifest["data"]["global_batch_size"])
+
+    @property
     def is_adapter(self) -> bool:
         """Whether it holds only what trained on top of a frozen base: a LoRA adapter, or an added module."""
         return bool(self.manifest.get("base"))

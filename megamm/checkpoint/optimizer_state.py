@@ -67,13 +67,17 @@ class OptimizerState:
         return _merged((slot.name, slot.pieces(slot.state[moment])) for slot in self._slots)
 
     def set_adam_steps(self, steps: int) -> None:
+        """A group's `missed_steps` are those that came before its parameters began to train."""
+        of_master: dict[int, int] = {}
+        for updater in {slot.updater for slot in self._slots} | {part.optimizer for part in self._parts}:
+            for group in updater.param_groups:
+                own_steps = steps - group.get("missed_steps", 0)
+                of_master |= dict.fromkeys(map(id, group["params"]), own_steps)
+                if not isinstance(updater, torch.optim.Adam | torch.optim.AdamW):
+                    group["step"] = own_steps  # Transformer Engine and Apex count per group
         for slot in self._slots:
             if isinstance(slot.updater, torch.optim.Adam | torch.optim.AdamW):
-                slot.state["step"] = torch.tensor(float(steps), device=slot.master.device)
-        for part in self._parts:
-            if not isinstance(part.optimizer, torch.optim.Adam | torch.optim.AdamW):
-                for group in part.optimizer.param_groups:  # Transformer Engine and Apex count per group
-                    group["step"] = steps
+                slot.state["step"] = torch.tensor(float(of_master[id(slot.master)]), device=slot.master.device)
 
 
 def _slots(optimizer: Any, stage: Stage) -> Iterator[_Slot]:

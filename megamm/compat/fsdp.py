@@ -7,7 +7,6 @@ Megatron's optimizer.
 """
 
 import contextlib
-from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any, Self
 from unittest import mock
@@ -79,7 +78,7 @@ def use_presharded_fsdp() -> None:
 
 
 @contextlib.contextmanager
-def experts_allowed(args: Namespace) -> Iterator[None]:
+def experts_allowed(args: Any) -> Iterator[None]:
     """Hides expert parallelism under FSDP from `validate_args`, and from then on from the run config's own check."""
     PretrainConfigContainer._validate_ddp_config = _validate_wrapper
     if not args.use_torch_fsdp2 or args.expert_model_parallel_size == 1:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import field, replace
 from typing import Any, Self
 
+from megamm.config.batch_sizes import BatchSizes, read_schedule
 from megamm.config.checkpoints import CheckpointFlags
 from megamm.config.data import DataFlags
 from megamm.config.kernels import KernelFlags, TowerFlags
@@ -12,6 +13,7 @@ from megamm.config.parallel import ParallelFlags, PipelineFlags, RecomputeFlags,
 from megamm.config.routers import RouterFlags
 from megamm.config.rules import ANY_MODEL, POSITIVE
 from megamm.config.section import Section, megatron
+from megamm.config.stages import StageFlags
 from megamm.config.steps import LossFlags, OptimizerFlags, StepFlags
 from megamm.config.watching import ProfilingFlags, WatchingFlags
 
@@ -21,6 +23,7 @@ class Config(Section, topic="steps", reach=ANY_MODEL):
     processor: ProcessorFlags = ProcessorFlags()
     data: DataFlags = DataFlags()
     steps: StepFlags = StepFlags()
+    stages: StageFlags = StageFlags()
     optimizer: OptimizerFlags = OptimizerFlags()
     loss: LossFlags = LossFlags()
     routers: RouterFlags = RouterFlags()
@@ -60,7 +63,18 @@ class Config(Section, topic="steps", reach=ANY_MODEL):
 
     @property
     def global_batch_size(self) -> int:
+        """Packs a step. Under a schedule it is the last size, which validation has too."""
+        if self.steps.global_batch_size is None and self.steps.batch_size_schedule:
+            return read_schedule(self.steps.batch_size_schedule)[-1][1]
         return self.steps.global_batch_size or self.steps.micro_batch_size * self.dp
+
+    @property
+    def batch_sizes(self) -> BatchSizes:
+        """As in Megatron, each pack counts as --seq-length tokens."""
+        if not self.steps.batch_size_schedule:
+            return BatchSizes(((0, self.global_batch_size),))
+        pairs = read_schedule(self.steps.batch_size_schedule)
+        return BatchSizes(tuple({tokens // self.data.seq_length: packs for tokens, packs in pairs}.items()))
 
     def of[S: Section](self, kind: type[S]) -> S:
         """Returns the section of an objective or of a command."""

@@ -52,20 +52,20 @@ class KernelFlags(Section, topic="kernels", check=UNCHECKED, reach=_OWN_KERNELS)
         ANY_MODEL)
     loss_memory: int | None = flag("--loss-memory MIB", "The most that logits take. Default: by what is free.",
         POSITIVE, CHECKED, ANY_MODEL)
-    attention: str = megatron("* --attention-backend",
+    attention: str = megatron("* --attention-backend NAME",
         "fused: Transformer Engine. flash: flash-attn. local: torch's. unfused: SDPA, a sample at a time. "
         "Default: the fastest that this machine has, and that passes its trial.",
         Condition("{} needs --bf16", lambda c: c.bf16 or c.kernels.attention not in ("flash", "fused")), default="auto")
-    flash_version: int | None = megatron("* --flash-attention-version {2,3}",
+    flash_version: int | None = megatron("--flash-attention-version {2,3}",
         "2: flash-attn's or torch's. 3: FlashAttention-3. Default: 3 on Hopper, if installed.",
         Range("takes 2 or 3", lambda x: x in (2, 3)), needs("--bf16"))
-    linear: str | None = megatron("* --transformer-impl {local,transformer_engine}",
+    linear: str | None = megatron("--transformer-impl {local,transformer_engine}",
         "Whose linear layers the decoder runs. Default: transformer_engine for FP8, if installed.",
         Range("takes local or transformer_engine", lambda x: x in ("local", "transformer_engine")),
         Condition("{} needs --bf16", lambda c: c.bf16 or c.kernels.linear != "transformer_engine"))
     fp8: str | None = megatron("* --fp8-format",
         "Run the decoder's linear layers in FP8. hybrid has e5m2 for gradients.", needs("--bf16"), dest="fp8")
-    fp8_recipe: str = megatron(f"* --fp8-recipe {{{','.join(FP8_RECIPES)}}}",
+    fp8_recipe: str = megatron(f"--fp8-recipe {{{','.join(FP8_RECIPES)}}}",
         "Default: tensorwise. blockwise and mxfp8 need Transformer Engine.", needs("--fp8-format"),
         Condition(f"{{}} is not supported: no checkpoint holds its state. Use {', '.join(FP8_RECIPES)}",
             lambda c: c.kernels.fp8_recipe in FP8_RECIPES),
@@ -74,11 +74,11 @@ class KernelFlags(Section, topic="kernels", check=UNCHECKED, reach=_OWN_KERNELS)
     offload: bool = megatron("* --optimizer-cpu-offload",
         "Keep the master weights and Adam's state on the host, and update them there.",
         needs("--use-distributed-optimizer"), CHECKED, ANY_MODEL)
-    offload_fraction: float = megatron("* --optimizer-offload-fraction", "The share that is offloaded. Default: 1.",
+    offload_fraction: float = megatron("--optimizer-offload-fraction X", "The share that is offloaded. Default: 1.",
         Range("is {}. Give up to 1, above 0", lambda x: 0 < x <= 1), _OFFLOAD, CHECKED, ANY_MODEL, default=1.0)
-    overlap_offload: bool = megatron("* --overlap-cpu-optimizer-d2h-h2d",
+    overlap_offload: bool = megatron("--overlap-cpu-optimizer-d2h-h2d",
         "Update one offloaded tensor while others are copied.", _OFFLOAD, CHECKED, ANY_MODEL)
-    precision_aware: bool = megatron("* --use-precision-aware-optimizer", "Implied by --optimizer-cpu-offload.",
+    precision_aware: bool = megatron("--use-precision-aware-optimizer", "Implied by --optimizer-cpu-offload.",
         _OFFLOAD, CHECKED, ANY_MODEL)
 
     def problems(self, config: object) -> Iterator[str]:

@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from typing import Literal, get_args
 
 from megamm.config import rules
+from megamm.config.batch_sizes import read_schedule
 from megamm.config.rules import ANY_MODEL, BELOW_ONE, CHECKED, NOT_NEGATIVE, POSITIVE, Condition, NoEffect, Range, needs
 from megamm.config.section import Section, flag, megatron
 
 Component = Literal["vision", "audio", "projector", "language"]
 _PARTS = ", ".join(get_args(Component))
 _ADAM, _WSD = needs("--optimizer adam"), needs("--lr-decay-style WSD")
+_IN_STEPS = rules.excludes("--train-samples", "counts steps, and --train-samples packs. Give the schedule in samples")
+_IN_PACKS = needs("--train-samples")
+_NO_FRACTION = Condition("cannot be combined with --lr-warmup-fraction", lambda c: c.optimizer.warmup_fraction is None)
 _RISING = rules.excludes("--weight-decay-incr-style constant", "needs --weight-decay-incr-style linear or cosine")
 
 
@@ -29,6 +33,10 @@ def _component_rate(text: str) -> tuple[str, float]:
 class StepFlags(Section, topic="steps", reach=ANY_MODEL):
     iters: int | None = megatron("* --train-iters N", "Steps in all, those before a resume included.", POSITIVE)
     epochs: int | None = flag("--train-epochs N", "In place of --train-iters: each sample N times.", POSITIVE)
+    samples: int | None = megatron("--train-samples N", "In place of --train-iters: packs in all.", POSITIVE)
+    batch_size_schedule: str | None = megatron("--step-batch-size-schedule TEXT",
+        "In place of --global-batch-size: packs a step from so many tokens on, as in '0:256 2.5B:512'.",
+        rules.excludes("--global-batch-size"))
     global_batch_size: int | None = megatron("* --global-batch-size N",
         "Packs a step. Default: one micro-batch a data-parallel rank.", POSITIVE)
     micro_batch_size: int = megatron("* --micro-batch-size N", "Packs that a rank runs at once. Default: 1.", POSITIVE,
@@ -48,8 +56,10 @@ class StepFlags(Section, topic="steps", reach=ANY_MODEL):
         "Empty the GPU's cache: 1 before the update, 2 also after it.", default=0)
 
     def problems(self, config: object) -> Iterator[str]:
-        if (self.iters is None) == (self.epochs is None):
-            yield "give one of --train-iters and --train-epochs."
+        if [self.iters, self.epochs, self.samples].count(None) != 2:
+            yield "give one of --train-iters and --train-epochs, or --train-samples."
+        if self.batch_size_schedule is not None:
+            read_schedule(self.batch_size_schedule)  # It refuses a bad one.
 
 
 class OptimizerFlags(Section, topic="optimizer", reach=ANY_MODEL):
@@ -57,20 +67,23 @@ class OptimizerFlags(Section, topic="optimizer", reach=ANY_MODEL):
     decay_style: str = megatron("* --lr-decay-style STYLE",
         "linear (the default), cosine, constant, inverse-square-root or WSD.", default="linear")
     warmup_iters: int = megatron("* --lr-warmup-iters N", "Steps of linear warm-up. Default: 0.", NOT_NEGATIVE,
-        Condition("cannot be combined with --lr-warmup-fraction", lambda c: c.optimizer.warmup_fraction is None),
-        default=0)
+        _NO_FRACTION, _IN_STEPS, default=0)
+    warmup_samples: int = megatron("--lr-warmup-samples N", "The same, in packs.", NOT_NEGATIVE, _NO_FRACTION,
+        _IN_PACKS, default=0)
     warmup_fraction: float | None = megatron("--lr-warmup-fraction X", "The same, as a share of the schedule.",
         NOT_NEGATIVE)
     warmup_init: float = megatron("--lr-warmup-init X", "The rate that the warm-up starts from. Default: 0.",
-        NOT_NEGATIVE, NoEffect("without a warm-up", lambda c: c.optimizer.warmup_iters or c.optimizer.warmup_fraction),
-        default=0.0)
+        NOT_NEGATIVE, NoEffect("without a warm-up", lambda c: c.optimizer.warms_up), default=0.0)
     min_lr: float = megatron("--min-lr X", "The rate that the decay ends at. Default: 0.", NOT_NEGATIVE, default=0.0)
     decay_iters: int | None = megatron("--lr-decay-iters N", "The step that the decay ends at. Default: the last.",
-        POSITIVE)
+        POSITIVE, _IN_STEPS)
+    decay_samples: int | None = megatron("--lr-decay-samples N", "The same, in packs.", POSITIVE, _IN_PACKS)
     wsd_decay_style: str = megatron("--lr-wsd-decay-style STYLE",
         "exponential (the default), linear, cosine or minus_sqrt.", _WSD, default="exponential")
     wsd_decay_iters: int | None = megatron("--lr-wsd-decay-iters N", "How many steps WSD's final decay takes.",
-        POSITIVE, _WSD)
+        POSITIVE, _WSD, _IN_STEPS)
+    wsd_decay_samples: int | None = megatron("--lr-wsd-decay-samples N", "The same, in packs.", POSITIVE, _WSD,
+        _IN_PACKS)
     weight_decay: float = megatron("* --weight-decay X", "Decoupled under Adam. Default: 0.01.", NOT_NEGATIVE,
         NoEffect("beside --start-weight-decay", lambda c: c.optimizer.weight_decay_style == "constant"), default=0.01)
     weight_decay_style: str = megatron("--weight-decay-incr-style STYLE", "constant (the default), linear or cosine.",
@@ -93,6 +106,10 @@ class OptimizerFlags(Section, topic="optimizer", reach=ANY_MODEL):
         "The peak learning rate of a part, such as vision=2e-6.", default=(), parse=_component_rate, extend=True)
     no_weight_decay: tuple[str, ...] = flag("--no-weight-decay PATTERN",
         "Globs or parts of names, besides norms and biases.", default=(), extend=True)
+
+    @property
+    def warms_up(self) -> bool:
+        return bool(self.warmup_iters or self.warmup_samples or self.warmup_fraction)
 
     def problems(self, config: object) -> Iterator[str]:
         for name, rate in (("--min-lr", self.min_lr), ("--lr-warmup-init", self.warmup_init)):

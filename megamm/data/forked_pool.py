@@ -41,8 +41,12 @@ class ForkedPool(ProcessPoolExecutor):
         self.kill()
 
 
-def _start(parent: int, start: Callable[[], None] | None) -> None:
+def end_with_parent(parent: int) -> None:
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+
+
+def _start(parent: int, start: Callable[[], None] | None) -> None:
+    end_with_parent(parent)
     if start is not None:
         start()
 

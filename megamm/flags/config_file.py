@@ -5,7 +5,7 @@ import contextlib
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,16 @@ Actions = Mapping[str, argparse.Action]
 
 # A flag on the command line also displaces its alternatives in the file.
 _DISPLACES = {
-    "train_iters": {"train_epochs"},
-    "train_epochs": {"train_iters"},
+    "train_iters": {"train_epochs", "train_samples"},
+    "train_epochs": {"train_iters", "train_samples"},
+    "train_samples": {"train_iters", "train_epochs"},
+    "global_batch_size": {"step_batch_size_schedule"},
+    "step_batch_size_schedule": {"global_batch_size"},
     "data_path": {"train_data_path", "valid_data_path", "test_data_path"},
     "train_data_path": {"data_path", "split"},
-    "lr_warmup_iters": {"lr_warmup_fraction"},
-    "lr_warmup_fraction": {"lr_warmup_iters"},
+    "lr_warmup_iters": {"lr_warmup_fraction", "lr_warmup_samples"},
+    "lr_warmup_samples": {"lr_warmup_fraction", "lr_warmup_iters"},
+    "lr_warmup_fraction": {"lr_warmup_iters", "lr_warmup_samples"},
     "ddp_bucket_size": {"ddp_num_buckets"},
     "ddp_num_buckets": {"ddp_bucket_size"},
 }
@@ -53,8 +57,7 @@ def with_config_file(
     for path in found.config:  # a later file wins
         settings |= _read(Path(local_path("--config", path)), actions, check_name, translate)
     cancelled = {word for word in typed if word not in actions and settings.get(_opposite(word)) == [_opposite(word)]}
-    overridden = {actions[flag].dest for flag in flags_in(typed) if flag in actions}
-    overridden |= {other for dest in overridden for other in _DISPLACES.get(dest, ())}
+    overridden = overridden_by(flags_in(typed), actions)
     from_files = []
     for flag, written in settings.items():
         if actions[flag].dest not in overridden and _opposite(flag) not in cancelled:
@@ -62,25 +65,36 @@ def with_config_file(
     return from_files + [word for word in typed if word not in cancelled]
 
 
+def overridden_by(flags: Iterable[str], actions: Actions) -> set[str]:
+    """Returns the names, as in Megatron's args, of the settings that give way to those flags."""
+    named = {actions[flag].dest for flag in flags if flag in actions}
+    return named | {other for dest in named for other in _DISPLACES.get(dest, ())}
+
+
+def written_out(content: dict[Any, Any], actions: Actions, check_name: Callable[[str], None]) -> dict[str, list[str]]:
+    """Returns for each flag of a mapping what would be typed for it, which is nothing for one that is turned off."""
+    settings: dict[str, list[str]] = {}
+    for key, value in _flattened(content, actions):
+        flag = _flag(key)
+        is_switch = _opposite(flag) in actions and actions[_opposite(flag)].nargs == 0
+        if flag not in actions and is_switch and (switch := _SWITCHES.get(str(value).lower())) is not None:
+            flag, value = _opposite(flag), not switch  # "shuffle: false" for --no-shuffle
+        check_name(flag)
+        if flag in settings or flag == "--config":
+            raise UserError(f"{key} is set twice. Keep one." if flag in settings else "it cannot name another.")
+        settings[flag] = _words(flag, value, actions[flag])
+    return settings
+
+
 def _read(
     path: Path, actions: Actions, check_name: Callable[[str], None], translate: Translate
 ) -> dict[str, list[str]]:
-    settings: dict[str, list[str]] = {}
     try:
-        for key, value in _flattened(_load(path, translate), actions):
-            flag = _flag(key)
-            is_switch = _opposite(flag) in actions and actions[_opposite(flag)].nargs == 0
-            if flag not in actions and is_switch and (switch := _SWITCHES.get(str(value).lower())) is not None:
-                flag, value = _opposite(flag), not switch  # "shuffle: false" for --no-shuffle
-            check_name(flag)
-            if flag in settings or flag == "--config":
-                raise UserError(f"{key} is set twice. Keep one." if flag in settings else "it cannot name another.")
-            settings[flag] = _words(flag, value, actions[flag])
+        return written_out(_load(path, translate), actions, check_name)
     except UserError as error:
         raise UserError(f"--config {path}: {error}") from None
     except RecursionError:  # from the JSON parser, which looks for an EasyDistill job
         raise UserError(f"--config {path}: it is nested more than {limits.NESTING} levels deep. Flatten it.") from None
-    return settings
 
 
 class _Unquoted(str):

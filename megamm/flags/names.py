@@ -17,8 +17,9 @@ _OWN_DATA = "megamm reads, tokenises and packs the rows itself (docs/data.md). R
 # The first pattern that is found in the flag's name wins. Failing those, its group in Megatron's parser decides.
 _BY_NAME = {
     r"^fp16$|^(initial-|min-)?loss-scale|^hysteresis": "Use --bf16, which needs no loss scaling.",
-    r"^(train-samples|max-steps|train-full-dataset)$": "Use --train-iters or --train-epochs.",
-    r"^lr-.*-samples$|^warmup$": "Give the schedule in steps, such as --lr-warmup-iters and --lr-decay-iters.",
+    r"^(max-steps|train-full-dataset)$": "Use --train-iters or --train-epochs.",
+    r"^phase-transition": "Use --train-stages.",
+    r"^warmup$": "Use --lr-warmup-iters or --lr-warmup-fraction.",
     r"^freeze-": "Use --freeze.",
     r"^decoupled-|^head-lr": "Use --component-lr.",
     r"megatron-fsdp|fsdp-|hsdp|sharding-strategy": "Use --use-torch-fsdp2.",
@@ -31,7 +32,8 @@ _BY_NAME = {
     r"^full-validation$": "The whole validation set is the default.",
     r"validation-set": "Give several paths in --valid-data-path: each gets a loss of its own.",
     r"^batch-size$": "Use --micro-batch-size.",
-    r"batch-size": "Batch sizes are fixed, and validation uses those of training. Remove it.",
+    r"^rampup-": "Use --step-batch-size-schedule.",
+    r"batch-size": "Only --step-batch-size-schedule changes a batch size, and validation uses training's. Remove it.",
     r"^model-parallel-size$": "Use --tensor-model-parallel-size.",
     r"^local-rank$": "Start the ranks with torchrun.",
     r"^checkpoint-activations$|layer-recompute$|offload(ing|ed|-modules)|-saved-act": "Use --recompute-granularity.",

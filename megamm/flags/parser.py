@@ -11,11 +11,13 @@ from unittest import mock
 
 from megamm.config import Config
 from megamm.config.section import Section
+from megamm.errors import UserError
 from megamm.flags.config_file import flags_in, with_config_file
 from megamm.flags.names import check_name, refused_flags
 from megamm.flags.parsing import add_flags, apply_changes, refuse
 from megamm.flags.path_flags import check_path_flags
 from megamm.flags.script_flags import names_in, withhold_values
+from megamm.flags.stages import with_stage
 from megamm.objectives.registry import SHARED_FLAGS, tasks
 
 from megatron.training.arguments import parse_args
@@ -56,7 +58,7 @@ def parse_flags(
             extra_args_provider(parser)
         check_path_flags(parser, exempt=[flag for flag, action in actions.items() if action.dest not in settings])
         check = functools.partial(check_name, actions.keys() - refused, refused)
-        sys.argv[1:] = words = with_config_file(argv, actions, check)
+        sys.argv[1:] = words = with_stage(with_config_file(argv, actions, check), actions, check)
         for found in filter(None, map(_MEANT_AS_FLAG.match, words)):
             check(found[0])
         given = set(flags_in(words))
@@ -85,7 +87,13 @@ def parse_flags(
     values["settings"] = sorted(settings & values.keys())
     of_script = tuple(name for name in config.script_settings if name in values)
     ranks = {"rank": values["rank"], "world_size": values["world_size"]}
-    return replace(config.read(values), parsed=values, script_settings=of_script, **ranks)
+    config = replace(config.read(values), parsed=values, script_settings=of_script, **ranks)
+    if command is not Section and config.stages.changes and config.stages.number is None:
+        raise UserError(
+            f"--train-stages makes {len(config.stages.starts)} stages, and this command looks at one at a time. "
+            "Choose it, as with --train-stage 1."
+        )
+    return config
 
 
 def _add_own_flags(parser: argparse.ArgumentParser, config: Config, first: list[type[Section]], whole: bool) -> None:

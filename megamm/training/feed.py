@@ -1,11 +1,13 @@
 """Connects the loaders to Megatron's loop, which says when a step starts and then pulls its micro-batches."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from megamm.checkpoint.megatron_checkpoint import Checkpoint
 from megamm.config import Config
 from megamm.data.batch import Batch
 from megamm.data.loader.loader import Loader
@@ -31,7 +33,7 @@ class Feed(Callback):
         policy: Policy,
     ) -> None:
         """Counts the packs of every set that is read whole. Every rank must call it."""
-        self._device, self._layout, self._epochs = device, layout, config.steps.epochs
+        self._device, self._layout, self._config = device, layout, config
         self._evaluated_at: int | None = None
         self._training_ended = False
         self.loaders: dict[str, Loader] = {}
@@ -48,17 +50,27 @@ class Feed(Callback):
             stored = stored_lengths(config, workers.setup, name) if shape.whole_epochs else None
             loader = self.loaders[name] = Loader(name, workers, options, shape, group, policy, stored, stager, cache)
             if training:
-                self.steps[name] = loader.count_steps(self._epochs) if self._epochs else config.steps.iters or 0
+                self.steps[name] = self._count_training_steps(0, 0)
             else:
                 self.steps[name] = loader.count_steps(1, at_most=config.steps.eval_iters)
 
-    def resume(self, state: dict[str, Any], data: dict[str, Any], iteration: int) -> list[str]:
-        """Goes on from the position saved after `iteration` steps, and returns notices. Every rank must call it."""
-        train = self.loaders["train"]
-        notices = train.restore(state, data)
-        if self._epochs is not None:  # After an edit, what is left may take more steps or fewer.
-            self.steps["train"] = iteration + train.count_steps(self._epochs)
+    def resume(self, resumed: Checkpoint, keeps_position: bool) -> list[str]:
+        """Goes on from a checkpoint, and returns notices. Every rank must call it."""
+        manifest = resumed.manifest
+        notices = self.loaders["train"].restore(manifest["position"], manifest["data"]) if keeps_position else []
+        # With other data or another batch size, what is left may take more steps or fewer.
+        self.steps["train"] = self._count_training_steps(resumed.iteration, resumed.packs)
         return notices
+
+    def _count_training_steps(self, steps_done: int, packs_done: int) -> int:
+        """Returns the steps of the whole run, and tells the loader the sizes of those that are left."""
+        flags, sizes, train = self._config.steps, self._config.batch_sizes, self.loaders["train"]
+        train.step_sizes = functools.partial(sizes.after, packs_done)
+        if flags.epochs is not None:
+            return steps_done + train.count_steps(flags.epochs)
+        if flags.samples is not None:
+            return steps_done + sizes.steps_between(packs_done, flags.samples)
+        return flags.iters or 0
 
     @property
     def eval_iters(self) -> int:
@@ -84,6 +96,8 @@ class Feed(Callback):
 
     def on_train_end(self, context: CallbackContext) -> None:
         self._training_ended = True
+        if context.train_state.iteration < self.steps["train"]:  # Another stage follows.
+            context.train_state.do_test = False
         if self._evaluated_at == context.train_state.iteration:  # Megatron would validate these weights again.
             context.train_state.do_valid = False
         if not context.train_state.do_valid:

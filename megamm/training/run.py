@@ -1,6 +1,7 @@
 """Prepares everything that `pretrain()` is handed, cheapest checks first, and finishes up after it."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -37,6 +38,9 @@ from megamm.training.setup.optimizer_groups import group_overrides
 from megamm.training.setup.outputs import open_outputs
 from megamm.training.setup.recipe import Recipe, read_recipe, sizes_to_lay_out
 from megamm.training.setup.starting_point import describe_origin, download_weights
+from megamm.training.stages.boundaries import check_resumes_within_stage, late_parts, next_stage_is_due
+from megamm.training.stages.processes import answer
+from megamm.training.stages.sequence import stage_of_this_process
 from megamm.training.waits import FewerWaits
 from megamm.training.watching.metrics import Metrics
 from megamm.training.watching.out_of_memory import advising_on_memory
@@ -55,8 +59,10 @@ def start_run(
     """Yields the run that the flags describe, and finishes it. `task` is that of a script that has its own."""
     job = Job()
     with contextlib.ExitStack() as held, job.failing_together():
-        config = parse_flags(sys.argv[1:] if argv is None else argv, extra_args_provider, task=task)
-        check_flags(config)
+        parse = functools.partial(parse_flags, extra_args_provider=extra_args_provider, task=task)
+        check_flags(config := parse(sys.argv[1:] if argv is None else argv))
+        if takes_all_stages := config.stages.changes is not None and config.stages.number is None:
+            config = stage_of_this_process(job, config, parse, provider)
         if notice := set_connection_limit(config):
             job.say(notice)
         check_profiling_fits(config, job.device.type == "cuda")
@@ -67,11 +73,14 @@ def start_run(
             held.enter_context(sole_writer(Path(config.checkpoints.save), job.say))
         heap_callbacks = start_heap(config, job.device)
         recipe = read_recipe(config)
+        check_resumes_within_stage(config, recipe.start.resumed)
         with advising_on_memory(recipe.config, recipe.objective):
             run = Run(job, recipe, provider, [*heap_callbacks, *own_callbacks])
             with run.saver.saving_if_stopped():
                 yield run
-            run.finish()
+            goes_on = run.finish()
+    if takes_all_stages and goes_on:
+        answer()
 
 
 class Run:
@@ -81,7 +90,7 @@ class Run:
         self, job: Job, recipe: Recipe, dataset_provider: DatasetProvider, further_callbacks: list[Callback]
     ) -> None:
         # The data comes first, so that its workers are forked before CUDA and the process groups start.
-        log = open_outputs(recipe)
+        log = self._log = open_outputs(recipe)
         output.send_megatron_output_to(log)
         recipe.processor()  # Its errors come before the data is indexed.
         provided, config = call_provider(dataset_provider, recipe.config)
@@ -107,8 +116,8 @@ class Run:
         feed = Feed(config, self._workers, group, job.device, lambda: models.layout, policy)
         train, resumed = feed.loaders["train"], recipe.start.resumed
         data = changes.describe_data(config, train.dataset, train, recipe.processor())
-        if resumed is not None and changes.keeps_position(config, data, resumed):
-            for notice in feed.resume(resumed.manifest["position"], resumed.manifest["data"], resumed.iteration):
+        if resumed is not None:
+            for notice in feed.resume(resumed, changes.keeps_position(config, data, resumed)):
                 job.say(f"notice: {notice}")
         self._steps = feed.steps["train"]
         self.model_provider, self.data_iterators = models, feed.provider()
@@ -135,10 +144,13 @@ class Run:
         for notice in recipe.notices(has_held_out=len(data_setup.datasets) > 1):
             job.say(f"  notice   {notice}")
 
-    def finish(self) -> None:
+    def finish(self) -> bool:
+        """Returns whether a stage has ended, and the job is to go on with the next."""
         config, job, recipe = self._recipe.config, self._job, self._recipe
         patient = host_group(timedelta(days=1))  # for a large export. The job notices a rank that has stopped.
-        if self.saver.steps_done < self._steps:
+        if goes_on := next_stage_is_due(config, self.saver.was_stopped):
+            job.say(f"stage {config.stages.number} has ended with step {self.saver.steps_done} of {self._steps}")
+        elif self.saver.steps_done < self._steps:
             job.say(f"stopped after step {self.saver.steps_done} of {self._steps}")
         elif config.checkpoints.export is not None:
             export_run(recipe, self.model_provider, self._describe, patient)
@@ -148,6 +160,8 @@ class Run:
         self._workers.close()
         job.finish(patient)
         self._trackers.close()  # last, as it may wait for the network
+        self._log.flush()
+        return goes_on
 
     def _configure(self, config: Config, feed: Feed) -> Any:
         recipe, device = self._recipe, self._job.device
@@ -155,7 +169,8 @@ class Run:
             cpu_device.run_megatron_on_cpu()
         startup.skip_native_kernels()
         fsdp.use_presharded_fsdp()
-        param_groups.add_group_overrides(group_overrides(config, recipe.objective.architecture))
+        late = late_parts(config, recipe.start.resumed)
+        param_groups.add_group_overrides(group_overrides(config, recipe.objective.architecture, late))
         listed_args.list_args_with({**dict.fromkeys(config.script_settings, WITHHELD), "argv": [*config.recorded_argv]})
         # Megatron would log to W&B only beside TensorBoard, and under other names.
         seen = config.with_values(**left_to_megatron(config, device.type == "cuda"), wandb_project=None)

@@ -17,6 +17,7 @@ from megamm.parallel.pieces import piece_of
 from megamm.parallel.transfer import fill
 from megamm.training.model_provider import ModelProvider
 from megamm.training.ranks.job import Job
+from megamm.training.stages.boundaries import late_parts
 
 from megatron.training.callbacks import Callback, CallbackContext
 
@@ -32,6 +33,7 @@ class RunState(Callback):
     loader: Loader
     resumed: Checkpoint | None
     optimizer_steps: int = 0
+    schedule_steps: int = 0  # since the learning rate's schedule began
 
     def pieces(self) -> Pieces:
         config, weights, optimizer = self.config, self.models.weights, self.models.optimizer
@@ -50,10 +52,14 @@ class RunState(Callback):
         optimizer = {
             "name": config.optimizer.name,
             "steps": self.optimizer_steps,
-            "schedule": self._scheduler.num_steps // config.global_batch_size,
+            "schedule": self.schedule_steps,
+            "schedule_packs": self._scheduler.num_steps,
+            "frozen": list(config.optimizer.freeze),
+            "late_parts": late_parts(config, self.resumed),
         }
         return {
             "flags": list(config.recorded_argv),
+            "packs": self._train_state.consumed_train_samples,
             "tied": {key: twin for key in weights.placements if (twin := weights.saved_as(key)) != key},
             "optimizer": None if config.checkpoints.no_save_optim else optimizer,
             "rng": None if config.checkpoints.no_save_rng else self._layout,
@@ -61,12 +67,12 @@ class RunState(Callback):
         }
 
     def on_data_init_start(self, context: CallbackContext) -> None:
-        self._scheduler = context.scheduler
+        self._scheduler, self._train_state = context.scheduler, context.train_state
         if (resumed := self.resumed) is None:
             return
         state, flags = context.train_state, self.config.checkpoints
         state.iteration = state.resume_iteration = resumed.iteration
-        state.consumed_train_samples = resumed.iteration * self.config.global_batch_size
+        state.consumed_train_samples = resumed.packs
         if not (flags.no_load_optim or (flags.no_save_optim and not resumed.manifest["optimizer"])):
             with errors_shared(self.group):
                 self._restore_optimizer(resumed)
@@ -83,23 +89,37 @@ class RunState(Callback):
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         self.optimizer_steps += 1
+        self.schedule_steps += 1
 
     def _restore_optimizer(self, resumed: Checkpoint) -> None:
         saved, kind = resumed.manifest["optimizer"], self.config.optimizer.name
         remedy = "Pass --no-load-optim to go on with a fresh optimizer and schedule."
         if saved is None or saved["name"] != kind:
             raise UserError(f"{resumed.folder} has no state of --optimizer {kind}. {remedy}")
+        late = late_parts(self.config, resumed)
         for moment in MOMENTS[kind]:
             pieces = self.models.optimizer.moments_to_load(moment)
             for name, held in pieces.items():
                 stored = self._moments(moment, {name: held})
-                if not all(key in resumed for key in stored):
+                if all(key in resumed for key in stored):
+                    fill(stored, resumed.read)
+                elif late.get(self.models.architecture.part_of(name)) != saved["steps"]:  # else it starts now, at 0
                     raise UserError(f"{name} was frozen in {resumed.folder}, but --freeze now trains it. {remedy}")
-                fill(stored, resumed.read)
         self.optimizer_steps = saved["steps"]
         if kind == "adam":
             self.models.optimizer.set_adam_steps(saved["steps"])
-        self._scheduler.step(increment=saved["schedule"] * self.config.global_batch_size)
+        self._restore_schedule(resumed)
+
+    def _restore_schedule(self, resumed: Checkpoint) -> None:
+        config, saved = self.config, resumed.manifest["optimizer"]
+        if config.stages.own_schedules and config.stages.begins_after(resumed.iteration):
+            return
+        self.schedule_steps = saved["schedule"]
+        if config.steps.samples:
+            packs = saved.get("schedule_packs", saved["schedule"] * resumed.manifest["data"]["global_batch_size"])
+        else:
+            packs = config.batch_sizes.packs_in(saved["schedule"])
+        self._scheduler.step(increment=packs)
 
     def _moments(self, moment: str, pieces: Pieces) -> Pieces:
         return {f"optimizer.state.{moment}.{key}": held for key, held in self.models.weights.by_key(pieces).items()}

@@ -39,6 +39,7 @@ class Saver(Callback):
         self._pending: list[Future] = []
         metrics.is_saving = lambda: not all(future.done() for future in self._pending)
         self._when_saved: list[Callable[[], None]] = []
+        self.was_stopped = False
         self._is_training = False  # until then a resumed state is only partly restored
         self._best = self._series.best() if config.checkpoints.keep_best else None
         self.steps_done = state.resumed.iteration if state.resumed else 0
@@ -82,6 +83,7 @@ class Saver(Callback):
         except SystemExit as stop:  # how Megatron leaves after --exit-interval or a signal, having saved
             if stop.code:
                 raise
+            self.was_stopped = True
         except AgreedError as error:
             if not (self._flags.save and self._is_training and self.steps_done):
                 raise

@@ -77,7 +77,7 @@ def test_every_megatron_flag_is_honoured_or_refused_with_a_remedy_that_exists(pa
         ("--num_layers", "config.json"),
         ("--swiglu", "config.json"),
         ("--tokenizer-type", "comes from --hf-model"),
-        ("--lr-warmup-samples", "--lr-warmup-iters"),
+        ("--rampup-batch-size", "--step-batch-size-schedule"),
         ("--logits-load-dir", "--teacher-logits"),
         ("--inprocess-restart", "--max-restarts"),
         ("--use-flash-attn", "--attention-backend"),

@@ -27,9 +27,11 @@ class CheckFlags(Section, reach=ANY_MODEL):
 
 def parse_check_flags(argv: Sequence[str]) -> Config:
     """With the ranks, the batch sizes and the steps of the miniature's run, which saves nothing."""
-    config = parse_flags(argv, command=CheckFlags).with_values(train_iters=STEPS, train_epochs=None, save=None)
+    config = parse_flags(argv, command=CheckFlags).with_values(train_epochs=None, save=None)
+    config = config.with_values(train_iters=None if config.steps.samples else STEPS)
     unused = {name for name, one in config.checkpoints.FLAGS.items() if one.is_megatrons or name.startswith("--keep-")}
     check_flags(config := replace(config, given=config.given - unused))
+    config = config.with_values(step_batch_size_schedule=None)
     parallel, sharding = config.parallel, config.sharding
     shards = sharding.fsdp or sharding.distributed_optimizer or sharding.overlap_grad_reduce
     replicas = 2 * sharding.replicas if shards or config.towers.are_balanced else 1

@@ -39,7 +39,7 @@ def run(argv: Sequence[str]) -> None:
     config = parse_flags(argv, command=InspectFlags)
     if (model := config.model.name) is None:
         raise UserError("--hf-model is required: its processor makes the tokens.")
-    if config.steps.epochs is None and config.steps.iters is None:
+    if not (config.steps.epochs or config.steps.iters or config.steps.samples):
         config = config.with_values(train_iters=1)
     check_flags(config)
     own = config.of(InspectFlags)

@@ -64,11 +64,14 @@ class PlanFlags(Section, topic="the plan", reach=ANY_MODEL):
 def parse(argv: Sequence[str]) -> Config:
     config = parse_flags(argv, command=PlanFlags, any_task=True)
     lr, steps, plan = config.optimizer.lr, config.steps, config.of(PlanFlags)
-    config = config.with_values(lr=1.0 if lr is None else lr, train_iters=steps.iters or 1, train_epochs=None)
+    config = config.with_values(lr=1.0 if lr is None else lr, train_epochs=None)
+    config = config.with_values(train_iters=None if steps.samples else steps.iters or 1)
     check_flags(config)
     if plan.gpu_memory is None and not plan.dry_run:
         raise UserError("--gpu-memory is required. Give the GB of one GPU, such as 80.")
     if plan.sample_rows and "--sample-rows" in config.given and not (config.data.train or config.data.to_split):
         raise UserError("--sample-rows needs the data. Give --train-data-path or --data-path, or remove it.")
-    config = config.with_values(global_batch_size=steps.global_batch_size or plan.gpus * steps.micro_batch_size)
+    is_given = steps.global_batch_size or steps.batch_size_schedule  # of which the last size is planned for
+    packs = config.global_batch_size if is_given else plan.gpus * steps.micro_batch_size
+    config = config.with_values(global_batch_size=packs, step_batch_size_schedule=None)
     return replace(config, world_size=plan.gpus)

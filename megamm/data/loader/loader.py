@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,7 @@ class Loader:
         self._batches: list[Batch] = []
         self._contents: list[SourceContent] | None = None
         self.position: tuple[Progress, ...] = ()  # of the first packs that no started step has taken
+        self.step_sizes: Callable[[], Iterator[int]] = lambda: itertools.repeat(shape.packs)  # in packs, from there on
         self.begin(Layout(), 0)
 
     def count_steps(self, epochs: int, at_most: int | None = None) -> int:
@@ -71,8 +72,9 @@ class Loader:
         if at_most is None:
             self._lengths.measure_all()
         mixture, steps = Mixture(self.dataset, self._lengths, self.options, self.shape, self.position), 0
+        sizes = self.step_sizes()
         while mixture.epoch < epochs and steps != at_most:
-            self._next_step(mixture)
+            self._next_step(mixture, next(sizes))
             steps += 1
         return steps
 
@@ -96,7 +98,7 @@ class Loader:
         """Gets ready for `steps` steps from `position` on, or from the start."""
         if not position:
             self.skipped_rows.counts = Counts()
-        self._layout, self._steps_to_plan = layout, steps
+        self._layout, self._steps_to_plan, self._sizes = layout, steps, self.step_sizes()
         self._mixture = Mixture(self.dataset, self._lengths, self.options, self.shape, position)
         self.position = self._mixture.progress
         self._replicas = gather_objects(layout.dp.rank, self._group)  # of each rank
@@ -188,7 +190,7 @@ class Loader:
         self._steps_to_plan -= 1
         epoch = sum(one.position.epoch for one in self._mixture.progress)
         try:
-            step = self._next_step(self._mixture)
+            step = self._next_step(self._mixture, next(self._sizes))
         except AgreedError as error:  # The steps before this one are sound, so it is raised after them.
             self._pending.append(error)
             self._steps_to_plan = 0
@@ -214,9 +216,9 @@ class Loader:
         if rows and not self.shape.by_source:
             self._lengths.forget(rows)
 
-    def _next_step(self, mixture: Mixture) -> Step:
+    def _next_step(self, mixture: Mixture, size: int) -> Step:
         try:
-            return mixture.step()
+            return mixture.step(size)
         except NothingUsable as error:
             finding = self._lengths.findings[error.args[0]]
             raise AgreedError(f"every {self.name} row that was tried is skipped, such as {finding}") from None

@@ -70,8 +70,9 @@ class Mixture:
             for number, stream, taken in zip(self._numbers, self._streams, self._taken, strict=True)
         )
 
-    def step(self) -> Step:
-        shape, streams, source = self._shape, self._streams, ""
+    def step(self, size: int | None = None) -> Step:
+        """Returns the next step, of `size` packs if it is not to have the usual number."""
+        shape, streams, source = dataclasses.replace(self._shape, packs=size or self._shape.packs), self._streams, ""
         if shape.by_source or len(streams) == 1:
             number = min(range(len(streams)), key=lambda n: (streams[n].position.epoch, self._taken[n]))
             packs = streams[number].take(shape.packs, shape.whole_epochs)

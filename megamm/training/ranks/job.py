@@ -31,7 +31,9 @@ class Job:
         self.rank = int(os.environ.get("RANK", 0))
         self.size = int(os.environ.get("WORLD_SIZE", 1))
         self.before_failing: list[Callable[[], None]] = []
+        self.meetings = 0  # that this rank's earlier processes have had, in a run in stages
         self._store: dist.Store = dist.HashStore()
+        self._opened: dist.Store | None = None  # by this process, or by the one that it was forked from
         self._alarm: dist.Store | None = None
         self._roll_call: RollCall | None = None
         self._key = f"megamm/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
@@ -49,14 +51,21 @@ class Job:
         if self.rank == 0:
             print(text, flush=True)
 
+    def open_store(self, timeout: timedelta) -> dist.Store:
+        """Returns a new connection to the store that all ranks share. Without a launcher's, rank 0 serves one."""
+        if self.size == 1:
+            return self._store
+        if self._opened is None:
+            self._opened, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+        return self._opened.clone()
+
     def meet(self, timeout: timedelta) -> None:
         """Finds the other ranks. From here on a failure reaches them all, even in a collective or on another node."""
         if self.size > 1:
-            self._store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+            self._store = self.open_store(timeout)
             self._alarm = self._store.clone()
-            self._roll_call = RollCall(
-                dist.PrefixStore(f"{self._key}/roll", self._alarm), self.rank, self.size, timeout
-            )
+            roll = dist.PrefixStore(f"{self._key}/{self.meetings}/roll", self._alarm)
+            self._roll_call = RollCall(roll, self.rank, self.size, timeout)
             threading.Thread(target=self._watch, daemon=True).start()
             threading.Thread(target=self._watch_store, args=(timeout,), daemon=True).start()
 
@@ -70,12 +79,16 @@ class Job:
                 raise UserError(f"this node has {count} GPU(s). Start at most that many with --nproc-per-node.")
             torch.cuda.set_device(device)
 
+    def wait_for_all(self) -> None:
+        if self._roll_call is not None:
+            self._roll_call.wait_for_all(self.say)
+
     def start_process_groups(self, timeout: timedelta) -> dist.ProcessGroup:
         """Returns a gloo group of all ranks. `timeout` starts to count once the slowest has come here."""
         if self._roll_call is not None:
             name_gloo_interface()
-            self._roll_call.wait_for_all(self.say)
-        store = dist.PrefixStore(f"{self._key}/groups", self._store)
+        self.wait_for_all()
+        store = dist.PrefixStore(f"{self._key}/{self.meetings}/groups", self._store)
         backend = _BACKENDS[self.device.type]
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         return host_group(timeout)

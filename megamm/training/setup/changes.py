@@ -19,6 +19,7 @@ from megamm.objectives.stored import additions_of, describe_model
 from megamm.training.setup.datasets import columns_from
 
 _WRITER_FIELDS = ("transformers_version", "_name_or_path")
+_OF_A_STAGE = {"sources", "seq_length", "packing", "truncate", "global_batch_size", "max_pixels", "processor_kwargs"}
 
 
 def check_same_model(config: Config, source: HFSource, architecture: Architecture, resumed: Checkpoint) -> None:
@@ -72,6 +73,7 @@ def describe_data(config: Config, dataset: Dataset, loader: Loader, processor: A
         "sources": dataset.describe(),
         **dataclasses.asdict(loader.options),
         "global_batch_size": config.global_batch_size,
+        "step_batch_size_schedule": config.steps.batch_size_schedule,
         "train_on_prompt": config.loss.train_on_prompt,
         **_processor_flags(config),
         "columns": columns_from(config.data).describe(),
@@ -87,6 +89,8 @@ def keeps_position(config: Config, data: dict[str, Any], resumed: Checkpoint) ->
     earlier = {"columns": ignored, "train_on_prompt": False}
     saved, now = _by_name(earlier | resumed.manifest["data"]), _by_name(data)
     common = saved.keys() & now.keys()  # A setting that a later release adds was at its default before.
+    if config.stages.begins_after(resumed.iteration):
+        common -= _OF_A_STAGE
     changes = differences({key: saved[key] for key in common}, {key: now[key] for key in common})
     if changes and config.checkpoints.on_changed_data == "error":
         raise UserError(

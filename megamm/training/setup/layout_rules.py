@@ -63,6 +63,8 @@ def place_layers(config: Config, sizes: DecoderSizes) -> list[int]:
             "context-parallel ranks."
         )
     at_once, packs = config.steps.micro_batch_size * dp, config.global_batch_size
+    if config.steps.batch_size_schedule:
+        packs = at_once * pp  # `check_batch_sizes` takes each of them in turn.
     if packs % at_once:
         raise UserError(
             f"--global-batch-size {packs} is not a multiple of --micro-batch-size {config.steps.micro_batch_size} x "
@@ -75,6 +77,19 @@ def place_layers(config: Config, sizes: DecoderSizes) -> list[int]:
             f"Use --global-batch-size {-(-packs // (at_once * pp)) * at_once * pp}."
         )
     return stages
+
+
+def check_batch_sizes(config: Config, stages: list[int], packs_done: int) -> None:
+    """Checks the sizes of a schedule that are still to come. Earlier ones may have run on fewer ranks."""
+    sizes, pp = config.batch_sizes.still_to_come(packs_done), config.parallel.pp
+    multiple = config.steps.micro_batch_size * config.dp * (pp if len(stages) > pp else 1)
+    if unfit := [size for size in sizes if size % multiple]:
+        raise UserError(
+            f"--step-batch-size-schedule has steps of {unfit[0]} pack(s), and this layout takes a multiple of "
+            f"{multiple}. Use {-(-unfit[0] // multiple) * multiple}."
+        )
+    if config.steps.samples and not config.batch_sizes.steps_between(0, config.steps.samples):
+        raise UserError(f"--train-samples {config.steps.samples} is less than one step of {sizes[0]} packs. Raise it.")
 
 
 def _check_experts(config: Config, sizes: DecoderSizes) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from megamm.compat.fsdp import experts_allowed
 from megamm.config import Config
+from megamm.config.steps import OptimizerFlags
 from megamm.errors import UserError
 from megamm.families.skeleton import DecoderSizes
 from megamm.flags.megatron_args import as_args
@@ -40,6 +41,11 @@ _FIXED = {
     "pretrained_checkpoint": None,
     "ckpt_step": None,
     "async_save": False,
+    # Megatron would count the steps from the first on, and a resumed run may have had another batch size.
+    "train_samples": None,
+    "lr_decay_samples": None,
+    "lr_warmup_samples": 0,
+    "lr_wsd_decay_samples": None,
     # megamm reads these itself, and Megatron would check them against layers that it does not build.
     "recompute_granularity": None,
     "recompute_method": None,
@@ -75,9 +81,27 @@ def set_connection_limit(config: Config) -> str | None:
     )
 
 
-def configure_megatron(config: Config, sizes: DecoderSizes, stages: list[int], **counted: int) -> Any:
-    """Sets Megatron's global args and run config. `counted` are the step counts that come from the data."""
-    args = as_args(without_stage_flags(config))
+def configure_megatron(
+    config: Config, sizes: DecoderSizes, stages: list[int], train_iters: int, eval_iters: int
+) -> Any:
+    """Sets Megatron's global args and run config. The two step counts may come from the data."""
+    run = validated_by_megatron(config, sizes, stages, train_iters, eval_iters)
+    run.model.transformer.variable_seq_lengths = True
+    run.model.transformer.deallocate_pipeline_outputs = False  # a stage without layers returns its input
+    # Each of these would wait for the device. No update is ever skipped, and all ranks have the whole norm.
+    run.model.transformer.batch_p2p_sync = False
+    run.train.check_optimizer_step_success = False
+    run.train.skip_sync_grad_norm_across_mp = True
+    set_run_config(run)
+    return run
+
+
+def validated_by_megatron(
+    config: Config, sizes: DecoderSizes, stages: list[int], train_iters: int, eval_iters: int
+) -> Any:
+    """Sets Megatron's global args, and returns its run config."""
+    args, last_step = as_args(without_stage_flags(config)), config.stages.end or train_iters
+    scheduled_steps = last_step - config.stages.start if config.stages.own_schedules else train_iters
     tp, multiple = args.tensor_model_parallel_size, 2 * args.context_parallel_size
     heads = -(-sizes.heads // tp) * tp  # with the padding heads, as Megatron checks that TP divides them
     vars(args).update(
@@ -90,10 +114,15 @@ def configure_megatron(config: Config, sizes: DecoderSizes, stages: list[int], *
         padded_vocab_size=-(-sizes.vocabulary // tp) * tp,
         max_position_embeddings=args.seq_length + multiple,
         seq_length=-(-args.seq_length // multiple) * multiple,  # only checked; packs are padded as needed
-        save_interval=args.save and (args.save_interval or counted["train_iters"]),
+        save_interval=args.save and (args.save_interval or last_step),
         use_precision_aware_optimizer=args.optimizer_cpu_offload,  # whose code path Megatron's offload takes
-        **counted,
+        train_iters=scheduled_steps,
+        eval_iters=eval_iters,
     )
+    if config.steps.batch_size_schedule:  # Megatron divides by its own seq_length, which depends on the layout.
+        entries = (f"{taken * args.seq_length}:{size}" for taken, size in config.batch_sizes.sizes)
+        args.step_batch_size_schedule = " ".join(entries)
+        args.global_batch_size, args.eval_global_batch_size = None, config.global_batch_size
     if args.expert_model_parallel_size > 1:
         vars(args).update(num_experts=sizes.experts, moe_ffn_hidden_size=sizes.intermediate, add_bias_linear=False)
     if len(stages) > 1:
@@ -107,23 +136,30 @@ def configure_megatron(config: Config, sizes: DecoderSizes, stages: list[int], *
         run.finalize()
     except (AssertionError, ValueError) as error:
         raise UserError(f"Megatron refuses these flags: {error}") from None
-    _check_schedule(run.scheduler, args.global_batch_size)
+    if config.steps.samples:
+        _schedule_in_packs(run.scheduler, config.optimizer, config.steps.samples)
+    _check_schedule(run.scheduler, config)
     args.seq_length = config.data.seq_length
-    run.model.transformer.variable_seq_lengths = True
-    run.model.transformer.deallocate_pipeline_outputs = False  # a stage without layers returns its input
-    # Each of these would wait for the device. No update is ever skipped, and all ranks have the whole norm.
-    run.model.transformer.batch_p2p_sync = False
-    run.train.check_optimizer_step_success = False
-    run.train.skip_sync_grad_norm_across_mp = True
-    set_run_config(run)
+    args.train_iters = run.train.train_iters = last_step
     return run
 
 
-def _check_schedule(scheduler: Any, packs_a_step: int) -> None:
+def _schedule_in_packs(scheduler: Any, flags: OptimizerFlags, packs: int) -> None:
+    """Megatron's scheduler counts packs, and calls them steps."""
+    scheduler.wd_incr_steps = packs
+    scheduler.lr_decay_steps = decay = flags.decay_samples or packs
+    scheduler.lr_warmup_steps = flags.warmup_fraction * decay if flags.warmup_fraction else flags.warmup_samples
+    scheduler.wsd_decay_steps = flags.wsd_decay_samples
+
+
+def _check_schedule(scheduler: Any, config: Config) -> None:
+    ending = "samples" if config.steps.samples else "iters"
     if scheduler.lr_warmup_steps >= scheduler.lr_decay_steps:
+        in_packs = config.steps.samples or config.steps.batch_size_schedule
+        unit, size = ("packs", 1) if in_packs else ("steps", config.global_batch_size)
         raise UserError(
-            f"the warm-up takes {scheduler.lr_warmup_steps / packs_a_step:g} steps of a schedule of "
-            f"{scheduler.lr_decay_steps // packs_a_step}. Lower --lr-warmup-iters or --lr-warmup-fraction."
+            f"the warm-up takes {scheduler.lr_warmup_steps / size:g} {unit} of a schedule of "
+            f"{scheduler.lr_decay_steps / size:.0f}. Lower --lr-warmup-{ending} or --lr-warmup-fraction."
         )
     if scheduler.lr_decay_style == "WSD" and scheduler.wsd_decay_steps is None:
-        raise UserError("--lr-decay-style WSD needs --lr-wsd-decay-iters.")
+        raise UserError(f"--lr-decay-style WSD needs --lr-wsd-decay-{ending}.")

@@ -1,7 +1,7 @@
 """Which parameters train, at what rate, and with or without weight decay."""
 
 import fnmatch
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from megamm.config import Config
@@ -32,8 +32,13 @@ def check_components(config: Config, architecture: Architecture) -> None:
             raise UserError(f"--no-weight-decay {pattern} matches no parameter. Names look like {names[-2]}.")
 
 
-def group_overrides(config: Config, architecture: Architecture) -> dict[ParamKey, dict[str, Any]]:
-    """Returns rules beside Megatron's own, which takes the decay off biases and one-dimensional parameters."""
+def group_overrides(
+    config: Config, architecture: Architecture, late_parts: Mapping[str, int]
+) -> dict[ParamKey, dict[str, Any]]:
+    """Returns rules beside Megatron's own, which takes the decay off biases and one-dimensional parameters.
+
+    `late_parts` has the optimizer's steps before each of those parts began to train.
+    """
     flags = config.optimizer
     overrides: dict[ParamKey, dict[str, Any]] = {}
 
@@ -49,6 +54,9 @@ def group_overrides(config: Config, architecture: Architecture) -> dict[ParamKey
     for component, rate in dict(flags.component_lr).items():
         floor = flags.min_lr * rate / flags.lr if flags.lr else 0.0  # the schedule keeps its shape
         override(component, is_in(component), max_lr=rate, min_lr=floor)
+    for part, steps in late_parts.items():
+        names = {name for name, _ in architecture.skeleton.named_parameters() if architecture.part_of(name) == part}
+        override(f"late {part}", names.__contains__, missed_steps=steps)
     return overrides
 
 

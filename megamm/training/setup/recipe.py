@@ -15,7 +15,7 @@ from megamm.objectives.objective import Objective, Setup
 from megamm.objectives.registry import objective_for
 from megamm.training.setup import changes
 from megamm.training.setup.dropout_rules import check_dropout_fits
-from megamm.training.setup.layout_rules import plan_stages
+from megamm.training.setup.layout_rules import check_batch_sizes, plan_stages
 from megamm.training.setup.model import processor_for
 from megamm.training.setup.optimizer_groups import check_components
 from megamm.training.setup.starting_point import find_start
@@ -58,6 +58,7 @@ def read_recipe(config: Config) -> Recipe:
     if start.resumed is not None:
         changes.check_same_model(config, start.source, objective.architecture, start.resumed)
     config, stages = plan_stages(config, sizes_to_lay_out(objective))
+    check_batch_sizes(config, stages, start.resumed.packs if start.resumed else 0)
     check_dropout_fits(config, objective)
     config = config.with_values(global_batch_size=config.global_batch_size)
     check_components(config, objective.architecture)

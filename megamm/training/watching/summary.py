@@ -20,6 +20,7 @@ from megamm.training.watching import hardware
 
 def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: Feed, log: str) -> str:
     config, source, architecture = recipe.config, recipe.start.source, recipe.objective.architecture
+    sizes = ", then ".join(str(size) for _, size in config.batch_sizes.sizes)
     rows = {
         "model": f"{source.name} ({type(architecture.skeleton).__name__})",
         "start": f"{recipe.start}{recipe.start.dequantization}",
@@ -27,13 +28,15 @@ def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: 
         "ranks": f"{config.world_size} x {hardware.device_name(device)}; {describe_layout(config, recipe.stages)}",
         "compute": describe_kernels(active(), config),
         "data": ", ".join(f"{loader.rows:,} {name} rows" for name, loader in feed.loaders.items()),
-        "steps": f"{feed.steps['train']:,}, of {config.global_batch_size} pack(s) "
-        f"of up to {config.data.seq_length:,} tokens",
+        "steps": f"{feed.steps['train']:,}, of {sizes} pack(s) of up to {config.data.seq_length:,} tokens",
         "log": log,
     }
     if (train := feed.loaders["train"].dataset).weights:
         shares = zip(train.sources, train.weights, strict=True)
         rows["mixture"] = ", ".join(f"{weight:.1%} {source.name} ({len(source):,} rows)" for source, weight in shares)
+    if (stages := config.stages).number:
+        steps = f"steps {stages.start + 1:,} to {stages.end or feed.steps['train']:,}"
+        rows["stage"] = f"{stages.number} of {len(stages.starts)}, {steps}"
     rows |= recipe.objective.summary
     if towers := describe_towers(config.towers):
         rows["towers"] = towers
