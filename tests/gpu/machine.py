@@ -13,6 +13,7 @@ from megamm.commands.main import main as megamm_main
 from megamm.kernels.machine import has_cudnn_attention
 from megamm.training.watching import hardware
 from tests.support import emulated_gpu, launch
+from tests.support.emulated_gpu.races import watch
 from tests.support.emulated_gpu.tally import GRAPH_BREAK, LAUNCH
 from tests.support.emulated_gpu.training import on_emulator, tally_of
 
@@ -35,11 +36,13 @@ class Machine:
         if not has_it:
             pytest.skip("needs the variable-length attention of cuDNN 9.18, under torch 2.16")
 
-    def start(self, *flags, ranks=1, trace=False, main=pretrain_vlm.main, **options):
-        """`launch.train`, whatever comes of it."""
+    def start(self, *flags, ranks=1, trace=False, races=False, main=pretrain_vlm.main, **options):
+        """`launch.train`, whatever comes of it. With `races`, the emulator also checks the order of streams."""
         if not self.emulated and ranks > torch.cuda.device_count():
             pytest.skip(f"needs {ranks} GPUs")
         main = functools.partial(_never_eagerly, main)
+        if self.emulated and races:
+            main = functools.partial(_watched, main)
         if self.emulated:
             main = on_emulator(functools.partial(_untimed, main), trace)
         return launch.train(self.folder, *flags, ranks=ranks, main=main, **options)
@@ -74,6 +77,11 @@ def use_cuda(folder):
 
 def _never_eagerly(main, *args, **kwargs):
     torch._dynamo.config.fail_on_recompile_limit_hit = True
+    main(*args, **kwargs)
+
+
+def _watched(main, *args, **kwargs):
+    watch()
     main(*args, **kwargs)
 
 

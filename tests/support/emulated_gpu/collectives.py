@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
-from tests.support.emulated_gpu import streams
+from tests.support.emulated_gpu import races, streams
 from tests.support.emulated_gpu.patching import unseen
-from tests.support.emulated_gpu.places import DEVICE, HOST, PINNED, place_of
+from tests.support.emulated_gpu.places import DEVICE, HOST, PINNED, place_of, tensors_in
 from tests.support.emulated_gpu.tally import GLOO, LAUNCH, caller, record
 
 _host_groups = set()  # the names of those that were asked for as gloo's
@@ -34,6 +34,7 @@ def install():
         return group
 
     def wait(work, *args, finish=dist.Work.wait, **kwargs):
+        races.finish(work)
         with unseen():  # gloo ends a reduce-scatter with a copy from a buffer of its own
             return finish(work, *args, **kwargs)
 
@@ -46,9 +47,17 @@ def _backend_of(group=None):
     return "gloo" if (group or dist.group.WORLD).group_name in _host_groups else "nccl"
 
 
-def check(name, args, tensors):
-    """Counts a c10d operator, and raises where NCCL would."""
+def run(op, name, args, kwargs):
     group = dist.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject)))
+    _check(name, group, tensors_in(args))
+    result = op(*args, **kwargs)
+    if _backend_of(group) == "nccl" and name != "barrier":
+        races.collective(op, name, args, result, group.group_name)
+    return result
+
+
+def _check(name, group, tensors):
+    """Counts a c10d operator, and raises where NCCL would."""
     places = {place_of(tensor) for tensor in tensors}
     if _backend_of(group) == "gloo":
         record(GLOO, name)

@@ -8,13 +8,14 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.emulated_gpu import attention, collectives, matmuls, streams
+from tests.support.emulated_gpu import attention, collectives, matmuls, races, streams
 from tests.support.emulated_gpu.patching import unpatched, unseen
 from tests.support.emulated_gpu.places import (
     DEVICE,
     HOST,
     PINNED,
     UNDECIDED,
+    mark,
     names_gpu,
     on_device,
     place_of,
@@ -68,10 +69,9 @@ class _Gpu(TorchDispatchMode):
             return op(*args, **kwargs)
         name = op.overloadpacket.__name__
         if op.namespace == "c10d":
-            collectives.check(name, args, tensors_in(args))
-            return op(*args, **kwargs)
+            return collectives.run(op, name, args, kwargs)
         if op.namespace in _MADE_OF_OPERATORS and any(map(on_device, tensors_in(args))):
-            with self:
+            with self, races.waiting_by_itself():
                 return op.redispatch(_CPU, *args, **kwargs)
         if name == "copy_":
             return _copy(*args, **kwargs)
@@ -105,10 +105,14 @@ def _run(op, name, args, kwargs):
         result = op(*args, **kwargs)
     for storage, before in zip(storages, places, strict=True):
         if before == UNDECIDED:
-            storage.place = place
+            mark(storage, place)
+    made = []
     for tensor in tensors_in([result]):
         if (storage := storage_of(tensor)) is not None and id(storage) not in map(id, storages):
             storage.place = place
+            made.append(tensor)
+    if name not in _ANY_PLACE:
+        races.kernel(op, name, args, kwargs, made, on_gpu=place != HOST)
     return result
 
 
@@ -148,10 +152,13 @@ def _wait_if_read(op, name, args, kwargs):
 
 
 def _copy(destination, source, non_blocking=False):
+    if place_of(source) == PINNED and on_device(destination):
+        streams.read_back(source)
     with unseen():
         destination.copy_(source)
     if place_of(destination) == UNDECIDED:
         put(destination, place_of(source) if on_device(source) else HOST)
+    races.copy(destination, source)
     to, origin = place_of(destination), place_of(source)
     if DEVICE not in (to, origin) or None in (to, origin) or not destination.numel():
         return destination

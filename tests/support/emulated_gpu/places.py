@@ -32,8 +32,14 @@ def place_of_storage(storage):
 
 def put(tensor, place):
     if (storage := storage_of(tensor)) is not None:
-        storage.place = place
+        mark(storage, place)
     return tensor
+
+
+def mark(storage, place):
+    storage.place = place
+    if place in (HOST, PINNED):  # So no kernel has made it, whatever races.py has noted while that was undecided.
+        vars(storage).pop("log", None)
 
 
 def on_device(tensor):

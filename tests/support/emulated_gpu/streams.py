@@ -1,16 +1,20 @@
 """Streams and events. Kernels run at once, but a copy to the host arrives only when the host has waited for it."""
 
+import collections
 import threading
+import weakref
 
 import torch
 
 from tests.support.emulated_gpu.patching import unseen
-from tests.support.emulated_gpu.places import this_gpu
+from tests.support.emulated_gpu.places import storage_of, this_gpu
 from tests.support.emulated_gpu.tally import WAIT, record
 
 _POISON = 111  # for the types that have no NaN
 _in_flight = {}  # each copy's destination and values, by its token, oldest first
 _delivering = threading.Lock()
+_streams = weakref.WeakSet()
+_done = collections.Counter()  # the clock of the host
 
 
 class Stream:
@@ -19,6 +23,12 @@ class Stream:
     def __init__(self, device=None, priority=0, **_):
         self.device = this_gpu()
         self.copies = frozenset()  # that are done once this stream is
+        self.clock = collections.Counter()  # for each stream, how many of its operators are done by then
+        _streams.add(self)
+
+    def follows(self, other, time):
+        """Whether what this stream is given now runs after that operator of another."""
+        return self.clock[other] >= time or is_done(other, time)
 
     @staticmethod
     def priority_range():
@@ -26,6 +36,7 @@ class Stream:
 
     def wait_stream(self, other):
         self.copies = frozenset(copy for copy in self.copies | other.copies if copy in _in_flight)
+        self.clock |= other.clock
 
     wait_event = wait_stream
 
@@ -35,10 +46,10 @@ class Stream:
         return event
 
     def synchronize(self):
-        wait("stream.synchronize", self.copies)
+        wait("stream.synchronize", self)
 
     def query(self):
-        _deliver(self.copies)
+        _catch_up(self)
         return True
 
     def is_capturing(self):
@@ -55,19 +66,20 @@ class Stream:
 
 class Event:
     def __init__(self, *_, **__):
-        self.copies = frozenset()
+        self.copies, self.clock = frozenset(), collections.Counter()
 
     def record(self, stream=None):
-        self.copies = (stream or current_stream()).copies
+        stream = stream or current_stream()
+        self.copies, self.clock = stream.copies, stream.clock.copy()
 
     def wait(self, stream=None):
         (stream or current_stream()).wait_event(self)
 
     def synchronize(self):
-        wait("event.synchronize", self.copies)
+        wait("event.synchronize", self)
 
     def query(self):
-        _deliver(self.copies)
+        _catch_up(self)
         return True
 
 
@@ -95,14 +107,34 @@ def set_stream(stream):
     _thread.stream = stream
 
 
-def wait(why, copies=None):
-    """The host waits: for the current stream, unless it is told for which copies."""
+def wait(why, awaited=None):
+    """The host waits: for the current stream, unless it is given another, or an event."""
     record(WAIT, why)
-    _deliver(current_stream().copies if copies is None else copies)
+    _catch_up(awaited or current_stream())
 
 
 def synchronize(device=None):
-    wait("synchronize", set(_in_flight))
+    record(WAIT, "synchronize")
+    for stream in list(_streams):
+        _catch_up(stream)
+    _deliver(set(_in_flight))
+
+
+def is_done(stream, time):
+    """Whether the host has waited for that operator of the stream."""
+    return _done[stream] >= time
+
+
+def _catch_up(awaited):
+    for stream, time in list(awaited.clock.items()):
+        _done[stream] = max(_done[stream], time)
+    _deliver(awaited.copies)
+
+
+def read_back(source):
+    """A copy to the device finds what the copies before it on its stream have written to that pinned memory."""
+    storage, copies = storage_of(source), current_stream().copies
+    _deliver({token for token, (to, _) in list(_in_flight.items()) if token in copies and storage_of(to) is storage})
 
 
 def hold_back(destination):

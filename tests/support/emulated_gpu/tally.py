@@ -15,6 +15,8 @@ WAIT = "wait"  # the host stands still until the device has caught up
 GLOO = "gloo"  # a collective between hosts
 MEMORY_QUERY = "memory query"  # cudaMemGetInfo
 PAGEABLE_COPY = "pageable copy"  # to the device, not blocking, from memory that is not pinned
+TRANSFER = "transfer"  # an NCCL collective, or a copy to or from pinned memory. Only `races.py` counts these two.
+HIDDEN = "hidden"  # a transfer and a matmul of which neither waits for the other
 REGION = "region"  # a call of a compiled function
 COMPILATION = "compilation"  # a graph that Dynamo made
 GRAPH_BREAK = "graph break"
@@ -64,7 +66,11 @@ _parameters = collections.defaultdict(list)  # the labels of their backward pass
 def record(kind, what, times=1):
     if kind == LAUNCH and _thread.in_region:
         return
-    TALLY[Event(kind, what, caller(), (*_thread.labels, *_backward_labels()))] += times
+    TALLY[event(kind, what)] += times
+
+
+def event(kind, what):
+    return Event(kind, what, caller(), (*_thread.labels, *_backward_labels()))
 
 
 def caller():

@@ -7,7 +7,7 @@ from torch.nn.attention.bias import CausalBias
 from torch.utils import checkpoint
 from torch.utils._device import DeviceContext, _device_constructors
 
-from tests.support.emulated_gpu import streams
+from tests.support.emulated_gpu import races, streams
 from tests.support.emulated_gpu.patching import replace, replace_properties, unpatched, unseen
 from tests.support.emulated_gpu.places import (
     DEVICE,
@@ -149,6 +149,7 @@ def _pin(tensor, device=None):
 def _record_stream(tensor, stream):
     if not on_device(tensor):
         raise NotImplementedError(f"Could not run 'aten::record_stream' with arguments from the CPU: {caller()}")
+    races.spare(tensor, stream)
 
 
 def _numpy(tensor, *, force=False):
