@@ -9,6 +9,7 @@ from megamm.config.checkpoints import CheckpointFlags
 from megamm.config.data import DataFlags
 from megamm.config.kernels import KernelFlags, TowerFlags
 from megamm.config.model import LoraFlags, ModelFlags, ProcessorFlags
+from megamm.config.overlap import OffloadFlags, OverlapFlags
 from megamm.config.parallel import ParallelFlags, PipelineFlags, RecomputeFlags, ShardingFlags
 from megamm.config.routers import RouterFlags
 from megamm.config.rules import ANY_MODEL, POSITIVE
@@ -31,7 +32,9 @@ class Config(Section, topic="steps", reach=ANY_MODEL):
     parallel: ParallelFlags = ParallelFlags()
     pipeline: PipelineFlags = PipelineFlags()
     sharding: ShardingFlags = ShardingFlags()
+    overlap: OverlapFlags = OverlapFlags()
     recompute: RecomputeFlags = RecomputeFlags()
+    offload: OffloadFlags = OffloadFlags()
     watching: WatchingFlags = WatchingFlags()
     profiling: ProfilingFlags = ProfilingFlags()
     lora: LoraFlags = LoraFlags()

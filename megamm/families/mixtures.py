@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 BIAS = re.compile(r"(^|\.)(e_score_correction_bias|expert_bias|router_bias)$")  # in a model, or in its files
 # These experts are outside transformers' interface. Their block weights the inputs, and gives every expert every row.
 _WEIGHTING_INPUTS = ("Llama4TextExperts",)
+_SHARED = ("shared_expert", "shared_experts", "shared_mlp")
 _SCORE_FUNCTIONS = ("sqrtsoftplus", "sigmoid", "softmax")
 
 
@@ -27,6 +29,14 @@ class Mixture(NamedTuple):
     def size(self) -> int:
         """The number of experts."""
         return len(self.experts.down_proj)
+
+    @property
+    def shared(self) -> nn.Module | None:
+        """The block's shared experts, if they take nothing but its input."""
+        found = [child for name, child in self.block.named_children() if name in _SHARED]
+        if len(found) != 1 or isinstance(self.block, GradientCheckpointingLayer):
+            return None
+        return found[0] if len(inspect.signature(type(found[0]).forward).parameters) == 2 else None
 
     @property
     def score_function(self) -> str | None:

@@ -26,7 +26,7 @@ def joined_linear(
 
     Weights that follow each other in memory are read where they lie. Others are copied together for each pass.
     """
-    kept = _Keep.apply(rows, *weights)
+    kept = Keep.apply(rows, *weights)
     return _Linear.apply(kept, bias, kept.grad_fn, rows.requires_grad, in_place, fp8, *weights)
 
 
@@ -42,12 +42,12 @@ def _as_one(matrices: Sequence[torch.Tensor]) -> torch.Tensor | None:
     return first.detach().as_strided((sum(map(len, matrices)), first.shape[1]), first.stride())
 
 
-def _joined(weights: Sequence[torch.Tensor]) -> torch.Tensor:
+def one_matrix(weights: Sequence[torch.Tensor]) -> torch.Tensor:
     view = _as_one(weights)
     return torch.cat(list(weights)) if view is None else view
 
 
-class _Keep(torch.autograd.Function):
+class Keep(torch.autograd.Function):
     """Saves the operands before the matmul runs. Recomputation ends with the last saved tensor, and so skips it."""
 
     @staticmethod
@@ -70,27 +70,33 @@ class _Linear(torch.autograd.Function):
         ctx.widths = [len(weight) for weight in weights]
         ctx.owners = weights if in_place else None
         if fp8 is None:
-            return product(rows, _joined(weights), bias)
-        output = fp8_product(rows, _joined(weights)).contiguous().detach()  # No view, so that callers may add to it.
+            return product(rows, one_matrix(weights), bias)
+        output = fp8_product(rows, one_matrix(weights)).contiguous().detach()  # No view, so that callers may add to it.
         return output if bias is None else output.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         saved: Any = ctx.keeper.saved_tensors if ctx.keeper else [None]  # With no keeper, only the bias trains.
         rows, *weights = saved
-        of_weights: Sequence[torch.Tensor | None]
-        if rows is None:
-            of_weights = [None] * len(ctx.widths)
-        elif ctx.owners is None:
-            of_weights = _times(grad.T, rows.T, ctx.fp8).split(ctx.widths)
-        else:
-            of_weights = _add_to_main_grads(ctx.owners, grad, rows, ctx.fp8)
-        of_rows = _times(grad, _joined(weights).T, ctx.fp8) if ctx.passes_back else None
+        of_weights = weight_gradients(grad, rows, ctx.widths, ctx.owners, ctx.fp8)
+        of_rows = gradient_times(grad, one_matrix(weights).T, ctx.fp8) if ctx.passes_back else None
         of_bias = grad.sum(0) if ctx.needs_input_grad[1] else None
         return of_rows, of_bias, None, None, None, None, *of_weights
 
 
-def _times(grad: torch.Tensor, other: torch.Tensor, fp8: Fp8 | None) -> torch.Tensor:
+def weight_gradients(
+    grad: torch.Tensor, rows: torch.Tensor | None, widths: list[int], owners: Sequence[Any] | None, fp8: Fp8 | None
+) -> Sequence[torch.Tensor | None]:
+    """Returns those of joined weights, which are frozen if there are no `rows`. `owners` take them in `main_grad`."""
+    if rows is None:
+        return [None] * len(widths)
+    if owners is None:
+        return gradient_times(grad.T, rows.T, fp8).split(widths)
+    return _add_to_main_grads(owners, grad, rows, fp8)
+
+
+def gradient_times(grad: torch.Tensor, other: torch.Tensor, fp8: Fp8 | None) -> torch.Tensor:
+    """Returns `grad @ other.T`."""
     return fp8_product(grad, other, GRADIENT_TYPES[fp8.format]) if fp8 else product(grad, other)
 
 
@@ -103,7 +109,7 @@ def _add_to_main_grads(
         totals = [together]
     widths = [len(total) for total in totals]
     if fp8:
-        for total, part in zip(totals, _times(grad.T, rows.T, fp8).split(widths), strict=True):
+        for total, part in zip(totals, gradient_times(grad.T, rows.T, fp8).split(widths), strict=True):
             total.add_(part)
     else:
         for total, part in zip(totals, grad.split(widths, 1), strict=True):

@@ -22,6 +22,16 @@ def product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) 
     return _by_onednn(a, b, bias) if onednn and a.numel() and b.numel() else F.linear(a, b, bias)
 
 
+def write_product(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> None:
+    """Writes `product(a, b, bias)` to `out`. Where it can, the matmul itself does so."""
+    if active().cpu_matmul != "blas":
+        out.copy_(product(a, b, bias))
+    elif bias is None:
+        torch.mm(a, b.T, out=out)
+    else:
+        torch.addmm(bias, a, b.T, out=out)
+
+
 def add_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
     """Adds `a @ b.T` to `total`. Where it can, the matmul itself does so, also from bf16 into fp32."""
     if total.dtype == a.dtype and active().cpu_matmul != "onednn":

@@ -18,13 +18,16 @@ from megamm.models.layers.kernels import adapt_decoder_layer
 from megamm.models.layers.linear_attention import keep_samples_apart
 from megamm.models.layers.residual import fuse_residuals, sum_before
 from megamm.models.layers.rope import fix_frequencies
+from megamm.models.layers.tp_overlap import overlap_blocks
 from megamm.models.lora.adapter import apply_adapters
 from megamm.models.lora.token_rows import apply_rows
+from megamm.models.offload.layers import offload_activations
 from megamm.models.packing import follow_packing, skip_unscored_rows
 from megamm.models.recompute import recompute_together
 from megamm.models.sharding import shard_stage
 from megamm.models.stage import Stage
 from megamm.models.towers.kernels import adapt_tower
+from megamm.parallel.overlapped_linear import Matmuls
 from megamm.parallel.pipeline import drop_modules
 from megamm.parallel.tensor import TensorSharder
 
@@ -39,11 +42,14 @@ def build_stage(stage: Stage, config: Config, device: torch.device, vocabulary: 
     fused = _fuse_residuals(stage)
     _run_on_packs(stage)  # context parallelism
     sharder = TensorSharder(stage.pg_collection.tp, stage.layout.sequence_parallel)
-    _shard_experts(stage, sharder, config.routers.dtype)  # expert parallelism
+    _shard_experts(stage, sharder, config)  # expert parallelism
     if stage.layout.tp.size > 1:
         _shard_tensors(stage, sharder, config, vocabulary)  # tensor and sequence parallelism
     joined = _use_kernels(stage, config, device, fused)
+    if _overlaps_tensors(stage, config):
+        _overlap_tensors(stage, config, joined)
     _recompute(stage, config.recompute)
+    offload_activations(stage, _layers(stage)[: len(stage.layers)], config, device)
     for addition in stage.additions:
         addition.parallelize(stage.hf.get_submodule(addition.path), sharder, config.recompute)
     _apply_lora(stage)
@@ -143,9 +149,9 @@ def _layer_with_few_rows(stage: Stage) -> nn.Module | None:
     return last if model.plan.experts_of(last) is None else None
 
 
-def _shard_experts(stage: Stage, sharder: TensorSharder, router_dtype: str | None) -> None:
+def _shard_experts(stage: Stage, sharder: TensorSharder, config: Config) -> None:
     family, group = stage.architecture.family, stage.pg_collection.ep
-    sharder.cuts |= prepare_experts(stage.hf, family, group, stage.layout, router_dtype)
+    sharder.cuts |= prepare_experts(stage.hf, family, group, stage.layout, config.routers.dtype, overlap=config.overlap)
     stage.expert_parameters = {name for name, parameter in stage.hf.named_parameters() if parameter in sharder.cuts}
 
 
@@ -153,6 +159,10 @@ def _shard_tensors(stage: Stage, sharder: TensorSharder, config: Config, vocabul
     model = stage.architecture
     recomputed = {layer for run in _recomputed_runs(stage, config.recompute) for layer in run}
     for layer in _layers(stage):
+        if _overlaps_tensors(stage, config):  # The transfers are added once the kernels are known.
+            sharder.cut_blocks(layer, model.plan, model.sizes)
+            sharder.sum_gradients_of(layer)
+            continue
         regathers = config.kernels.tp_regather and layer not in recomputed  # A recomputed one keeps no input anyway.
         sharder.shard_layer(layer, model.plan, model.sizes, regathers)
     for path in _tables(stage).intersection(model.token_tables):
@@ -162,6 +172,19 @@ def _shard_tensors(stage: Stage, sharder: TensorSharder, config: Config, vocabul
     if stage.layout.sequence_parallel:
         for module in (stage.hf_decoder.norm, *_added_stacks(stage)):
             sharder.sum_gradients_of(module)
+
+
+def _overlaps_tensors(stage: Stage, config: Config) -> bool:
+    return config.overlap.tp and stage.layout.sequence_parallel
+
+
+def _overlap_tensors(stage: Stage, config: Config, joined: list[Any]) -> None:
+    how = Matmuls(stage.pg_collection.tp, in_place=not stage.layout.fsdp, fp8=active().fp8)
+    recomputed = {layer for run in _recomputed_runs(stage, config.recompute) for layer in run}
+    for layer in _layers(stage):
+        of_mixer = config.kernels.tp_regather and layer not in recomputed  # A recomputed block keeps no gathered rows.
+        of_mlp = of_mixer and "mlp" not in config.recompute.selected
+        overlap_blocks(layer, stage.architecture.plan, joined, how, regathers=(of_mixer, of_mlp))
 
 
 def _use_kernels(stage: Stage, config: Config, device: torch.device, fused: Collection[nn.Module]) -> list[Any]:

@@ -1,6 +1,7 @@
 """Routed experts: each token's row goes to its experts, under expert parallelism on other ranks, and comes back."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +12,8 @@ from megamm.families.mixtures import is_transposed, weights_inputs
 from megamm.kernels.fusion import fused
 from megamm.kernels.grouped import Groups, grouped_linear
 from megamm.kernels.permutation import Permutation
+from megamm.parallel.exchange import Exchange
 from megamm.parallel.pieces import Cut, cut_parameter
-
-from megatron.core.tensor_parallel.mappings import all_to_all
 
 
 def shard_experts(experts: nn.Module, group: dist.ProcessGroup) -> dict[nn.Parameter, Cut]:
@@ -30,45 +30,79 @@ def shard_experts(experts: nn.Module, group: dist.ProcessGroup) -> dict[nn.Param
     return dict(cuts)
 
 
-def dispatch_tokens(experts: Any, group: dist.ProcessGroup, in_place: bool) -> None:
-    """Replaces the experts' loop. With `in_place`, the weights' gradients are added to their `main_grad`."""
-    experts.forward = functools.partial(_forward, experts, group, in_place)
-
-
-def _forward(
+def dispatch_tokens(
     experts: Any,
     group: dist.ProcessGroup,
+    in_place: bool,
+    in_halves: bool = False,
+    meanwhile: Callable[[], None] | None = None,
+) -> None:
+    """Replaces the experts' loop. With `in_place`, the weights' gradients are added to their `main_grad`.
+
+    Across ranks, `in_halves` has one half of the tokens travel while the experts work on the other, and `meanwhile`
+    is called while the tokens are on their way out.
+    """
+    if group.size() == 1:
+        experts.forward = functools.partial(_on_this_rank, experts, in_place)
+    else:
+        experts.forward = functools.partial(_across_ranks, experts, group, in_place, in_halves, meanwhile)
+
+
+def _on_this_rank(
+    experts: Any,
     in_place: bool,
     hidden_states: torch.Tensor,  # [S, H]
     top_k_index: torch.Tensor,  # [S, k]
     top_k_weights: torch.Tensor,
 ) -> torch.Tensor:
-    by_expert = Permutation.of(top_k_index, len(experts.down_proj) * group.size())
+    by_expert = Permutation.of(top_k_index, len(experts.down_proj))
     weights, groups = by_expert.sort(top_k_weights), Groups(by_expert.ends)
-    if group.size() == 1:
-        return by_expert.collect(_run(experts, in_place, by_expert.spread(hidden_states), weights, groups))
+    return by_expert.collect(_run(experts, in_place, by_expert.spread(hidden_states), weights, groups))
 
-    sent = groups.counts.view(group.size(), -1)  # [ranks, experts of a rank]
+
+def _across_ranks(
+    experts: Any,
+    group: dist.ProcessGroup,
+    in_place: bool,
+    in_halves: bool,
+    meanwhile: Callable[[], None] | None,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+) -> torch.Tensor:
+    def parts(x: torch.Tensor) -> Sequence[torch.Tensor]:
+        return x.split([len(x) // 2, len(x) - len(x) // 2]) if in_halves else [x]
+
+    orders = [Permutation.of(chosen, len(experts.down_proj) * group.size()) for chosen in parts(top_k_index)]
+    # [ranks, parts, experts of a rank]
+    sent = torch.stack([Groups(order.ends).counts.view(group.size(), -1) for order in orders], 1)
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent, group=group)
-    to_each, from_each = _rows_by_rank(sent, received, len(weights))
-    # Rows arrive rank by rank, and the grouped matmul takes them expert by expert.
-    own = torch.arange(sent.shape[1], device=sent.device).repeat(group.size())
-    arrived = own.repeat_interleave(received.flatten(), output_size=sum(from_each))
-    by_own_expert = Permutation.of(arrived[:, None], sent.shape[1])
+    routes = _rows_by_rank(sent, received, [len(order.sources) for order in orders])
 
-    weights = by_own_expert.spread(all_to_all(group, weights, from_each, to_each))
-    rows = by_own_expert.spread(all_to_all(group, by_expert.spread(hidden_states), from_each, to_each))
-    rows = by_own_expert.collect(_run(experts, in_place, rows, weights, Groups(by_own_expert.ends)))
-    return by_expert.collect(all_to_all(group, rows, to_each, from_each))
+    going = []
+    for order, rows, weights, route in zip(orders, parts(hidden_states), parts(top_k_weights), routes, strict=True):
+        going.append((Exchange(order.sort(weights), group, *route), Exchange(order.spread(rows), group, *route)))
+    if meanwhile is not None:
+        meanwhile()
+    returning = []
+    for (of_weights, of_rows), counts, (to_each, from_each) in zip(going, received.unbind(1), routes, strict=True):
+        # Rows arrive rank by rank, and the grouped matmul takes them expert by expert.
+        own = torch.arange(counts.shape[1], device=counts.device).repeat(group.size())
+        arrived = own.repeat_interleave(counts.flatten(), output_size=sum(from_each))
+        by_own_expert = Permutation.of(arrived[:, None], counts.shape[1])
+        weights, rows = by_own_expert.spread(of_weights.wait()), by_own_expert.spread(of_rows.wait())
+        rows = by_own_expert.collect(_run(experts, in_place, rows, weights, Groups(by_own_expert.ends)))
+        returning.append(Exchange(rows, group, from_each, to_each))
+    outputs = [order.collect(exchange.wait()) for order, exchange in zip(orders, returning, strict=True)]
+    return torch.cat(outputs) if in_halves else outputs[0]
 
 
-def _rows_by_rank(sent: torch.Tensor, received: torch.Tensor, total: int) -> list[list[int]]:
-    """Returns how many of its `total` rows this rank sends to each rank, and gets. This is the layer's one wait."""
+def _rows_by_rank(sent: torch.Tensor, received: torch.Tensor, totals: list[int]) -> list[list[list[int]]]:
+    """Returns how many of each part's rows this rank sends to each rank, and gets. This is the layer's one wait."""
     if sent.is_meta:  # There are no counts to read, so `megamm plan` gets an even routing.
-        shares = [(total + rank) // len(sent) for rank in range(len(sent))]
-        return [shares, shares]
-    return torch.stack([sent, received]).sum(2).tolist()
+        return [[[(total + rank) // len(sent) for rank in range(len(sent))]] * 2 for total in totals]
+    return torch.stack([sent, received]).sum(3).permute(2, 0, 1).tolist()
 
 
 def _run(experts: Any, in_place: bool, rows: torch.Tensor, weights: torch.Tensor, groups: Groups) -> torch.Tensor:

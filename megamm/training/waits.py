@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from megamm.compat import pipeline_shapes, step_waits
+from megamm.compat import pipeline_prefetch, pipeline_shapes, step_waits
 from megamm.losses.memory import forget_device_memory
 from megamm.parallel.agreement import gather_objects
 
@@ -22,6 +22,7 @@ class FewerWaits(Callback):
         step_waits.log_from_host(self._logged)
         step_waits.share_signals_with(functools.partial(gather_objects, group=self._group))
         pipeline_shapes.send_shapes_over(self._group)
+        pipeline_prefetch.receive_ahead()
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         forget_device_memory()

@@ -16,6 +16,7 @@ from megamm.hf.source import open_source
 from megamm.models.lora.adapter import Lora
 from megamm.models.own_forward.stage import OwnForwardStage
 from tests.support.launch import command, launch, words
+from tests.support.layouts import EP_OVERLAP, TP_OVERLAP, ep
 
 TP2 = "--tensor-model-parallel-size 2"
 
@@ -30,6 +31,7 @@ TP2 = "--tensor-model-parallel-size 2"
         ),
         ("HuggingFaceTB/SmolVLM-256M-Instruct", "--context-parallel-size 2 --cp-comm-type a2a --max-pixels 262144"),
         ("qwen3_5_moe", "--expert-model-parallel-size 2"),
+        ("glm4v_moe", f"{TP2} {TP_OVERLAP} {ep(2)} {EP_OVERLAP} --cpu-offloading-num-layers 1"),
         ("qwen3_vl", "--balance-towers"),
         ("hunyuan_vl", ""),
         # These three have no family of their own.

@@ -25,7 +25,7 @@ from megamm.training.setup.layout_rules import plan_stages
 from megamm.training.setup.megatron_config import configure_megatron, set_connection_limit
 from tests.support import tiny_models, tiny_omni
 from tests.support.launch import launch, train, words
-from tests.support.layouts import HYBRID
+from tests.support.layouts import HALVES, HYBRID, OFFLOAD, TP_OVERLAP
 
 LASTING = ("weights", "gradients", "optimizer")
 INTERLEAVED = "--num-virtual-stages-per-pipeline-rank 2"
@@ -50,6 +50,8 @@ ANSWERED = {
     "draft": ("qwen3_vl", f"--gpus 4 {PP} {CP} --draft-layers 1 --draft-taps 2 --dry-run --json"),
     "teacher": ("qwen3_vl", f"--gpus 4 {TP} {PP} {INTERLEAVED} --teacher-model {{qwen3_vl_moe}} --dry-run --json"),
     **{f"{n} anchors": ("qwen3_vl", f"{DRAFT} --draft-anchors {n}") for n in (128, 10_000)},
+    "overlap": ("qwen3_vl_moe", f"--gpus 2 --gpu-memory 80 {TP} {EP} {TP_OVERLAP} {HALVES} {OFFLOAD} --dry-run"),
+    "no shared experts": ("qwen3_vl_moe", f"--gpus 2 --gpu-memory 80 {EP} --moe-shared-expert-overlap"),
     "no TP": ("olmo2", "--gpus 2 --gpu-memory 80 --top 1000 --json"),
     "TP refused": ("olmo2", f"--gpus 2 --gpu-memory 80 {TP}"),
     "inferred": ("mistral3", "--gpus 1 --dry-run"),
@@ -247,6 +249,12 @@ def test_layout_flags_that_are_given_stay_in_every_line_to_paste(answers):
 def test_a_dry_run_builds_the_ranks_that_differ_and_passes_a_batch_down_the_pipeline(answers, name, ranks, sends):
     result = plan_of(answers, name)["dry_run"]
     assert (result["ranks_built"], len(result["sent"])) == (ranks, sends)
+
+
+def test_hidden_transfers_are_planned_and_run_dry_or_refused_by_name(answers):
+    output, ending = answers["overlap"]
+    assert ending is None and "As given, it fits" in output and "exactly once" in output
+    assert "--moe-shared-expert-overlap needs shared experts" in answers["no shared experts"][1]
 
 
 def test_a_dry_run_runs_each_tower_or_says_that_it_did_not(answers):

@@ -81,7 +81,9 @@ def test_every_megatron_flag_is_honoured_or_refused_with_a_remedy_that_exists(pa
         ("--logits-load-dir", "--teacher-logits"),
         ("--inprocess-restart", "--max-restarts"),
         ("--use-flash-attn", "--attention-backend"),
-        ("--tp-comm-overlap", "Megatron's own layers"),
+        ("--delay-wgrad-compute", "Megatron's own layers"),
+        ("--tp-comm-overlap-rs-dgrad", "--tp-comm-overlap alone"),
+        ("--fine-grained-activation-offloading", "--cpu-offloading-num-layers"),
     ],
 )
 def test_a_flag_that_is_not_taken_gets_a_guess_or_a_remedy(parser, refused, flag, answer):

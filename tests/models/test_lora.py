@@ -19,7 +19,23 @@ from tests.support.adapters import DECODER, load_adapter, save_adapter, trained_
 from tests.support.conversations import TEXT_ONLY, write_conversations, write_rows
 from tests.support.frozen_step import SHUFFLED, assert_matches, train_frozen
 from tests.support.launch import command, train, words
-from tests.support.layouts import FSDP, FULL, INTERLEAVED, OVERLAPPED, SELECTIVE, SHARDED, SP, UNPACKED, cp, ep, pp, tp
+from tests.support.layouts import (
+    EP_OVERLAP,
+    FSDP,
+    FULL,
+    INTERLEAVED,
+    OFFLOAD,
+    OVERLAPPED,
+    SELECTIVE,
+    SHARDED,
+    SP,
+    TP_OVERLAP,
+    UNPACKED,
+    cp,
+    ep,
+    pp,
+    tp,
+)
 from tests.support.objectives import objective_of
 from tests.support.parity import assert_close_per_tensor, load_weights
 from tests.support.tensors import assert_identical
@@ -39,6 +55,8 @@ UNEVEN = {"rank_pattern": {"q_proj": 3}, "alpha_pattern": {"o_proj": 5}, "use_rs
         ("qwen2_5_vl", EVERYWHERE, 3, f"{tp(3)} {SELECTIVE}"),
         ("qwen2_5_vl", EVERYWHERE, 2, f"{FSDP} {UNPACKED}"),
         ("glm4v", {}, 4, f"{tp(2)} {SP} {pp(2)} {INTERLEAVED} {FULL}"),
+        ("qwen3_vl", EVERYWHERE | UNEVEN, 2, f"{tp(2)} {TP_OVERLAP} --tp-regather {UNPACKED} {OFFLOAD}"),
+        ("qwen3_5_moe", EXPERTS | {"target_modules": ".*shared_expert.*proj"}, 2, f"{ep(2)} {EP_OVERLAP} {OFFLOAD}"),
         ("qwen3_5_moe", EXPERTS, 4, f"{tp(2)} {cp(2)} {ep(2)}"),
         ("qwen3_vl_moe", EXPERTS | EVERYWHERE, 2, f"{ep(2)} {OVERLAPPED} {UNPACKED}"),
     ],

@@ -29,6 +29,7 @@ from megamm.training.setup.dropout_rules import check_dropout_fits
 from megamm.training.setup.layout_rules import layout_string, plan_stages
 from megamm.training.setup.model import processor_for
 from megamm.training.setup.optimizer_groups import check_components
+from megamm.training.setup.overlap_rules import check_shared_experts
 from megamm.training.setup.starting_point import find_model
 from megamm.training.watching.summary import describe_layout
 
@@ -46,6 +47,7 @@ def run(argv: Sequence[str]) -> None:
     objective = objective_for(Setup(config, start, lambda: processor))
     config, stages = plan_stages(config, source.architecture.sizes)
     check_dropout_fits(config, objective)  # The miniature has none.
+    check_shared_experts(config, objective.architecture)
     check_components(config, objective.architecture)
 
     depth = 1 + min(config.recompute.num_layers or 1, 2)
@@ -107,6 +109,8 @@ def _compare(config: Config, objective: Objective, stages: list[int], folder: Pa
     layout = ["--pipeline-model-parallel-layout", layout_string(stages)] if len(stages) > 1 else []
     if config.sharding.overlap_grad_reduce:
         layout += ["--ddp-bucket-size", "10000"]  # several buckets, as the real model has
+    if config.offload.layers:
+        layout += ["--min-offloaded-tensor-size", "0"]  # or none of the miniature's tensors would go
     ours, rows_per_step = _train(flags + layout + passed_on(config, plain.flags), config.world_size, folder / "layout")
     if plain.loss is None:
         print(f"--task {config.task} has no plain loss. A fault that it has on one rank too goes unnoticed.\n")

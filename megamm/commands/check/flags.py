@@ -52,7 +52,7 @@ def not_checked(config: Config, architecture: Architecture) -> set[str]:
 def layout_flags(config: Config) -> set[str]:
     """Those that change how the numbers are computed, and must not change the numbers."""
     sections = config.parallel, config.pipeline, config.sharding, config.recompute, config.kernels, config.towers
-    return {name for section in sections for name in section.FLAGS}
+    return {name for section in (*sections, config.overlap, config.offload) for name in section.FLAGS}
 
 
 def passed_on(config: Config, left_out: Collection[str]) -> list[str]:

@@ -11,12 +11,14 @@ from megamm.commands.plan.flags import parse
 from megamm.commands.plan.ranking import GIB, Planner
 from megamm.commands.plan.workload import open_workload
 from megamm.errors import UserError
+from megamm.training.setup.overlap_rules import check_shared_experts
 
 
 def run(argv: Sequence[str]) -> None:
     gc.freeze()  # or the many small objects to come would have all of the imports' scanned, again and again
     atexit.register(gc.unfreeze)
     workload = open_workload(parse(argv))
+    check_shared_experts(workload.config, workload.model)
     flags, planner = workload.flags, Planner(workload)
     results, texts = dict[str, object](), []
     plan = planner.plan() if flags.gpu_memory else None

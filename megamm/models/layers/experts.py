@@ -10,15 +10,18 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from megamm.config.overlap import OverlapFlags
 from megamm.families.family import Family
 from megamm.families.mixtures import find_mixtures, weights_inputs
 from megamm.models.layers.routing import watch_router
+from megamm.models.layers.shared_experts import SharedExperts
 from megamm.parallel.experts import dispatch_tokens, shard_experts
 from megamm.parallel.layout import Layout
 from megamm.parallel.pieces import Cut
 from megamm.parallel.shared_rows import share_rows
 
 _DTYPES = {"fp32": torch.float32, "fp64": torch.float64}
+_NO_OVERLAP = OverlapFlags()
 
 
 def prepare_experts(
@@ -28,6 +31,7 @@ def prepare_experts(
     layout: Layout,
     router_dtype: str | None = None,
     sharing: dist.ProcessGroup | None = None,
+    overlap: OverlapFlags = _NO_OVERLAP,
 ) -> dict[nn.Parameter, Cut]:
     """Deals the experts of `model`, which has no weights yet, to the expert-parallel `group`. Returns the cuts.
 
@@ -39,11 +43,14 @@ def prepare_experts(
     for mixture in find_mixtures(model):
         if family.component_of(mixture.path) != "language":
             continue
-        dispatch_tokens(mixture.experts, group, in_place=not layout.fsdp)
-        if sharing is not None:
-            share_rows(mixture.experts, sharing)
         if weights_inputs(mixture.experts):
             mixture.block.forward = functools.partial(_with_chosen_rows, mixture.block)
+        meanwhile = None
+        if overlap.shared_experts and group.size() > 1 and (shared := mixture.shared) is not None:
+            meanwhile = SharedExperts(mixture.block, shared).run
+        dispatch_tokens(mixture.experts, group, not layout.fsdp, overlap.experts, meanwhile)
+        if sharing is not None:
+            share_rows(mixture.experts, sharing)
         if (router := mixture.router) is not None:
             if router_dtype:
                 router.forward = functools.partial(_route_in, _DTYPES[router_dtype], router.forward)

@@ -12,6 +12,8 @@ from torch import nn
 
 from megamm.kernels.choice import Fp8
 from megamm.kernels.linear import joined_linear
+from megamm.models.layers.reshaped import is_reshaped
+from megamm.parallel.overlapped_linear import Operands
 
 from megatron.core.utils import ensure_params_ready
 
@@ -24,13 +26,20 @@ class JoinedProjections:
         self.names = tuple(name for name, _ in reversed(list(block.named_children())) if name in names)
         self._linears: list[Any] = [block.get_submodule(name) for name in self.names]
         self.widths = tuple(len(linear.weight) for linear in self._linears)
-        self._in_place, self._fp8 = in_place, fp8
+        self.block, self._in_place, self._fp8 = block, in_place, fp8
+        self.ahead: tuple[torch.Tensor, torch.Tensor] | None = None  # the next call's input and its matmul, if known
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def operands(self) -> Operands:
         # The layers are read and not called, so no hook waits for their parameters.
         ensure_params_ready(parameter for linear in reversed(self._linears) for parameter in linear.parameters())
-        rows, weights = x.reshape(-1, x.shape[-1]), [linear.weight for linear in self._linears]
-        output = joined_linear(rows, weights, self._bias(), self._in_place, self._fp8)
+        return Operands([linear.weight for linear in self._linears], self._bias())
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        rows, ahead, self.ahead = x.reshape(-1, x.shape[-1]), self.ahead, None
+        if ahead is not None and is_reshaped(rows, ahead[0]):
+            output = ahead[1]
+        else:
+            output = joined_linear(rows, *self.operands(), self._in_place, self._fp8)
         if any(hasattr(linear, "weight_lora") and linear.weight_lora.is_on for linear in self._linears):
             self._add_adapters(rows, output)
         return output.view(*x.shape[:-1], sum(self.widths))

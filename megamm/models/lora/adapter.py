@@ -105,9 +105,9 @@ def by_expert(a: torch.Tensor, b: torch.Tensor, rank: int) -> tuple[torch.Tensor
 
 
 def apply_adapters(model: nn.Module) -> None:
-    """Makes the linear layers add their adapters. The experts look for theirs themselves."""
+    """Makes the linear layers add their adapters. The experts, and those marked so, look for theirs themselves."""
     for linear in model.modules():
-        if hasattr(linear, "weight_lora"):
+        if hasattr(linear, "weight_lora") and not hasattr(linear, "adds_adapter"):
             linear.forward = functools.partial(_adapted, linear.forward, linear.weight_lora)
 
 

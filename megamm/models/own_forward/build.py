@@ -12,6 +12,7 @@ from megamm.config import Config
 from megamm.models.layers.experts import prepare_experts
 from megamm.models.lora.adapter import apply_adapters
 from megamm.models.lora.token_rows import apply_rows
+from megamm.models.offload.layers import offload_activations
 from megamm.models.own_forward.architecture import OwnForwardArchitecture, keep_score_caps
 from megamm.models.own_forward.blocks import Styles, divides, planned_blocks, run_share
 from megamm.models.own_forward.context_parallel import TokenSharing
@@ -44,6 +45,7 @@ def build_own_forward_stage(stage: OwnForwardStage, config: Config, device: torc
         _prepare_layer(stage, layer, sharder, config, layer in in_runs)
     if config.recompute.is_full:
         _recompute_towers(stage)
+    offload_activations(stage, layers, config, device)
     _allocate(stage, layers, sharder, config)
 
 
@@ -75,7 +77,9 @@ def _shard_experts(stage: OwnForwardStage, sharder: TensorSharder, config: Confi
     """Tensor-parallel ranks route the same tokens, and each then sends a part of them to the experts."""
     family, groups = stage.architecture.family, stage.pg_collection
     sharing = groups.tp if stage.layout.tp.size > 1 else None
-    sharder.cuts |= prepare_experts(stage.hf, family, groups.ep, stage.layout, config.routers.dtype, sharing)
+    sharder.cuts |= prepare_experts(
+        stage.hf, family, groups.ep, stage.layout, config.routers.dtype, sharing, config.overlap
+    )
     stage.expert_parameters = {name for name, parameter in stage.hf.named_parameters() if parameter in sharder.cuts}
     for mixture in stage.architecture.mixtures if sharing else ():
         sharder.sum_gradients_of(stage.hf.get_submodule(mixture.path))

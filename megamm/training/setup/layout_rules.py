@@ -76,6 +76,8 @@ def place_layers(config: Config, sizes: DecoderSizes) -> list[int]:
             f"an interleaved pipeline needs a multiple of {pp} micro-batches a step, not {packs // at_once}. "
             f"Use --global-batch-size {-(-packs // (at_once * pp)) * at_once * pp}."
         )
+    if len(stages) > pp == 2 and not config.overlap.pipeline:
+        raise UserError("Megatron cannot interleave 2 stages with --no-overlap-p2p-communication. Remove that flag.")
     return stages
 
 

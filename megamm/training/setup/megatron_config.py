@@ -52,6 +52,10 @@ _FIXED = {
     "recompute_num_layers": None,
     "recompute_modules": None,
     "recompute_activations": False,
+    "cpu_offloading_num_layers": 0,
+    "tp_comm_overlap": False,
+    "overlap_moe_expert_parallel_comm": False,
+    "moe_shared_expert_overlap": False,
     "mtp_num_layers": None,
     "moe_aux_loss_coeff": 0.0,
     "moe_router_load_balancing_type": "none",  # or it would reduce and log a loss of its own, which is always 0
@@ -127,6 +131,8 @@ def validated_by_megatron(
         vars(args).update(num_experts=sizes.experts, moe_ffn_hidden_size=sizes.intermediate, add_bias_linear=False)
     if len(stages) > 1:
         args.pipeline_model_parallel_layout = layout_string(stages)
+    if len(stages) == config.parallel.pp:  # Only the interleaved schedule overlaps its transfers.
+        args.overlap_p2p_comm_warmup_flush = False
     try:
         with experts_allowed(args):
             validate_args(args)

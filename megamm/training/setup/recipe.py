@@ -18,6 +18,7 @@ from megamm.training.setup.dropout_rules import check_dropout_fits
 from megamm.training.setup.layout_rules import check_batch_sizes, plan_stages
 from megamm.training.setup.model import processor_for
 from megamm.training.setup.optimizer_groups import check_components
+from megamm.training.setup.overlap_rules import check_shared_experts, overlap_notices
 from megamm.training.setup.starting_point import find_start
 
 
@@ -45,7 +46,7 @@ class Recipe:
     def notices(self, has_held_out: bool) -> list[str]:
         """Returns those that follow the summary."""
         notices = changes.loss_notices(self.config, self.objective, self.start.resumed)
-        return notices + idle_flags(self.config, has_held_out)
+        return notices + idle_flags(self.config, has_held_out) + overlap_notices(self.config, self.stages)
 
 
 def read_recipe(config: Config) -> Recipe:
@@ -60,6 +61,7 @@ def read_recipe(config: Config) -> Recipe:
     config, stages = plan_stages(config, sizes_to_lay_out(objective))
     check_batch_sizes(config, stages, start.resumed.packs if start.resumed else 0)
     check_dropout_fits(config, objective)
+    check_shared_experts(config, objective.architecture)
     config = config.with_values(global_batch_size=config.global_batch_size)
     check_components(config, objective.architecture)
     return Recipe(config, start, objective, stages, processor)

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from tests.support import own_forward
 from tests.support.launch import command, train
-from tests.support.layouts import FSDP, FULL, INTERLEAVED, SHARDED, cp, ep, pp, tp
+from tests.support.layouts import EP_OVERLAP, FSDP, FULL, INTERLEAVED, OFFLOAD, SHARDED, cp, ep, pp, tp
 from tests.support.parity import assert_close_per_tensor, assert_same_steps
 from tests.support.tensors import assert_identical
 
@@ -40,6 +40,7 @@ def case(mechanism, model_type, ranks, flags, frozen=()):
         case("state-space", "mamba2", 2, f"{pp(2)} {INTERLEAVED}"),
         # The ranks get packs of other numbers of samples.
         case("chunked-mask-own-experts", "llama4", 2, f"{ep(2)} {FULL} {OVERLAP} {NO_BALANCE} --seq-length 110"),
+        case("overlap-and-offload", "llama4", 2, f"{ep(2)} {EP_OVERLAP} {OFFLOAD} {NO_BALANCE} --seq-length 110"),
         case("four-dimensional-stream", "glm5_next", 2, f"{pp(2)} {NO_BALANCE}"),
         case("prefix-mask-fused-files", "molmo2", 2, f"{tp(2)} --freeze vision", frozen=("vision_tower",)),
         case("masked-logits", "chameleon", 1, "--freeze vision", frozen=("vqmodel",)),

@@ -7,6 +7,7 @@ from megamm.families.skeleton import DecoderSizes
 from megamm.flags.parser import parse_flags
 from megamm.training.setup.layout_rules import plan_stages
 from tests.support.launch import train, words
+from tests.support.layouts import INTERLEAVED
 
 SMOLVLM = DecoderSizes(layers=30, hidden=576, intermediate=1536, heads=9, kv_heads=3, head_dim=64, vocabulary=49280)
 PP = "--pipeline-model-parallel-size"
@@ -38,6 +39,7 @@ def test_layers_are_placed_by_megatrons_flags(flags, stages):
         (f"{PP} 32", 32, "cannot place the model's 30 layers"),
         (f"{PP} 2 --use-torch-fsdp2", 2, "cannot combine"),
         (f"{PP} 2 --num-virtual-stages-per-pipeline-rank 2 --global-batch-size 3", 2, "multiple of 2 micro-batches"),
+        (f"{PP} 2 {INTERLEAVED} --global-batch-size 4 --no-overlap-p2p-communication", 2, "cannot interleave 2"),
         (f"{PP} 2 --pipeline-model-parallel-layout Et|tL", 2, "is not valid"),
         ("--decoder-first-pipeline-num-layers 3", 1, f"needs {PP}"),
     ],
