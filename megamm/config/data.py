@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from megamm.config.rules import ANY_MODEL, CHECKED, FRACTION, NOT_NEGATIVE, POSITIVE, Condition, excludes, needs
 from megamm.config.section import Section, flag, megatron
+from megamm.storage import AnyPath, as_path
 
 _ONE_SET = excludes("--data-path", "cannot be combined with --data-path. Use one or the other")
 _SKIPS = Condition("needs --on-bad-sample skip, or --on-long-sample skip or truncate", lambda c: c.data.skips_rows)
@@ -14,9 +15,12 @@ _SKIPS = Condition("needs --on-bad-sample skip, or --on-long-sample skip or trun
 class RowFlags(Section, reach=ANY_MODEL):
     """How a row and its media are read. Training and the commands that generate share them."""
 
-    media_root: Path | None = flag("--media-root DIR", "Where relative media paths start. Default: by the file.")
+    media_root: AnyPath | None = flag("--media-root DIR", "Where relative media paths start. Default: by the file.",
+        parse=as_path)
     lmdb_path: Path | None = flag("--lmdb-path PATH", "The LMDB that rows' image_id points into, or a folder of them.")
-    fetch_urls: bool = flag("--fetch-urls", "Download media that rows give as http(s) URLs.")
+    fetch_urls: bool = flag("--fetch-urls", "Download media that rows give as URLs.")
+    storage_timeout: float = flag("--storage-timeout SECONDS", "How long a failing store is tried. Default: 60.",
+        POSITIVE, default=60.0)
     columns: dict[str, Any] | None = flag("--data-columns JSON",
         """Field -> column, such as {"image": "scan", "question": "q", "answer": "a"}.""")
     prompt: str | None = flag("--prompt TEXT", "The question for rows that have none.")
@@ -32,7 +36,7 @@ class RowFlags(Section, reach=ANY_MODEL):
 
 class DataFlags(RowFlags, topic="data", reach=ANY_MODEL):
     train: tuple[str, ...] | None = megatron("* --train-data-path PATH",
-        "Files, folders or globs, each with an optional weight before it.", _ONE_SET)
+        "Files, folders, globs, URLs or names on the Hub, each with an optional weight before it.", _ONE_SET)
     valid: tuple[str, ...] | None = megatron("* --valid-data-path PATH", "The same, for validation.", _ONE_SET)
     test: tuple[str, ...] | None = megatron("--test-data-path PATH", "The same, scored once after training.", _ONE_SET)
     to_split: tuple[str, ...] | None = megatron("--data-path PATH",

@@ -19,3 +19,7 @@ UNPACKED_BYTES = 128 * 2**20  # Beyond this, a compressed file may grow only by 
 EXPANSION = 200
 MIXTURE_PARTS = 10_000
 REPEATS = 1000  # of a mixture's part
+
+# What is indexed behind URLs.
+INDEXED_FILES = 10_000
+INDEXED_BYTES = 200 * 2**30

@@ -7,6 +7,8 @@ from typing import Any
 
 from PIL import Image
 
+from megamm.storage import RemotePath, redact
+
 KINDS = ("image", "video", "audio")
 
 
@@ -16,7 +18,7 @@ class Url:
     downloads: Path
 
     def __str__(self) -> str:
-        return self.address
+        return redact(self.address)
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Media:
     """A reference to an image, a video or a sound. Nothing is read until its header or its content is needed."""
 
     kind: str
-    source: "Path | Url | LmdbKey | bytes | Image.Image | tuple[Media, ...]"  # a tuple: a video's frames
+    source: "Path | RemotePath | Url | LmdbKey | bytes | Image.Image | tuple[Media, ...]"  # tuple: a video's frames
     fps: float | None = None  # of frames that are given one by one, or the rate at which a file is sampled
     alone: bool = True  # false beside others of its kind, where the model then treats it differently
     start: float | None = None  # in seconds, of the clip that is taken from a video or a sound
@@ -43,8 +45,15 @@ class Media:
     def is_clip(self) -> bool:
         return self.start is not None or self.end is not None
 
+    @property
+    def reference(self) -> str | None:
+        """Returns the path or the URL, if it has one. That may be signed, so it is not for messages."""
+        if isinstance(self.source, Url):
+            return self.source.address
+        return str(self.source) if isinstance(self.source, Path | RemotePath) else None
+
     def __str__(self) -> str:
-        if isinstance(self.source, Path | Url | LmdbKey):
+        if isinstance(self.source, Path | RemotePath | Url | LmdbKey):
             return f"{self.kind} {self.source}"
         return f"an inline {self.kind}"
 

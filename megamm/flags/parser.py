@@ -19,6 +19,7 @@ from megamm.flags.path_flags import check_path_flags
 from megamm.flags.script_flags import names_in, withhold_values
 from megamm.flags.stages import with_stage
 from megamm.objectives.registry import SHARED_FLAGS, tasks
+from megamm.storage import redact
 
 from megatron.training.arguments import parse_args
 
@@ -70,7 +71,7 @@ def parse_flags(
             given=frozenset(given),
             argv=tuple(words),
             script_settings=tuple(sorted(of_script)),
-            recorded_argv=tuple(withhold_values(words, actions, of_script)),
+            recorded_argv=tuple(map(redact, withhold_values(words, actions, of_script))),
         )
         for other in set(scripts) - {config.script_task}:
             for flag in tasks()[other].flags.FLAGS:

@@ -1,11 +1,12 @@
 """Files behind URLs, through fsspec. `RemotePath` is to them what `Path` is to local ones."""
 
 from megamm.storage.errors import Changed, Missing, Refused, StoreError, Unreachable
-from megamm.storage.remote_path import AnyPath, RemotePath, as_path, concurrently
-from megamm.storage.store import Status
+from megamm.storage.remote_path import AnyPath, RemotePath, as_path, concurrently, joined, size_of
+from megamm.storage.store import ABSENT, Status
 from megamm.storage.urls import is_url, redact
 
 __all__ = [
+    "ABSENT",
     "AnyPath",
     "Changed",
     "Missing",
@@ -17,5 +18,7 @@ __all__ = [
     "as_path",
     "concurrently",
     "is_url",
+    "joined",
     "redact",
+    "size_of",
 ]

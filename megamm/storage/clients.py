@@ -17,6 +17,7 @@ from megamm.storage.errors import StoreError
 from megamm.storage.store import Status, Store
 
 CONNECTIONS = 16  # of one process
+HUB_KEYS = "Set HF_TOKEN or run hf auth login on every node, and accept any terms on the repository's page."
 _TALKATIVE = ("botocore", "aiobotocore", "azure", "httpx", "httpx2")  # Some log each URL, signed ones too.
 
 
@@ -85,7 +86,7 @@ class _Azure(_Bucket):
 
 
 class _Hub(Store):
-    keys = "Set HF_TOKEN or run hf auth login, and accept the repository's terms on its page."
+    keys = HUB_KEYS
     can_write = False
 
     def __init__(self) -> None:

@@ -2,20 +2,48 @@
 
 import errno
 import io
+import time
 from collections.abc import Callable
 
-_FIRST_BYTES = 2**16
-_MOST_BYTES = 2**25
+from megamm.storage.errors import StoreError
+
+type Read = Callable[[int, int], bytes]  # (start, stop)
+
+
+class ReadAhead:
+    """Fetches more the longer it is read in order: one piece costs little, and a pass takes few requests."""
+
+    def __init__(self, read: Read, least: int, most: int, gap: int) -> None:
+        """It reads on through a `gap` of bytes, where that is quicker than another request."""
+        self._read, self._least, self._most, self._gap = read, least, most, gap
+        self._held = 0, b""  # One value, so that threads may share it.
+
+    def __call__(self, start: int, stop: int) -> bytes:
+        first, held = self._held
+        end = first + len(held)
+        if first <= start and stop <= end:
+            return held[start - first : stop - first]
+        is_in_order = first <= start <= end + self._gap
+        kept = held[start - first :] if is_in_order else b""
+        ahead = max(self._least, min(8 * len(held), self._most) if is_in_order else 0)
+        held = kept + self._read(start + len(kept), max(stop, start + ahead))
+        self._held = start, held
+        return held[: stop - start]
 
 
 class RemoteFile(io.RawIOBase):
-    """Reads further ahead the longer it is read in order: a header costs little, and a pass takes few requests."""
-
-    def __init__(self, name: str, size: int, read: Callable[[int, int], bytes]) -> None:
+    def __init__(self, name: str, size: int, read: Read) -> None:
         self.name, self._size, self._read = name, size, read
-        self._position = self._start = 0
-        self._held = b""  # from `_start` on
-        self._ahead = _FIRST_BYTES
+        self._position = 0
+        # For a caller whose reader may take a failed or slow read for a fault of the file.
+        self.fault: StoreError | None = None
+        self._waited, self._waiting_since = 0.0, 0.0
+
+    @property
+    def waited(self) -> float:
+        """Returns the seconds spent waiting for the store so far."""
+        since = self._waiting_since
+        return self._waited + (time.monotonic() - since if since else 0)
 
     def readable(self) -> bool:
         return True
@@ -31,26 +59,23 @@ class RemoteFile(io.RawIOBase):
         return position
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        if self._position >= self._size:
-            return 0
-        if not 0 <= self._position - self._start < len(self._held):
-            self._fetch(len(buffer))
-        offset = self._position - self._start
-        piece = memoryview(self._held)[offset : offset + len(buffer)]
-        buffer[: len(piece)] = piece
-        self._position += len(piece)
-        return len(piece)
+        content = self._take(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
 
     def readall(self) -> bytes:
-        self._ahead = max(self._ahead, self._size - self._position)
-        return super().readall()
+        return self._take(self._size)
 
-    def _fetch(self, wanted: int) -> None:
-        # Reading on through a short gap, such as an image between two headers of a tar, is quicker than a request.
-        gap = self._position - self._start - len(self._held)
-        if self._held and 0 <= gap <= 2**21:
-            self._ahead = max(self._ahead, min(4 * self._ahead, _MOST_BYTES))
-        elif self._held:
-            self._ahead = _FIRST_BYTES
-        self._held = self._read(self._position, min(self._position + max(wanted, self._ahead), self._size))
-        self._start = self._position
+    def _take(self, count: int) -> bytes:
+        if self._position >= self._size or self.fault:  # A reader that goes on after an error is not kept waiting.
+            return b""
+        self._waiting_since = time.monotonic()
+        try:
+            content = self._read(self._position, min(self._position + count, self._size))
+        except StoreError as error:
+            self.fault = error
+            raise
+        finally:
+            self._waited, self._waiting_since = self.waited, 0
+        self._position += len(content)
+        return content

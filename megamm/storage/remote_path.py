@@ -10,17 +10,18 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
-from typing import IO, Self
+from typing import IO, Self, cast
 from urllib.parse import quote, unquote
 
 from megamm.storage.clients import CONNECTIONS, store_for
 from megamm.storage.errors import Changed, Missing, StoreError
-from megamm.storage.remote_file import RemoteFile
+from megamm.storage.remote_file import ReadAhead, RemoteFile
 from megamm.storage.retries import retried
-from megamm.storage.store import Status, Store
+from megamm.storage.store import ABSENT, Status, Store
 from megamm.storage.urls import WEB, Secrets, is_url, stand_in, take_apart
 
 _PART = 2**23  # bytes of one request, as Amazon advises
+_HEAD = 2**16
 _RESERVED = "%/:=&?~+!$,;'@()*[]"
 _MAGIC = re.compile(r"[*?[]")
 
@@ -34,6 +35,7 @@ class RemotePath:
     secrets: Secrets = dataclasses.field(default=Secrets(), repr=False)
     # From a listing or from `pinned`. Such a path asks for no status, and reads only that version.
     known: Status | None = dataclasses.field(default=None, compare=False, repr=False)
+    copy: Path | None = dataclasses.field(default=None, compare=False, repr=False)  # which is read in its place
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -49,7 +51,7 @@ class RemotePath:
         return (self.parts, self.secrets) < (other.parts, other.secrets)
 
     def __truediv__(self, name: str) -> Self:
-        name = quote(name, safe="/=,@+") if self.scheme in WEB else name
+        name = quote(name, safe="/=,@+{}*") if self.scheme in WEB else name
         return self._at(posixpath.normpath(f"/{self.key}/{name}"))
 
     @property
@@ -100,6 +102,8 @@ class RemotePath:
         return self._store.can_write
 
     def status(self) -> Status:
+        if self.known == ABSENT:
+            raise Missing(f"{self} does not exist. Check the URL.")
         return self.known or self._request(lambda store: store.status(self.address))
 
     def pinned(self) -> Self:
@@ -144,6 +148,10 @@ class RemotePath:
         status = self.status()
         if status.is_folder:
             raise StoreError(f"{self} is a folder. Give a file.")
+        if self.copy:
+            with self.copy.open("rb") as file:
+                file.seek(start)
+                return file.read(max(stop - start, 0))
         stop, size = min(stop, status.size), _PART if status.has_ranges else max(stop, 1)
         parts = [(first, min(first + size, stop)) for first in range(start, stop, size)]
         return b"".join(concurrently(lambda part: self._read(status, *part), parts))
@@ -152,9 +160,19 @@ class RemotePath:
         return (pinned := self.pinned()).read_range(0, pinned.status().size)
 
     def open(self, mode: str = "rb", buffering: int = 2**16) -> IO[bytes]:
+        """With a `buffering` of 0, each read fetches only what it asks for."""
         assert mode == "rb"
         pinned = self.pinned()
-        return io.BufferedReader(RemoteFile(str(self), pinned.status().size, pinned.read_range), buffering)
+        status = pinned.status()
+        if not buffering:
+            return cast(IO[bytes], RemoteFile(str(self), status.size, pinned.read_range))
+
+        def read(start: int, stop: int) -> bytes:
+            is_head = (start, stop) == (0, _HEAD) and status.version
+            return _head(pinned, status) if is_head else pinned.read_range(start, stop)
+
+        ahead = ReadAhead(read, least=_HEAD, most=4 * _PART, gap=2**21)
+        return io.BufferedReader(RemoteFile(str(self), status.size, ahead), buffering)
 
     def copy_to(self, file: IO[bytes]) -> None:
         """Writes the object into an empty file, with a bounded part of it in memory."""
@@ -249,12 +267,27 @@ def as_path(given: str | AnyPath) -> AnyPath:
     return RemotePath.parse(given) if is_url(given) else Path(given)
 
 
+def joined(folder: AnyPath, name: str) -> AnyPath:
+    """Returns the path that a name stands for, seen from a folder. A URL or an absolute path stands for itself."""
+    return as_path(name) if is_url(name) or name.startswith("/") else folder / name
+
+
+def size_of(path: AnyPath) -> int:
+    return path.stat().st_size if isinstance(path, Path) else path.status().size
+
+
 def concurrently[T, R](request: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Returns the results in order. The first failure cancels the requests that have not begun."""
     if len(items := list(items)) < 2:
         return list(map(request, items))
     with ThreadPoolExecutor(min(CONNECTIONS, len(items))) as pool:  # It is not kept, as workers fork.
         return list(pool.map(request, items))
+
+
+@functools.lru_cache(maxsize=64)
+def _head(path: RemotePath, status: Status) -> bytes:
+    """A file is opened several times in a row, to tell its kind and then to read it."""
+    return path.read_range(0, _HEAD)
 
 
 def _fits(names: Sequence[str], pattern: Sequence[str]) -> bool:

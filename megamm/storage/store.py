@@ -14,6 +14,9 @@ class Status(NamedTuple):
     has_ranges: bool = True  # Some web servers can only send a file from its start.
 
 
+ABSENT = Status(size=-1)  # for a path that is known to name nothing
+
+
 class Store:
     keys = "Check the login, or fsspec's settings for this kind of URL."
     can_list = True

@@ -10,7 +10,7 @@ _URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.:-]+:/")  # with one slash too, as `P
 _PARTS = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(?:([^/?]*)@)?(.*)", re.DOTALL)
 _URL_IN_TEXT = re.compile(r"([A-Za-z][A-Za-z0-9+.-]{1,20}://)([^/?\s]*@)?([^?\s]*)(\?\S*[^\s.,:;'\")])?")
 _QUERY = re.compile(r"\?[\w.-]+=")  # Outside the web, any other ? belongs to a glob.
-_BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")
+BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")
 _STAND_IN = re.compile(r"hidden=(\d+)")
 
 
@@ -33,7 +33,7 @@ def take_apart(text: str) -> tuple[str, str, Secrets]:
     if not (parts := _PARTS.fullmatch(text.strip())) or "::" in text.partition("://")[0]:
         raise UserError(f"a URL that starts with {scheme}: is not of the form {scheme}://host/path. Write it so.")
     login, rest, query = parts[2] or "", parts[3], ""
-    if scheme in _BUCKETS:
+    if scheme in BUCKETS:
         if ":" in login or (":" in rest.partition("/")[0] and "@" in rest) or _QUERY.search(rest):
             raise UserError(f"a URL with {scheme}:// takes no key or query. Set keys in the environment.")
         return scheme, f"{login}@{rest}" if login else rest, Secrets()  # Azure writes container@account.
@@ -54,7 +54,7 @@ def redact(text: str) -> str:
 
     def public(url: re.Match[str]) -> str:
         login, query = url[2] or "", url[4] or ""
-        if url[1][:-3].lower() in _BUCKETS and ":" not in login and not _QUERY.match(query):
+        if url[1][:-3].lower() in BUCKETS and ":" not in login and not _QUERY.match(query):
             return url[0]
         return url[1] + url[3] + (query if _STAND_IN.fullmatch(query[1:]) else "?hidden" if query else "")
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import stat
 from pathlib import Path
 from typing import IO
@@ -12,7 +13,10 @@ from megamm.data.media.download import download
 from megamm.data.media.retries import RetryingFile, retried
 from megamm.data.sample import LmdbKey, Media, Url
 from megamm.errors import BadSample
+from megamm.storage import Missing, RemotePath
 
+_LONGEST_KEY = 1024  # bytes, in S3, GCS and Azure alike
+_NOT_IN_KEYS = re.compile("[\\x00-\\x1f\\ud800-\\udfff]")
 _databases: dict[Path, tuple[int, lmdb.Environment]] = {}  # with the process that opened each
 
 
@@ -22,6 +26,8 @@ def open_media(media: Media) -> IO[bytes]:
         return io.BytesIO(source)
     if isinstance(source, LmdbKey):
         return io.BytesIO(_look_up(source))
+    if isinstance(source, RemotePath):
+        return _open_remote(media, source)
     path = download(source) if isinstance(source, Url) else source
     assert isinstance(path, Path)
     try:
@@ -33,6 +39,19 @@ def open_media(media: Media) -> IO[bytes]:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise BadSample(f"{str(media)[:300]} cannot be opened ({reason}). Fix the path or its permissions.") from None
+
+
+def _open_remote(media: Media, source: RemotePath) -> IO[bytes]:
+    """Only what the store says of the item itself makes a bad sample. Any other failure is a `StoreError`."""
+    if _NOT_IN_KEYS.search(source.key) or len(source.key.encode()) > _LONGEST_KEY:
+        raise BadSample(f"{str(media)[:300]!a} is no name that a store takes. Fix the path.")
+    try:
+        source = source.pinned()
+        if source.status().is_folder:
+            raise BadSample(f"{media} is not a file. Fix the path.")
+    except Missing:
+        raise BadSample(f"{media} does not exist. Fix the path, or set --media-root.") from None
+    return source.open() if source.status().has_ranges else io.BytesIO(source.read_bytes())
 
 
 def _look_up(source: LmdbKey) -> bytes:

@@ -12,6 +12,7 @@ from megamm.data.cache import cache_file, name_for
 from megamm.data.media.retries import retried
 from megamm.data.sample import Url
 from megamm.errors import BadSample
+from megamm.storage import redact
 
 _SILENCE_SECONDS = 20
 _MOST_REDIRECTS = 10
@@ -36,7 +37,7 @@ def download(url: Url) -> Path:
         if not path.exists():
             retried(fetch)
     except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
-        raise BadSample(f"{url} cannot be fetched ({error}). Fix the URL or remove the row.") from None
+        raise BadSample(f"{url} cannot be fetched ({redact(str(error))}). Fix the URL or remove the row.") from None
     return path
 
 

@@ -6,7 +6,6 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from megamm.data.media.retries import retried
 from megamm.data.sample import Media
 from megamm.data.sources.formats.locate import kind_of
 from megamm.errors import BadSample
+from megamm.storage import AnyPath, RemotePath
 
 DEFAULT_FPS = 2.0  # where neither the processor nor the row gives a rate
 _SEEK_SECONDS = 10  # Over a shorter gap, decoding on is cheaper than going back to a key frame.
@@ -100,10 +100,12 @@ def listed_frames(media: Media) -> Sequence[Media]:
     source = media.source
     if isinstance(source, tuple):
         return source
-    if not isinstance(source, Path):
+    if not isinstance(source, AnyPath):
+        return ()
+    if isinstance(source, RemotePath) and not (media.kind == "video" and source.can_list):
         return ()
     try:
-        files = retried(lambda: [file for file in source.iterdir() if kind_of(file.name) == "image"])
+        files: list[AnyPath] = retried(lambda: [file for file in source.iterdir() if kind_of(file.name) == "image"])
     except (OSError, ValueError):  # not a folder
         return ()
     files.sort(key=lambda file: re.sub(r"\d+", lambda number: number.group().zfill(20), file.name))  # 2 before 10

@@ -7,8 +7,8 @@ from braceexpand import braceexpand
 
 from megamm.data import limits
 from megamm.errors import UserError
+from megamm.storage import as_path, is_url
 
-_URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.:-]+:/")  # with one slash too, as `Path` leaves it
 _BRACES = re.compile(r"\\.|\{(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\}|[{},]")
 
 
@@ -16,10 +16,20 @@ def local_path(subject: str, text: str) -> str:
     """Returns `text` with a leading `~` expanded. `subject` is the flag or the key that gives it."""
     if not text.strip():
         raise UserError(f"{subject} is given an empty path. Give one, or . for the working folder.")
-    if _URL.match(text):
+    if is_url(text):
         scheme = text.strip().partition(":/")[0]  # The rest may hold a password.
         raise UserError(f"{subject} is given a URL ({scheme}://), and takes only local paths. Copy or mount it.")
     return expand_home(text)
+
+
+def path_or_url(subject: str, text: str) -> str:
+    """Does as `local_path`, but also takes a URL, which it returns without its secrets."""
+    if not is_url(text):
+        return local_path(subject, text)
+    try:
+        return str(as_path(text))
+    except UserError as error:
+        raise UserError(f"{subject}: {error}") from None
 
 
 def expand_home(text: str) -> str:

@@ -9,6 +9,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -23,25 +24,29 @@ from megamm.data.sources.containers.energon import Shard
 from megamm.data.sources.dataset import Dataset, File, Source
 from megamm.data.sources.formats.columns import Columns
 from megamm.data.sources.formats.locate import Locator
-from megamm.data.sources.local_paths import local_path
+from megamm.data.sources.hub_sets import data_path
+from megamm.data.sources.local_paths import path_or_url
 from megamm.data.sources.mixture_files import read_mixture
 from megamm.data.sources.mixture_files.part import Part
-from megamm.data.sources.shards import find_shards
+from megamm.data.sources.remote_shards import check_indexable
+from megamm.data.sources.shards import find_shards, looked_up
 from megamm.errors import UserError
+from megamm.storage import AnyPath, RemotePath, as_path
 
 _MOST_NOTICES = 20
+_FILES_AT_ONCE = 8  # behind URLs, where opening one is mostly waiting
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    media_root: Path | None = None
+    media_root: AnyPath | None = None
     lmdb: Path | None = None
     fetch_urls: bool = False
     cache: Path | None = None
     workers: int = 0  # processes that help to index
     columns: Columns = field(default_factory=Columns)
 
-    def locator(self, beside: Path) -> Locator:
+    def locator(self, beside: AnyPath) -> Locator:
         downloads = cache_folder(self.cache) / "downloads" if self.fetch_urls else None
         return Locator(self.media_root or beside, self.lmdb, downloads)
 
@@ -62,7 +67,9 @@ def open_dataset(flag: str, words: Sequence[str], options: ReadOptions | None = 
     with _naming(flag):
         planned = _plan(flag, words, options, split, notices)
         shards = [[find_shards(flag, part, notices) for part in one.parts] for one in planned]
-    opened = iter(_open_all(flag, [shard for source in shards for part in source for shard in part], options))
+        every = [shard for source in shards for part in source for shard in part]
+        check_indexable(flag, [shard.path for shard in every], notices)
+    opened = iter(_open_all(flag, every, options))
     sources = []
     for one, name, by_part in zip(planned, _names(planned), shards, strict=True):
         files: list[File] = []
@@ -93,7 +100,7 @@ def class_names(flag: str, words: Sequence[str], column: str) -> tuple[str, ...]
 
 def weighted_paths(flag: str, words: Sequence[str]) -> list[tuple[float | None, str]]:
     """Returns the weights and paths of Megatron's form: `a b`, or `0.7 a 0.3 b`."""
-    words = [local_path(flag, word) for word in words]
+    words = [path_or_url(flag, word) for word in words]
     numbers = [_number(word) for word in words]
     if len(words) % 2 == 0 and None not in numbers[::2]:
         if not all(number is not None and 0 < number < math.inf for number in numbers[::2]):
@@ -120,7 +127,7 @@ def _plan(
     """Lists the sources. A mixture's parts are sources of their own, unless only the whole has a weight."""
     planned, weighted = [], weighted_paths(flag, words)
     for weight, path in weighted:
-        parts = read_mixture(Path(path), split, options.media_root, notices)
+        parts = read_mixture(looked_up(path), split, options.media_root, notices)
         if parts is None:
             planned.append(_PlannedSource(path, [Part((path,), split)], weight))
         elif split == "train" and (total := sum(part.weight or 0 for part in parts)):
@@ -137,7 +144,7 @@ def _plan(
 
 def _names(planned: Sequence[_PlannedSource]) -> list[str]:
     """Returns the names that a mixture gives, or else the shortest ends of the paths that tell them apart."""
-    parts = [Path(one.path).absolute().parts for one in planned]
+    parts = [as_path(one.path).absolute().parts for one in planned]
     for depth in itertools.count(1):
         names = [str(Path(*path[-depth:])) for path in parts]
         if len(set(names)) == len(set(parts)):
@@ -150,7 +157,7 @@ def _names(planned: Sequence[_PlannedSource]) -> list[str]:
 def _files(part: Part, shards: Sequence[Shard], opened: Sequence[Rows], options: ReadOptions) -> Iterator[File]:
     if part.choose or part.repeats != 1:
         opened = list(choose_rows(opened, (part.choose or np.arange)(sum(map(len, opened))), part.repeats))
-    is_one_file = [shard.path for shard in shards] == [Path(part.paths[0])]
+    is_one_file = [shard.path for shard in shards] == [data_path(part.paths[0])]
     options = replace(options, media_root=part.root or options.media_root)
     for shard, rows in zip(shards, opened, strict=True):
         # Small files would otherwise all give their rows to the same splits.
@@ -173,16 +180,24 @@ def _open_all(flag: str, shards: Sequence[Shard], options: ReadOptions) -> list[
     cache, order, rank = cache_folder(options.cache), list(range(len(shards))), int(os.environ.get("RANK", 0))
     if rank:  # Ranks that start at different files share the indexing instead of queueing for it.
         random.Random(rank).shuffle(order)
-    opened = {}
-    with _indexing_ahead([shards[number] for number in reversed(order)], cache, options):
-        for number in tqdm(order, desc=f"indexing {flag}", unit="file", delay=5, disable=rank > 0):
-            try:
-                opened[number] = open_rows(shards[number], cache, options.columns)
-            except OSError as error:
-                raise UserError(
-                    f"{flag}: cannot read or index {shards[number].path} ({error.strerror}). "
-                    "Check the path, its permissions, and the space at --data-cache-path."
-                ) from None
+
+    def open_one(number: int) -> Rows:
+        try:
+            return open_rows(shards[number], cache, options.columns)
+        except OSError as error:
+            raise UserError(
+                f"{flag}: cannot read or index {shards[number].path} ({error.strerror}). "
+                "Check the path, its permissions, and the space at --data-cache-path."
+            ) from None
+
+    with (
+        _indexing_ahead([shards[number] for number in reversed(order)], cache, options),
+        ThreadPoolExecutor(_FILES_AT_ONCE) as threads,
+    ):
+        is_remote = any(isinstance(shard.path, RemotePath) for shard in shards)
+        rows = threads.map(open_one, order) if is_remote else map(open_one, order)
+        shown = tqdm(rows, f"indexing {flag}", len(order), unit="file", delay=5, disable=rank > 0)
+        opened = dict(zip(order, shown, strict=True))
     return [opened[number] for number in sorted(opened)]
 
 

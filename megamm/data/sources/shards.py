@@ -1,15 +1,22 @@
 """Finds the data files that a path stands for."""
 
+import contextlib
+import dataclasses
 import glob
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from megamm.data.sources.containers.energon import Shard, energon_shards, is_energon
 from megamm.data.sources.containers.folders import Folder, read_folder
+from megamm.data.sources.containers.split_names import is_only_split, split_of
+from megamm.data.sources.hub_sets import HubSet, data_path, hub_set
 from megamm.data.sources.local_paths import expand_braces
 from megamm.data.sources.mixture_files import is_metadataset
 from megamm.data.sources.mixture_files.part import Part
+from megamm.data.sources.remote_shards import remote_matches
 from megamm.errors import UserError
+from megamm.storage import ABSENT, AnyPath, Missing, RemotePath, is_url
 
 
 class NoData(UserError):
@@ -30,9 +37,11 @@ def find_shards(flag: str, part: Part, notices: list[str]) -> list[Shard]:
     """Returns the part's files; only Energon's may have none. What a folder leaves out is added to `notices`."""
     shards = []
     for pattern in part.paths:
-        if (path := Path(pattern)).is_file():
+        if named := hub_set(pattern):
+            shards += map(Shard, _on_hub(flag, named, part.split, notices))
+        elif (path := looked_up(pattern)).is_file():
             shards.append(Shard(path))
-        elif is_energon(path):
+        elif path.is_dir() and is_energon(path):
             shards += energon_shards(path, part.split, part.dataset_config, part.split_config)
         else:
             files = _in_folder(flag, path, part.split, notices) if path.is_dir() else _matches(flag, str(path))
@@ -42,14 +51,28 @@ def find_shards(flag: str, part: Part, notices: list[str]) -> list[Shard]:
     return shards
 
 
-def has_split(path: Path, split: str) -> bool:
+def looked_up(pattern: str) -> AnyPath:
+    """Returns the path. A URL has its status with it, so that asking what it is takes no further request."""
+    path = data_path(pattern)
+    if isinstance(path, Path):
+        return path
+    if path.can_list or not re.search(r"[*{]", path.key):  # A web server may answer a pattern with any error.
+        with contextlib.suppress(Missing):
+            return path.pinned()
+    return dataclasses.replace(path, known=ABSENT)
+
+
+def has_split(given: str | AnyPath, split: str) -> bool:
     """Returns whether the path may bring this split itself."""
+    if named := hub_set(str(given)):
+        return named.split is None and bool(read_folder(named.folder, named.subset).names_for(split))
+    path = looked_up(str(given))
     if is_energon(path) or is_metadataset(path):
         return True
     return path.is_dir() and bool(read_folder(path).names_for(split))
 
 
-def _in_folder(flag: str, path: Path, split: str, notices: list[str]) -> list[Path]:
+def _in_folder(flag: str, path: AnyPath, split: str, notices: list[str]) -> list[AnyPath]:
     folder = read_folder(path)
     if folder.unread:
         notices.append(f"in {path}, these are not read unless given by name: {_listed(path, folder.unread)}")
@@ -71,20 +94,50 @@ def _in_folder(flag: str, path: Path, split: str, notices: list[str]) -> list[Pa
     return folder.splits[names[0]]
 
 
-def _splits(path: Path, folder: Folder) -> str:
+def _on_hub(flag: str, named: HubSet, split: str, notices: list[str]) -> list[AnyPath]:
+    path = named.folder
+    folder = read_folder(path, named.subset)
+    if not (folder.splits or folder.undivided):
+        raise NoData(flag, str(path))
+    folder.splits = folder.splits or {"train": folder.undivided}
+    if named.split in folder.splits:
+        names = [named.split]
+    elif named.split and not is_only_split(named.split):
+        names = []
+    else:  # A split that only the files' names show has megamm's name, such as valid for validation.
+        names = folder.names_for(split_of(named.split or split) or split)
+    if len(names) != 1 or not folder.splits[names[0]]:
+        raise UserError(
+            f"{flag}: {named.name} has {'more than one' if names[1:] else 'no'} {named.split or split} split. It has "
+            f"{_splits(path, folder)}. Name one, as in {named.name}:{named.subset or ''}:{next(iter(folder.splits))}."
+        )
+    if folder.unread:
+        notices.append(f"in {named.name}, these are not read: {_listed(path, folder.unread)}")
+    if split == "train" and not named.split and len(folder.splits) > 1:
+        notices.append(f"{named.name} has {_splits(path, folder)}. Only {names[0]} is taken for training")
+    return folder.splits[names[0]]
+
+
+def _splits(path: AnyPath, folder: Folder) -> str:
     return ", ".join(f"{name} ({_listed(path, files)})" for name, files in list(folder.splits.items())[:10])
 
 
-def _listed(folder: Path, files: Sequence[Path]) -> str:
+def _listed(folder: AnyPath, files: Sequence[AnyPath]) -> str:
     names = [str(file).removeprefix(f"{folder}/") for file in files[:3]]
     return ", ".join(names) + (f" and {len(files) - 3:,} more" if len(files) > 3 else "")
 
 
-def _matches(flag: str, pattern: str) -> list[Path]:
+def _matches(flag: str, pattern: str) -> Sequence[AnyPath]:
     try:
         globs = expand_braces(pattern)
     except UserError as error:
         raise UserError(f"{flag}: {error}") from None
+    if is_url(pattern):
+        matches = remote_matches([RemotePath.parse(one) for one in globs])
+        if missing := [one for one, files in zip(globs, matches, strict=True) if not files]:
+            raise NoData(flag, missing[0])
+        files = {file for some in matches for file in some if not (file.known and file.known.is_folder)}
+        return sorted(files, key=lambda file: file.parts)
     found = set[Path]()
     for one in globs:
         if not (names := glob.glob(one, recursive=True)):  # noqa: PTH207

@@ -1,13 +1,13 @@
 """Parses a YAML file within the stated limits."""
 
 import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from megamm.data import limits
 from megamm.errors import UserError
+from megamm.storage import AnyPath, StoreError
 
 SafeLoader: Any = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 _FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---(\r?\n.*?)\n---", re.DOTALL)
@@ -21,7 +21,7 @@ class _Size(NamedTuple):
     depth: int
 
 
-def load_yaml(path: Path, loader: Any = SafeLoader) -> Any:
+def load_yaml(path: AnyPath, loader: Any = SafeLoader) -> Any:
     """Returns the file's one document. An error calls the file "it", so the caller puts its name in front."""
     try:
         with path.open("rb") as file:
@@ -33,16 +33,18 @@ def load_yaml(path: Path, loader: Any = SafeLoader) -> Any:
     return _parse(content, loader)
 
 
-def load_mapping(path: Path) -> dict[Any, Any]:
+def load_mapping(path: AnyPath) -> dict[Any, Any]:
     """Loads like `load_yaml`, with errors that name the file. The result is empty if the document is no mapping."""
     try:
         content = load_yaml(path)
+    except StoreError:
+        raise
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     return content if isinstance(content, dict) else {}
 
 
-def load_front_matter(path: Path, key: str) -> Any:
+def load_front_matter(path: AnyPath, key: str) -> Any:
     """Returns the value of a key in the YAML that opens a Markdown file. None if the file or the key is not there."""
     if not path.is_file():
         return None

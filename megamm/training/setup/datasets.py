@@ -12,9 +12,11 @@ from megamm.config.data import DataFlags, RowFlags
 from megamm.data.sources.containers.split_names import SPLITS
 from megamm.data.sources.dataset import Dataset, dataset_of_rows
 from megamm.data.sources.formats.columns import Columns
+from megamm.data.sources.hub_sets import data_path
 from megamm.data.sources.paths import ReadOptions, open_dataset, weighted_paths
 from megamm.data.sources.shards import has_split
 from megamm.errors import UserError
+from megamm.storage import AnyPath, retries
 
 
 def datasets_from_flags(data: DataFlags) -> list[Dataset | None]:
@@ -23,7 +25,7 @@ def datasets_from_flags(data: DataFlags) -> list[Dataset | None]:
         whole = open_dataset("--data-path", data.to_split, options)
         if data.split is None:
             given = [path for _, path in weighted_paths("--data-path", data.to_split)]
-            own = {name: [path for path in given if has_split(Path(path), name)] for name in SPLITS[1:]}
+            own = {name: [path for path in given if has_split(path, name)] for name in SPLITS[1:]}
             return [whole, *(open_dataset("--data-path", own[name], options, name) or None for name in own)]
         shares = _shares(data.split)
         train, *held_out = whole.split(shares)
@@ -67,11 +69,18 @@ def checked_datasets(provided: Sequence[Any], config: Config) -> dict[str, Datas
 
 
 def read_options(rows: RowFlags, workers: int) -> ReadOptions:
-    if rows.media_root is not None and not rows.media_root.is_dir():
+    retries.timeout = rows.storage_timeout
+    root = rows.media_root and data_path(rows.media_root)
+    if root is not None and is_absent_folder(root):
         raise UserError(f"--media-root {rows.media_root} is not a folder. Check the path.")
     if rows.lmdb_path is not None and not rows.lmdb_path.exists():
         raise UserError(f"--lmdb-path {rows.lmdb_path} does not exist. Check the path.")
-    return ReadOptions(rows.media_root, rows.lmdb_path, rows.fetch_urls, rows.cache, workers, columns_from(rows))
+    return ReadOptions(root, rows.lmdb_path, rows.fetch_urls, rows.cache, workers, columns_from(rows))
+
+
+def is_absent_folder(path: AnyPath) -> bool:
+    """A web server cannot say whether it has a folder."""
+    return (isinstance(path, Path) or path.can_list) and not path.is_dir()
 
 
 def columns_from(rows: RowFlags) -> Columns:

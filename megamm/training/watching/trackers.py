@@ -147,7 +147,7 @@ def _start_swanlab(config: Config, run_id: str, folder: str | None, recorded: di
     import swanlab
 
     settings: dict[str, Any] = {"terminal": swanlab.Settings.Terminal(proxy_type="none")}  # as for W&B
-    if config.script_settings:  # This probe would upload the command line, which it reads from /proc.
+    if config.script_settings or config.recorded_argv != config.argv:  # This probe would upload the line from /proc.
         settings["probe"] = {"runtime": False}
     return swanlab.init(
         project=config.watching.swanlab_project,

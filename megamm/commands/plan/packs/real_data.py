@@ -5,6 +5,7 @@ import functools
 import itertools
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -41,7 +42,7 @@ def training_set(config: Config, source: HFSource) -> Dataset | str:
     if not any((source.folder / name).is_file() for name in ("tokenizer.json", "tokenizer_config.json")):
         return f"{source.name} has no tokenizer to read the data with"
     for folder in (data.media_root, data.lmdb_path):
-        if folder and not folder.exists():
+        if isinstance(folder, Path) and not folder.exists():
             return f"{folder} is not on this machine"
     try:
         train = datasets_from_flags(replace(data, valid=None, test=None))[0]

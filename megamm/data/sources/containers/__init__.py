@@ -1,5 +1,6 @@
 """Random access to the rows of a file. The content says which kind of file it is; only text needs its name too."""
 
+import dataclasses
 import gzip
 import json
 import re
@@ -13,7 +14,9 @@ from megamm.data.sources.containers.expansion import GZIP
 from megamm.data.sources.containers.json_rows import JsonRows
 from megamm.data.sources.containers.sheet_rows import SheetRows
 from megamm.data.sources.formats.columns import Columns
+from megamm.data.sources.remote_shards import with_local_copy
 from megamm.errors import UserError
+from megamm.storage import AnyPath, RemotePath
 
 _UNSUPPORTED = {
     b"version https://git-lfs": "a Git LFS pointer. Run git lfs pull",
@@ -26,7 +29,9 @@ _UNSUPPORTED = {
 }
 _HEAD = 1024  # bytes that tell the kind of a file
 _PARQUET = b"PAR1"
-_TABLES = (_PARQUET, b"ARROW1", b"\xff\xff\xff\xff")
+_ARROW = (b"ARROW1", b"\xff\xff\xff\xff")
+_TABLES = (_PARQUET, *_ARROW)
+_WEB_PAGE = re.compile(rb"\s*<(!doctype )?html", re.IGNORECASE)
 
 
 class Rows(Protocol):
@@ -40,14 +45,19 @@ class Rows(Protocol):
 
 def open_rows(shard: Shard, cache: Path, columns: Columns) -> Rows:
     """Opens the file with the reader that its content calls for. `columns` helps to find a sheet's header."""
-    path = shard.path
+    path = shard.path.pinned() if isinstance(shard.path, RemotePath) else shard.path
     with path.open("rb") as file:
         stored = head = file.read(_HEAD)
+    if isinstance(path, RemotePath):
+        if _WEB_PAGE.match(stored):
+            raise UserError(f"{path} is a web page. Give the URLs of the files, as in shard-{{000..127}}.tar.")
+        if stored.startswith(_ARROW) or not path.status().has_ranges:  # Arrow is read by mapping it.
+            path = with_local_copy(path, cache)
     if stored.startswith(b"PK") and _is_workbook(path):
         return SheetRows(path, cache, columns, is_workbook=True)
     try:
         if stored.startswith(GZIP):
-            with gzip.open(path) as unpacked:
+            with path.open("rb") as file, gzip.open(file) as unpacked:
                 head = unpacked.read(_HEAD)
         for magic, what in _UNSUPPORTED.items():
             if head.startswith(magic):
@@ -56,7 +66,7 @@ def open_rows(shard: Shard, cache: Path, columns: Columns) -> Rows:
         if head[257:262] == b"ustar" and b"\0" in head[:257]:
             from megamm.data.sources.containers.tar_rows import TarRows
 
-            return TarRows(shard, cache)
+            return TarRows(dataclasses.replace(shard, path=path), cache)
         if stored.startswith(_TABLES):
             from megamm.data.sources.containers.arrow_rows import ArrowRows
 
@@ -71,7 +81,7 @@ def open_rows(shard: Shard, cache: Path, columns: Columns) -> Rows:
         raise UserError(f"{path} is a damaged or incomplete gzip file ({error}). Copy it again.") from None
 
 
-def read_classes(path: Path, column: str) -> tuple[str, ...]:
+def read_classes(path: AnyPath, column: str) -> tuple[str, ...]:
     """Returns the names of a table's `ClassLabel` column. Empty for any other column or file."""
     with path.open("rb") as file:
         head = file.read(8)
@@ -83,9 +93,9 @@ def read_classes(path: Path, column: str) -> tuple[str, ...]:
     return next((names for name, names in classes.items() if name.strip().lower() == column.strip().lower()), ())
 
 
-def _is_workbook(path: Path) -> bool:
+def _is_workbook(path: AnyPath) -> bool:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             return "xl/workbook.xml" in archive.namelist()
     except zipfile.BadZipFile:
         return False

@@ -17,6 +17,7 @@ from megamm.data.sources.containers.expansion import check_expansion
 from megamm.data.sources.containers.features import Features, as_row, read_features
 from megamm.data.sources.containers.index import Index, RowLocation, Summary
 from megamm.errors import BadSample, UserError
+from megamm.storage import AnyPath, RemotePath, size_of
 
 _CHUNK = 2**20
 _BATCH_ROWS = 1024
@@ -25,7 +26,7 @@ _BATCH_ROWS = 1024
 class ArrowRows:
     """Parquet cannot give one row without its whole group, so a group is unpacked to the cache on first use."""
 
-    def __init__(self, path: Path, cache: Path, is_parquet: bool) -> None:
+    def __init__(self, path: AnyPath, cache: Path, is_parquet: bool) -> None:
         self._path, self._is_parquet = path, is_parquet
         with _naming(path):
             self._index = Index(path, _scan_parquet if is_parquet else _scan_arrow, cache)
@@ -48,7 +49,7 @@ class ArrowRows:
         return f"{self._path}, row {index + 1}"
 
 
-def stored_classes(path: Path, is_parquet: bool) -> dict[str, tuple[str, ...]]:
+def stored_classes(path: AnyPath, is_parquet: bool) -> dict[str, tuple[str, ...]]:
     """Returns the names of each column's classes. Only the schema is read."""
     with _naming(path), _opened(path) as file:
         return read_features(pq.read_schema(file) if is_parquet else _reader(file).schema).classes
@@ -80,8 +81,9 @@ def _unpack(index: Index, group: int, copy: IO[bytes]) -> None:
     The stated sizes count a repeated value once, so the pieces start at one row and grow with what they turn out to be.
     """
     content = index.content
-    with pa.BufferReader(content) if isinstance(content, bytes) else pa.OSFile(str(content)) as file:
-        parquet = pq.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False)
+    with pa.OSFile(str(content)) if isinstance(content, Path) else _opened(content) as file:
+        buffer = 8 * _CHUNK if isinstance(content, RemotePath) else _CHUNK
+        parquet = pq.ParquetFile(file, buffer_size=buffer, pre_buffer=False)
         sizes = parquet.metadata.row_group(group)
         packed = sum(sizes.column(number).total_compressed_size for number in range(sizes.num_columns))
         share = sizes.num_rows / parquet.metadata.num_rows
@@ -94,12 +96,15 @@ def _unpack(index: Index, group: int, copy: IO[bytes]) -> None:
                 parquet.reader.set_batch_size(max(1, min(most, fitting, 2 * batch.num_rows)))
 
 
-def _opened(content: bytes | Path) -> Any:
+def _opened(content: bytes | AnyPath) -> Any:
+    if isinstance(content, RemotePath):  # The columns are read in turns, so reading ahead would only waste.
+        return _opened(content.copy) if content.copy else pa.PythonFile(content.open("rb", 0), "r")
     return pa.BufferReader(content) if isinstance(content, bytes) else pa.memory_map(str(content))
 
 
 def _reader(file: Any) -> Any:
     open_reader = pa.ipc.open_file if file.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream
+    file.seek(0)
     return open_reader(file, options=pa.ipc.IpcReadOptions(use_threads=False))
 
 
@@ -109,12 +114,12 @@ def _batches(file: Any) -> Iterator[pa.RecordBatch]:
     return iter(reader)
 
 
-def _mapped(content: bytes | Path) -> pa.Table:
+def _mapped(content: bytes | AnyPath) -> pa.Table:
     with _opened(content) as file:
         return pa.Table.from_batches(_batches(file))
 
 
-def _scan_arrow(path: Path, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
+def _scan_arrow(path: AnyPath, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
     with path.open("rb") as stored:
         while chunk := stored.read(_CHUNK):
             summary.update(chunk)
@@ -130,9 +135,10 @@ def _scan_arrow(path: Path, copy: IO[bytes], summary: Summary) -> Iterator[RowLo
     yield RowLocation(0, rows)
 
 
-def _scan_parquet(path: Path, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
+def _scan_parquet(path: AnyPath, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
     """Yields each row group. Embedded media counts in the digest by its size only, so that it is not read."""
-    metadata, rows, unpacked, size = pq.read_metadata(path), 0, 0, path.stat().st_size
+    with _opened(path) as file:
+        metadata, rows, unpacked, size = pq.read_metadata(file), 0, 0, size_of(path)
     with path.open("rb") as file:
         for group in map(metadata.row_group, range(metadata.num_row_groups)):
             for number in range(group.num_columns):
@@ -151,7 +157,7 @@ def _scan_parquet(path: Path, copy: IO[bytes], summary: Summary) -> Iterator[Row
 
 
 @contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _naming(path: AnyPath) -> Iterator[None]:
     try:
         yield
     except (MemoryError, pa.ArrowCapacityError):

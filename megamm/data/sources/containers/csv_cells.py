@@ -7,13 +7,13 @@ import itertools
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
 from typing import IO, Any
 
 from megamm.data import limits
 from megamm.data.sources.containers.expansion import is_gzipped, open_unpacked
 from megamm.data.sources.containers.sheet_table import SAMPLE, SheetLine, filled, find_header
 from megamm.errors import UserError
+from megamm.storage import AnyPath
 
 _SEPARATORS = ",;\t|"
 _SAMPLED_LINES = 2000
@@ -21,7 +21,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*')  # Excel's
 
 
-def read_csv(path: Path, known: Collection[str]) -> Iterator[SheetLine]:
+def read_csv(path: AnyPath, known: Collection[str]) -> Iterator[SheetLine]:
     """Returns the filled lines. The separator is the one under which the first lines best form a table."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
     with open_unpacked(path) as file:
@@ -49,7 +49,7 @@ def read_csv(path: Path, known: Collection[str]) -> Iterator[SheetLine]:
             ) from None
 
 
-def _lines(path: Path, text: IO[str]) -> Iterator[str]:
+def _lines(path: AnyPath, text: IO[str]) -> Iterator[str]:
     number = 0
     try:
         for number, line in enumerate(iter(lambda: text.readline(limits.ROW_BYTES), ""), 1):

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from megamm.data import limits
 from megamm.data.sources.local_paths import count_names, expand_braces
 from megamm.data.sources.yaml_text import load_mapping
 from megamm.errors import UserError
+from megamm.storage import AnyPath
 
 _META = ".nv-meta"
 PARTS = {"train": "train", "valid": "val", "test": "test"}  # Energon's names for the splits
@@ -17,16 +17,16 @@ PARTS = {"train": "train", "valid": "val", "test": "test"}  # Energon's names fo
 class Shard:
     """A data file. Only Energon fills in the rest."""
 
-    path: Path
+    path: AnyPath
     field_map: Mapping[str, str] = field(default_factory=dict)
     excluded: tuple[str, ...] = ()  # keys of samples
 
 
-def is_energon(folder: Path) -> bool:
+def is_energon(folder: AnyPath) -> bool:
     return (folder / _META).is_dir()
 
 
-def energon_shards(folder: Path, split: str, dataset_config: str, split_config: str) -> list[Shard]:
+def energon_shards(folder: AnyPath, split: str, dataset_config: str, split_config: str) -> list[Shard]:
     """Returns the shards of `split`, which is one of megamm's three or any name in the split config."""
     dataset, splits = load_mapping(folder / _META / dataset_config), load_mapping(folder / _META / split_config)
     if "sample_loader" in dataset:
@@ -48,7 +48,7 @@ def energon_shards(folder: Path, split: str, dataset_config: str, split_config: 
     return [Shard(folder / name, field_map, tuple(keys[name])) for name in names if name not in left_out]
 
 
-def _expanded(patterns: list[str] | None, path: Path) -> list[str]:
+def _expanded(patterns: list[str] | None, path: AnyPath) -> list[str]:
     if sum(map(count_names, patterns or ())) > limits.BRACE_NAMES:
         raise UserError(f"{path}: its braces stand for more than {limits.BRACE_NAMES:,} names. Narrow their range.")
     return [name for pattern in patterns or () for name in expand_braces(pattern)]

@@ -1,6 +1,7 @@
 """Where each row of a file is. One process finds that out, once; the index stays on disk."""
 
 import contextlib
+import functools
 import hashlib
 import io
 import json
@@ -11,7 +12,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from megamm.data.cache import cache_file, name_for, one_at_a_time
+from megamm.data.sources.remote_shards import version_of
 from megamm.errors import UserError
+from megamm.storage import AnyPath, RemotePath
+from megamm.storage.remote_file import ReadAhead
 
 _SMALL = 2**16  # Up to this many bytes, a file is scanned at every start and leaves nothing in the cache.
 _LOCATION = struct.Struct("<5q")
@@ -44,33 +48,35 @@ class Summary:
 
 class _Stamp(NamedTuple):
     size: int
-    modified: int
+    modified: int | str  # or an object's version
     changed: int  # No tool can set this back, as `cp -p` and `rsync -t` do with the other time.
 
     @classmethod
-    def of(cls, path: Path) -> "_Stamp":
+    def of(cls, path: AnyPath) -> "_Stamp":
+        if isinstance(path, RemotePath):  # It is pinned, so this asks nothing, and each read checks the version.
+            return cls(path.status().size, version_of(path), 0)
         status = path.stat()
         return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 # (file, copy, summary). If the file cannot be read at an offset, a scan writes a copy that can, and indexes that.
-Scan = Callable[[Path, IO[bytes], Summary], Iterator[RowLocation]]
+Scan = Callable[[AnyPath, IO[bytes], Summary], Iterator[RowLocation]]
 
 
 class Index:
-    def __init__(self, path: Path, scan: Scan, cache: Path, variant: Any = None) -> None:
+    def __init__(self, path: AnyPath, scan: Scan, cache: Path, variant: Any = None) -> None:
         """`variant` is whatever else the scan depends on."""
         self.path, self._scan, self._cache, self._variant = path, scan, cache, variant
         self._stamp = _Stamp.of(path)
         self.folder: Path | None = None
         self._table: bytes | Path
-        self.content: bytes | Path
+        self.content: bytes | AnyPath
         if self._stamp.size <= _SMALL:
             table, copy = io.BytesIO(), io.BytesIO()
             facts = self._build(table, copy)
-            self._table, self.content = table.getvalue(), copy.getvalue() or path.read_bytes()
+            self._table, self.content = table.getvalue(), copy.getvalue() or _read(path, 0, _SMALL)
         else:
-            self.folder = cache / "indexes" / name_for(path.resolve(), variant) / name_for(*self._stamp)
+            self.folder = cache / "indexes" / name_for(_identity(path), variant) / name_for(*self._stamp)
             facts = _read_facts(self.folder) or self._store(self.folder)
             self._table, self.content = self.folder / "table", self.folder / "copy" if facts["copy"] else path
         self.digest: str = facts["digest"]
@@ -135,9 +141,22 @@ class Index:
             return facts
 
 
-def _read(source: bytes | Path, start: int, size: int) -> bytes:
+def _identity(path: AnyPath) -> Any:
+    """Returns what names a file in the cache. A URL's query may be all that tells two files apart."""
+    return path.resolve() if isinstance(path, Path) else path.address
+
+
+@functools.lru_cache(maxsize=4)
+def _reader_of(path: RemotePath, version: str) -> ReadAhead:
+    """Returns what fetches a row alone, but more with it while the rows are read in order."""
+    return ReadAhead(path.read_range, least=0, most=2**22, gap=2**12)
+
+
+def _read(source: bytes | AnyPath, start: int, size: int) -> bytes:
     if isinstance(source, bytes):
         return source[start : start + size]
+    if isinstance(source, RemotePath) and source.status().size > _SMALL:
+        return _reader_of(source, version_of(source))(start, start + size)
     with source.open("rb") as file:
         file.seek(start)
         return file.read(size)

@@ -14,6 +14,7 @@ from megamm.data.sources.containers.expansion import is_gzipped, open_unpacked
 from megamm.data.sources.containers.index import Index, RowLocation, Summary
 from megamm.data.sources.json_text import decode_text, parse_json
 from megamm.errors import BadSample, UserError
+from megamm.storage import AnyPath
 
 _CHUNK = 2**20
 _BOM = codecs.BOM_UTF8
@@ -26,7 +27,7 @@ _decode_at = json.JSONDecoder().raw_decode
 
 
 class JsonRows:
-    def __init__(self, path: Path, cache: Path, is_text: bool) -> None:
+    def __init__(self, path: AnyPath, cache: Path, is_text: bool) -> None:
         """With `is_text`, each line is a document."""
         self._path, self._is_text = path, is_text
         self._index = Index(path, functools.partial(_scan, is_text), cache)
@@ -50,7 +51,7 @@ class JsonRows:
         return f"{self._path}, {place}"
 
 
-def _scan(is_text: bool, path: Path, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
+def _scan(is_text: bool, path: AnyPath, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
     with open_unpacked(path) as file:
         encoding = json.detect_encoding(file.read(4))
         file.seek(0)
@@ -72,7 +73,7 @@ def _scan(is_text: bool, path: Path, copy: IO[bytes], summary: Summary) -> Itera
         yield from _scan_lines(readable, is_text) if by_lines else _Document(path, readable).scan()
 
 
-def _has_a_row_a_line(path: Path, file: IO[bytes]) -> bool:
+def _has_a_row_a_line(path: AnyPath, file: IO[bytes]) -> bool:
     lines = (line for line in iter(lambda: file.readline(limits.ROW_BYTES), b"") if line.strip())
     first = next(lines, b"{}").strip().decode("latin-1")
     if _parsed(first) is not _NOT_JSON:
@@ -134,7 +135,7 @@ def _items(text: str, count: int, pack: RowLocation) -> Iterator[RowLocation]:
 class _Document:
     """Arrays of rows, or rows that span lines. Python's own parser finds where each ends, a window at a time."""
 
-    def __init__(self, path: Path, file: IO[bytes]) -> None:
+    def __init__(self, path: AnyPath, file: IO[bytes]) -> None:
         self._path, self._file = path, file
         self._text, self._at = "", 0
         self._offset, self._lines = file.tell(), 0  # before the window

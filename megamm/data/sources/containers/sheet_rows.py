@@ -16,6 +16,7 @@ from megamm.data.sources.formats.columns import Columns
 from megamm.data.sources.formats.fields import as_list, normal
 from megamm.data.sources.formats.locate import kind_of
 from megamm.errors import BadSample, UserError
+from megamm.storage import AnyPath, size_of
 
 _KNOWN = names.FIELDS.union(*names.OTHER_MEDIA.values(), ["file_name"])
 
@@ -32,7 +33,7 @@ class _Table(NamedTuple):
 
 
 class SheetRows:
-    def __init__(self, path: Path, cache: Path, columns: Columns, is_workbook: bool) -> None:
+    def __init__(self, path: AnyPath, cache: Path, columns: Columns, is_workbook: bool) -> None:
         mapped = sorted(normal(column) for given in columns.mapped.values() for column in as_list(given))
         self._known, self._ignored = _KNOWN.union(mapped), sorted(map(normal, columns.ignored))
         self._path, self._is_workbook = path, is_workbook
@@ -57,11 +58,11 @@ class SheetRows:
         title, _ = json.loads(self._index.read(location))
         return f"{self._path}, sheet {title}, row {location.line}"
 
-    def _scan_csv(self, path: Path, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
+    def _scan_csv(self, path: AnyPath, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
         if table := self._table("", read_csv(path, self._known)):
             yield from self._write(table, copy, summary)
 
-    def _scan_workbook(self, path: Path, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
+    def _scan_workbook(self, path: AnyPath, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
         """Reads the sheet with the most known columns, and those with the same header."""
         from megamm.data.sources.containers.xlsx_cells import open_workbook  # It takes a while to import.
 
@@ -83,7 +84,7 @@ class SheetRows:
                         "paths in a column, or delete them."
                     )
                 summary.notices.append("the pictures on its sheets are not read")
-            size = path.stat().st_size
+            size = size_of(path)
             for table in read:
                 for location in self._write(table, copy, summary):
                     check_expansion(path, size, location.stop)  # Any number of cells may share one stored text.

@@ -21,6 +21,7 @@ from megamm.data.sources.containers.index import Index, RowLocation, Summary
 from megamm.data.sources.formats.locate import kind_of
 from megamm.data.sources.json_text import decode_text, parse_json
 from megamm.errors import BadSample, UserError
+from megamm.storage import AnyPath
 
 _LONGEST_HEADER = 2**14
 _PICKLES = ("pkl", "pickle", "pyd", "pth", "pt", "jpgs", "pngs")
@@ -70,7 +71,7 @@ def _content(tar: tarfile.TarFile, info: tarfile.TarInfo, most: int = limits.MED
     return tar.fileobj.read(min(info.size, most))
 
 
-def _scan(excluded: set[str], path: Path, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
+def _scan(excluded: set[str], path: AnyPath, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
     """Yields each sample's place. Media counts in the digest by its size only, so that it is not read."""
     with open_unpacked(path) as file:
         if is_copied := is_gzipped(path):

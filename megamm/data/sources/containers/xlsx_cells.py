@@ -8,7 +8,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Context, Decimal
-from pathlib import Path
 from typing import Any
 
 import openpyxl
@@ -18,6 +17,7 @@ from openpyxl.utils.escape import unescape
 from megamm.data.sources.containers.expansion import check_expansion
 from megamm.data.sources.containers.sheet_table import Fault, SheetLine, filled
 from megamm.errors import UserError
+from megamm.storage import AnyPath, size_of
 
 _LAST_ROW = 2**20  # of any sheet
 _MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})["']""")
@@ -27,9 +27,9 @@ _UNCOMPUTED = Fault("a formula that was never computed. Open the file in a sprea
 
 
 class Workbook:
-    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
-        archive = stack.enter_context(zipfile.ZipFile(path))
-        check_expansion(path, path.stat().st_size, sum(member.file_size for member in archive.infolist()))
+    def __init__(self, path: AnyPath, stack: contextlib.ExitStack) -> None:
+        archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(path.open("rb"))))
+        check_expansion(path, size_of(path), sum(member.file_size for member in archive.infolist()))
         self.has_pictures = any(name.startswith("xl/media/") and name[-1] != "/" for name in archive.namelist())
         self._path, self._stack = path, stack
         self._formulas, self._values = self._load(data_only=False), None
@@ -69,7 +69,7 @@ class Workbook:
 
 
 @contextlib.contextmanager
-def open_workbook(path: Path) -> Iterator[Workbook]:
+def open_workbook(path: AnyPath) -> Iterator[Workbook]:
     try:
         with contextlib.ExitStack() as stack, warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it leaves out

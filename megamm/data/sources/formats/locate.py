@@ -2,14 +2,17 @@
 
 import base64
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from PIL import Image
 
 from megamm.data.sample import LmdbKey, Media, Url
-from megamm.errors import BadSample
+from megamm.errors import BadSample, UserError
+from megamm.storage import AnyPath, RemotePath
+from megamm.storage.urls import BUCKETS, WEB, Secrets
 
 _EXTENSIONS = {
     "image": "jpg jpeg png webp bmp tif tiff avif heic heif ppm pgm jp2 gif jpgs pngs",
@@ -32,7 +35,7 @@ def file_name(reference: str) -> str:
 
 @dataclass(frozen=True)
 class Locator:
-    root: Path = Path()
+    root: AnyPath = Path()
     lmdb: Path | None = None
     downloads: Path | None = None  # None: URLs are refused
 
@@ -43,6 +46,8 @@ class Locator:
     def by_id(self, image_id: Any, source: Any) -> Media:
         """Returns the image of that id in an LMDB. `source` names one of several databases in a folder."""
         database = self.lmdb or self.root
+        if isinstance(database, RemotePath):
+            raise BadSample("has an image_id, and an LMDB cannot be read from a URL. Copy it, and set --lmdb-path.")
         if isinstance(source, str) and not (database / "data.mdb").exists() and database.is_dir():
             database /= source
         return Media("image", LmdbKey(database, str(image_id).zfill(8)))
@@ -55,11 +60,27 @@ class Locator:
         text = str(given).strip()
         if text.startswith("data:") or _BASE64.fullmatch(text):
             return _from_base64(kind, text.rpartition(",")[2])
-        if re.match(r"https?://", text, re.IGNORECASE):
-            if self.downloads is None:
-                raise BadSample(f"has its {kind} given as a URL. Pass --fetch-urls, or save it and give its path.")
-            return Url(text, self.downloads)
-        return self.root / text.removeprefix("file://").replace("\\", "/")
+        scheme, is_url, _ = text.partition("://")
+        if is_url and scheme.lower() in (*WEB, *BUCKETS):
+            return self._at_url(kind, text)
+        name = text.removeprefix("file://").replace("\\", "/")
+        return Path(name) if name.startswith("/") else self.root / name
+
+    def _at_url(self, kind: str, url: str) -> RemotePath | Url:
+        """What lies below the root is as safe to read as the root that the user has named."""
+        root = self.root
+        if isinstance(root, RemotePath) and url.startswith(folder := f"{replace(root, secrets=Secrets())}/"):
+            name = url.removeprefix(folder)
+            if root.scheme not in WEB or "?" not in name:
+                return root / (unquote(name) if root.scheme in WEB else name)
+        if self.downloads is None:
+            raise BadSample(f"has its {kind} given as a URL. Pass --fetch-urls, or save it and give its path.")
+        if url.lower().startswith(WEB):
+            return Url(url, self.downloads)
+        try:
+            return RemotePath.parse(url)
+        except UserError as error:
+            raise BadSample(f"has its {kind} at a URL that cannot be used: {error}") from None
 
 
 def _from_base64(kind: str, text: str) -> bytes:

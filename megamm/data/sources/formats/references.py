@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from megamm.data.sample import KINDS, Media
@@ -13,6 +12,7 @@ from megamm.data.sources.formats.locate import Locator, kind_of
 from megamm.data.sources.formats.partial_turn import MediaTiming, PartialTurn
 from megamm.data.sources.json_text import parse_field
 from megamm.errors import BadSample
+from megamm.storage import AnyPath
 
 _CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,4}):(\d\d(?:\.\d+)?)")
 _FILE_NAME = re.compile(r"(?:^|_)file_names?$")  # the media columns of an imagefolder's metadata
@@ -100,7 +100,7 @@ def time_media(row: Fields, turns: Sequence[PartialTurn], fps: float | None) -> 
 
 def _has_frames(video: Media) -> bool:
     """Returns whether it is a list or a folder of frames. Nothing is opened, so a folder is told by its name."""
-    is_folder = isinstance(video.source, Path) and kind_of(video.source.name) is None
+    is_folder = isinstance(video.source, AnyPath) and kind_of(video.source.name) is None
     return video.kind == "video" and (is_folder or isinstance(video.source, tuple))
 
 

@@ -3,10 +3,9 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from megamm.data import limits
-from megamm.data.sample import KINDS, MaskedText, Media, Url
+from megamm.data.sample import KINDS, MaskedText, Media
 from megamm.data.sources.formats.locate import Locator, file_name, kind_of
 from megamm.data.sources.formats.partial_turn import MediaTiming, PartialTurn, Placeholder
 from megamm.errors import BadSample
@@ -178,9 +177,9 @@ def _check_same(part: Media, listed: Media) -> None:
     """Refuses a column's item in place of a part that names another file."""
     if part.source == listed.source:
         return
-    if isinstance(part.source, Path | Url):
-        name = file_name(str(part.source))
-        if kind_of(name) is None or not isinstance(listed.source, Path | Url) or name == file_name(str(listed.source)):
+    if part.reference:
+        name = file_name(part.reference)
+        if kind_of(name) is None or not listed.reference or name == file_name(listed.reference):
             return
     raise BadSample(
         f"has {part} in a message, and {listed} in its place in a column such as `{part.kind}s`. Remove one, or "

@@ -13,7 +13,7 @@ from typing import Any
 from PIL import Image
 
 from megamm.data import limits
-from megamm.data.sample import Sample, Url
+from megamm.data.sample import Sample
 from megamm.data.sources.formats import signs
 from megamm.data.sources.formats.fields import Field, Reading, as_flag, is_blank, normal
 from megamm.data.sources.formats.locate import file_name
@@ -81,7 +81,7 @@ class _WhatWasRead:
 
     @functools.cached_property
     def _paths(self) -> list[str]:
-        return [str(item.source) for item in self._sample.media if isinstance(item.source, Path | Url)]
+        return [item.reference for item in self._sample.media if item.reference]
 
     @functools.cached_property
     def _media(self) -> set[str | bytes]:

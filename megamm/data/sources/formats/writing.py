@@ -6,7 +6,8 @@ from typing import Any
 
 from megamm.data.encoding.grounding.objects import field_of
 from megamm.data.media.access import open_media
-from megamm.data.sample import MaskedText, Media, Sample, Turn, Url
+from megamm.data.sample import MaskedText, Media, Sample, Turn
+from megamm.storage import RemotePath
 
 
 def row_of(sample: Sample) -> dict[str, Any]:
@@ -38,11 +39,13 @@ def _part(part: str | Media) -> dict[str, Any]:
 
 
 def _reference(media: Media) -> Any:
-    """Returns the item's path or URL. Media from a table, a tar or an LMDB has none, and goes into the row."""
+    """Returns the item's path or URL. Media that has none, or needs a flag's signed URL, goes into the row."""
     source = media.source
     if isinstance(source, tuple):
         return [_reference(frame) for frame in source]
-    if isinstance(source, Path | Url):
-        return str(source.absolute() if isinstance(source, Path) else source)
+    if isinstance(source, Path):
+        return str(source.absolute())
+    if media.reference and not (isinstance(source, RemotePath) and any(source.secrets)):
+        return media.reference
     with open_media(media) as file:
         return data_url(file.read(), "application/octet-stream")

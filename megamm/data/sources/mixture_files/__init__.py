@@ -11,9 +11,10 @@ from megamm.data.sources.mixture_files.metadataset import read_metadataset
 from megamm.data.sources.mixture_files.part import MixtureFile, Part
 from megamm.data.sources.mixture_files.veomni import read_veomni
 from megamm.data.sources.yaml_text import load_mapping
+from megamm.storage import AnyPath
 
 
-def read_mixture(path: Path, split: str, media_root: Path | None, notices: list[str]) -> list[Part] | None:
+def read_mixture(path: AnyPath, split: str, media_root: AnyPath | None, notices: list[str]) -> list[Part] | None:
     """Returns the parts that give rows: None if the path is no mixture file, and none if it lacks the split."""
     file = MixtureFile(path, notices)
     if not path.is_file() or (reading := _reading(file, split, media_root)) is None:
@@ -27,12 +28,12 @@ def read_mixture(path: Path, split: str, media_root: Path | None, notices: list[
     return used
 
 
-def is_metadataset(path: Path) -> bool:
+def is_metadataset(path: AnyPath) -> bool:
     """Returns whether the file is a mixture of Energon's, the only kind that has splits of its own."""
     return path.is_file() and _is_yaml(path) and "splits" in load_mapping(path)
 
 
-def _reading(file: MixtureFile, split: str, media_root: Path | None) -> Iterator[Part] | None:
+def _reading(file: MixtureFile, split: str, media_root: AnyPath | None) -> Iterator[Part] | None:
     if not _is_yaml(file.path):
         meta = load_meta(file.path)
         return None if meta is None else read_internvl(file, meta, split, media_root)
@@ -49,5 +50,5 @@ def _reading(file: MixtureFile, split: str, media_root: Path | None) -> Iterator
     )
 
 
-def _is_yaml(path: Path) -> bool:
+def _is_yaml(path: AnyPath) -> bool:
     return path.suffix.lower() in (".yaml", ".yml")

@@ -6,24 +6,24 @@ import re
 import zlib
 from collections.abc import Iterator
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from megamm.data.sources.mixture_files.part import MixtureFile, Part
+from megamm.storage import AnyPath, as_path
 
 _STRATEGY = re.compile(r"(first|end|random) *: *(\d{1,15}%?|\d{1,3}\.\d{1,9}%)")
 _ROOTS = ("image_folder", "images_folder", "data_root")  # which its forks add
 
 
-def read_llava(file: MixtureFile, content: Any, split: str, media_root: Path | None) -> Iterator[Part]:
+def read_llava(file: MixtureFile, content: Any, split: str, media_root: AnyPath | None) -> Iterator[Part]:
     for given in file.items("datasets", file.mapping("it", content, ["datasets"])["datasets"]):
         entry = file.mapping("an entry", given, ("json_path", "sampling_strategy", *_ROOTS))
         path, strategy = file.located("json_path", entry.get("json_path")), str(entry.get("sampling_strategy", "all"))
         choose = None
         if found := _STRATEGY.fullmatch(strategy):
-            seed = zlib.crc32(Path(path).name.encode(errors="replace"))
+            seed = zlib.crc32(as_path(path).name.encode(errors="replace"))
             choose = functools.partial(_choose, found[1], found[2], seed)
         elif strategy != "all":
             raise file.error(

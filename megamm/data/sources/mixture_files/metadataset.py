@@ -4,7 +4,6 @@ import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from megamm.data import limits
 from megamm.data.sources.containers.energon import PARTS
 from megamm.data.sources.mixture_files.part import MixtureFile, Part
 from megamm.data.sources.yaml_text import load_mapping
+from megamm.storage import AnyPath, joined
 
 _BLENDS = {"datasets": "weight", "blend": "weight", "blend_epochized": "repetitions"}
 _CONFIGS = ("dataset_config", "split_config")
@@ -24,7 +24,7 @@ class _Above:
     """What the blends around an entry have decided for it."""
 
     split: str
-    files: tuple[Path, ...] = ()
+    files: tuple[AnyPath, ...] = ()
     weight: float | None = None
     repeats: float | None = None
     share: tuple[float, float] | None = None
@@ -75,7 +75,7 @@ def _node(file: MixtureFile, given: Any, above: _Above, amount: str) -> Iterator
 
 
 def _leaf(file: MixtureFile, node: Any, above: _Above) -> Iterator[Part]:
-    path = file.path.parent / file.local("path", node.get("path"))
+    path = joined(file.path.parent, file.path_at("path", node.get("path")))
     above = replace(above, split=file.text("split_part", node.get("split_part") or above.split))
     if path.suffix.lower() in (".yaml", ".yml"):
         yield from _split(MixtureFile(path, file.notices), load_mapping(path), above)

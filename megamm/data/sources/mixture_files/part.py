@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from megamm.data import limits
-from megamm.data.sources.local_paths import local_path
+from megamm.data.sources.hub_sets import data_path
+from megamm.data.sources.local_paths import path_or_url
 from megamm.errors import UserError
+from megamm.storage import AnyPath, RemotePath, is_url, joined
 
 # Keys with these words would change which rows train, how often, or with what media or prompt.
 _MATTERS = re.compile(r"weight|ratio|rate|prob|repe|sampl|subset|filter|prompt|root|folder|dir|path|column|aux|join")
@@ -28,7 +30,7 @@ class Part:
     weighs_rows: bool = False  # Its trainer means the weight as a share of the rows, not of the tokens.
     choose: Callable[[int], np.ndarray] | None = None  # the number of rows -> those to take, in order
     repeats: float = 1  # A fraction stands for that share of the rows, from the first.
-    root: Path | None = None  # where its media lies
+    root: AnyPath | None = None  # where its media lies
     dataset_config: str = "dataset.yaml"  # These two are Energon's.
     split_config: str = "split.yaml"
 
@@ -36,7 +38,7 @@ class Part:
 class MixtureFile:
     """Reads the values of one file. Its errors name the file, and its notices are gathered."""
 
-    def __init__(self, path: Path, notices: list[str]) -> None:
+    def __init__(self, path: AnyPath, notices: list[str]) -> None:
         self.path, self.notices = path, notices
 
     def error(self, text: str) -> UserError:
@@ -81,17 +83,20 @@ class MixtureFile:
             raise self.error(f"`{name}` is {number:g}, and the most is {limits.REPEATS:,}. Use weights instead.")
         return number
 
-    def local(self, name: str, value: Any) -> str:
-        return local_path(f"{self.path}: `{name}`", self.text(name, value))
+    def path_at(self, name: str, value: Any) -> str:
+        return path_or_url(f"{self.path}: `{name}`", self.text(name, value))
 
     def located(self, name: str, value: Any) -> str:
         """Returns a path from the working folder, as its trainer reads it, unless it exists only beside this file."""
-        path = self.local(name, value)
+        path = self.path_at(name, value)
+        if is_url(path) or isinstance(self.path, RemotePath):  # The working folder means nothing to a file in a store.
+            return str(joined(self.path.parent, path))
         beside = self.path.parent / path
         return str(beside) if not Path(path).exists() and beside.exists() else path
 
-    def root(self, name: str, value: Any, media_root: Path | None) -> Path | None:
+    def root(self, name: str, value: Any, media_root: AnyPath | None) -> AnyPath | None:
         """Returns the folder of a part's media. A relative one starts at --media-root, if that is given."""
         if value is None:
             return None
-        return media_root / self.local(name, value or ".") if media_root else Path(self.located(name, value or "."))
+        value = value or "."
+        return data_path(joined(media_root, self.path_at(name, value)) if media_root else self.located(name, value))

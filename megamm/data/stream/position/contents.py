@@ -8,6 +8,7 @@ import numpy as np
 from megamm.data.cache import name_for
 from megamm.data.sources.dataset import Dataset, File
 from megamm.errors import BadSample, UserError
+from megamm.storage import StoreError
 
 # Fingerprints cost a pass over the rows at a run's first save, and four bytes a row in each checkpoint.
 MOST_ROWS, MOST_BYTES = 500_000, 2**28
@@ -39,7 +40,10 @@ def describe_sources(dataset: Dataset, with_fingerprints: bool) -> list[SourceCo
             digest = name_for(file.rows.digest, source.share, file.phase) if file.rows.digest else ""
             found = b""
             if digest and len(file) <= rows_left and bytes_left > 0:
-                found, read = fingerprints(file, bytes_left)
+                try:
+                    found, read = fingerprints(file, bytes_left)
+                except StoreError:  # The checkpoint matters more, and each further file would wait as long.
+                    read = bytes_left
                 rows_left, bytes_left = rows_left - len(file), bytes_left - read
             files.append(FileContent(file.rows.name, len(file), digest, found))
         sources.append(SourceContent(dataset.weights[number] if dataset.weights else None, tuple(files)))
@@ -59,6 +63,8 @@ def fingerprints(file: File, most_bytes: float = np.inf) -> tuple[bytes, int]:
             content = repr(file.rows[row]).encode()
         except BadSample:
             content = b""
+        except StoreError:
+            raise
         except UserError:  # The checkpoint matters more. Training reports the file when it next reads it.
             return b"", read
         if (read := read + len(content)) > most_bytes:

@@ -12,6 +12,7 @@ from megamm.data.cache import name_for
 from megamm.data.encoding.grounding.objects import field_of
 from megamm.data.media.access import open_media
 from megamm.data.sample import MaskedText, Media, Sample
+from megamm.storage import AnyPath
 
 _PROBES, _PROBE_BYTES = 64, 2**16  # A file of more than these 4 MiB is read in evenly spread pieces.
 
@@ -52,10 +53,18 @@ def _part_identity(part: str | Media) -> Any:
     return part if isinstance(part, str) else _media_identity(part)
 
 
+def _is_folder(media: Media, source: AnyPath) -> bool:
+    if isinstance(source, Path):
+        return os.path.isdir(source)  # noqa: PTH112 (pathlib raises on an overlong name)
+    return media.kind == "video" and source.is_dir()
+
+
 def _media_identity(media: Media) -> list[Any]:
     source = media.source
-    if isinstance(source, Path) and os.path.isdir(source):  # noqa: PTH112 (pathlib raises on an overlong name)
-        files = sorted(file for file in source.iterdir() if file.is_file() and not file.name.startswith("."))
+    if isinstance(source, AnyPath) and _is_folder(media, source):
+        files: list[AnyPath] = sorted(
+            file for file in source.iterdir() if file.is_file() and not file.name.startswith(".")
+        )
         source = tuple(Media("image", file) for file in files)
     if isinstance(source, tuple):
         content: Any = [_media_identity(frame) for frame in source]
