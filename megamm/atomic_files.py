@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from megamm.errors import UserError
+from megamm.storage import AnyPath, Missing, RemotePath, StoreError
 
 
 def flush_to_disk(path: Path) -> None:
@@ -43,7 +44,10 @@ def atomic_file(path: Path, is_cache: bool = False) -> Iterator[IO[bytes]]:
         flush_to_disk(path.parent)
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: AnyPath, text: str) -> None:
+    if isinstance(path, RemotePath):
+        path.write_bytes(text.encode())
+        return
     with atomic_file(path) as file:
         file.write(text.encode())
 
@@ -55,9 +59,24 @@ def remove_atomically(folder: Path) -> None:
     shutil.rmtree(folder.rename(doomed))
 
 
-def check_writable(flag: str, folder: Path) -> None:
+def check_writable(flag: str, folder: AnyPath) -> None:
+    if isinstance(folder, RemotePath):
+        _check_bucket(flag, folder)
+        return
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UserError(f"{flag} {folder} cannot be written ({error.strerror}). Choose another.") from None
+
+
+def _check_bucket(flag: str, folder: RemotePath) -> None:
+    if not folder.can_write:
+        raise UserError(f"{flag} {folder}: {folder.scheme}:// is only read. Give a bucket or a local folder.")
+    try:
+        (folder / ".trial").write_bytes(b"")
+        (folder / ".trial").unlink()
+    except Missing:
+        raise UserError(f"{flag} {folder}: the bucket does not exist. Create it, or check its name.") from None
+    except StoreError as error:
+        raise UserError(f"{flag} {folder} cannot be written: {error}") from None

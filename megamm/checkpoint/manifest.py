@@ -8,40 +8,41 @@ from typing import Any
 from megamm import __version__
 from megamm.atomic_files import write_atomically
 from megamm.errors import UserError
+from megamm.storage import AnyPath, Missing
 
 FORMAT_VERSION = 2
 DRAFT_CONFIG = "draft_config.json"  # in a checkpoint's description, where config.json is the frozen model's
-_FILE = "megamm.json"
+MANIFEST = "megamm.json"
 
 
-def is_checkpoint(folder: Path) -> bool:
-    return (folder / _FILE).exists()
+def is_checkpoint(folder: AnyPath) -> bool:
+    return (folder / MANIFEST).exists()
 
 
 def write_manifest(folder: Path, fields: dict[str, Any]) -> None:
     version = 2 if fields.get("base") else 1  # Only an adapter's checkpoint is beyond the readers of version 1.
     fields = {"format_version": version, "megamm_version": __version__, **fields}
-    write_atomically(folder / _FILE, json.dumps({**fields, "checksum": _checksum(fields)}, indent=1))
+    write_atomically(folder / MANIFEST, json.dumps({**fields, "checksum": _checksum(fields)}, indent=1))
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: AnyPath) -> dict[str, Any]:
     try:
-        fields = json.loads((folder / _FILE).read_bytes())
+        fields = json.loads((folder / MANIFEST).read_bytes())
         version, checksum = fields["format_version"], fields.pop("checksum", None)
         if version > FORMAT_VERSION:
             raise UserError(
                 f"{folder} has checkpoint format {version}; this release reads up to {FORMAT_VERSION}. Upgrade megamm."
             )
-    except FileNotFoundError:
-        raise damaged(folder, f"it has no {_FILE}, so it is incomplete or megamm did not write it") from None
+    except (FileNotFoundError, Missing):
+        raise damaged(folder, f"it has no {MANIFEST}, so it is incomplete or megamm did not write it") from None
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise damaged(folder, f"{_FILE} cannot be read ({error!r})") from None
+        raise damaged(folder, f"{MANIFEST} cannot be read ({error!r})") from None
     if checksum != _checksum(fields):
-        raise damaged(folder, f"{_FILE} has been changed")
+        raise damaged(folder, f"{MANIFEST} has been changed")
     return fields
 
 
-def file_checksum(path: Path) -> list[int]:
+def file_checksum(path: AnyPath) -> list[int]:
     """Returns the size and the CRC-32."""
     size = crc = 0
     with path.open("rb") as file:
@@ -50,7 +51,7 @@ def file_checksum(path: Path) -> list[int]:
     return [size, crc]
 
 
-def damaged(folder: Path, reason: str) -> UserError:
+def damaged(folder: AnyPath, reason: str) -> UserError:
     return UserError(f"checkpoint {folder} is damaged: {reason}. Restore it, or load an earlier one with --ckpt-step.")
 
 

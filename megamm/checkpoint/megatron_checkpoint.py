@@ -10,14 +10,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
-from megamm.atomic_files import flush_to_disk
-from megamm.checkpoint.manifest import damaged, file_checksum, is_checkpoint, read_manifest, write_manifest
+from megamm.checkpoint.bucket_series import series_at
+from megamm.checkpoint.downloads import downloaded
+from megamm.checkpoint.manifest import MANIFEST, damaged, file_checksum, is_checkpoint, read_manifest, write_manifest
 from megamm.checkpoint.series import Series
 from megamm.compat import torch_dist
 from megamm.errors import UserError
 from megamm.hf.store import Entry
 from megamm.parallel.agreement import errors_shared, gather_lists
 from megamm.parallel.pieces import Piece
+from megamm.storage import AnyPath, RemotePath, StoreError
 
 _DESCRIPTION = "hf"
 
@@ -25,15 +27,20 @@ _DESCRIPTION = "hf"
 class Checkpoint:
     """A `TensorStore`. Call `verify` before reading."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.description = folder, folder / _DESCRIPTION
+    def __init__(self, folder: AnyPath) -> None:
+        self.folder = folder
         self.manifest = read_manifest(folder)
         self.iteration: int = self.manifest["iteration"]
         tensors = self.manifest["tensors"]
         self.entries = list(map(Entry.from_json, tensors))
         if any(Path(entry.file).name != entry.file for entry in self.entries):
             raise damaged(folder, "it names a weight file in another folder")
-        self._check([name for name in self.manifest["files"] if name.startswith(f"{_DESCRIPTION}/")])
+        described = [name for name in self.manifest["files"] if name.startswith(f"{_DESCRIPTION}/")]
+        if any(".." in name.split("/") for name in described):
+            raise damaged(folder, "it names a file in another folder")
+        self._check(described)
+        local = downloaded(folder, [MANIFEST, *described]) if isinstance(folder, RemotePath) else folder
+        self.description = local / _DESCRIPTION
 
     @property
     def origin(self) -> str | None:
@@ -65,12 +72,16 @@ class Checkpoint:
         try:
             return self._reader.read(self.manifest["tied"].get(key, key), box)
         except (CheckpointException, KeyError) as error:
+            if isinstance(failure := _unwrapped(error), StoreError):
+                raise failure from None
             raise damaged(self.folder, f"{key} cannot be read ({_cause(error)})") from None
 
     @functools.cached_property
     def _reader(self) -> torch_dist.Reader:
         try:
             return torch_dist.Reader(self.folder)
+        except StoreError:
+            raise
         except Exception as error:  # A broken pickle can raise nearly anything.
             raise damaged(self.folder, f"its .metadata cannot be read ({error})") from None
 
@@ -82,14 +93,14 @@ class Checkpoint:
                 raise damaged(self.folder, f"{name} does not match its checksum")
 
 
-def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint | None:
+def find_checkpoint(path: AnyPath, step: int | None = None) -> Checkpoint | None:
     """Returns the checkpoint of `step`, or the latest. `path` is a `--save` folder or one checkpoint in it."""
     if is_checkpoint(path) or (path / ".metadata").exists():
         found = Checkpoint(path)
         if step not in (None, found.iteration):
             raise UserError(f"--ckpt-step {step}: {path} is the checkpoint of step {found.iteration}. Remove the flag.")
         return found
-    series = Series(path)
+    series = series_at(path)
     if step is not None and step not in series.iterations():
         raise UserError(f"--ckpt-step {step}: {path} has no such checkpoint. It has: {series.iterations()}.")
     iteration = series.latest() if step is None else step
@@ -110,28 +121,23 @@ def prepare_checkpoint(
 
     `pieces` are those that this rank alone answers for, by key. `fields` go into the manifest.
     """
-    staging = series.staging(iteration)
+    rank = group.rank()
+    staging = series.staging(iteration, rank)
 
     def attempt(action: Callable[[], object]) -> None:
         try:
             with errors_shared(group), _naming_the_cause():
                 action()
         except UserError as error:
-            if group.rank() == 0:
-                series.clear_leftovers()
+            series.drop_staging(iteration, rank)
             raise UserError(f"saving {series.folder(iteration)} failed: {error}") from None
 
-    def open_folder() -> None:
-        if group.rank() == 0:
-            series.clear_leftovers()
-            staging.mkdir(parents=True)
-
     def write_description() -> None:  # after Megatron has looked, as it warns of a folder that is not empty
-        if group.rank() == 0:
+        if rank == 0:
             (staging / _DESCRIPTION).mkdir()
             describe(staging / _DESCRIPTION)
 
-    attempt(open_folder)
+    attempt(lambda: series.open_staging(iteration, rank))
     shards = [
         torch_dist.sharded(key, piece.data, tuple(part.start for part in piece.box), piece.whole_shape)
         for key, held in pieces.items()
@@ -143,19 +149,19 @@ def prepare_checkpoint(
     checksums: dict[str, list[int]] = {}
 
     def sum_own_files() -> None:
-        own = set(staging.glob(f"__{group.rank()}_*.distcp"))
-        if group.rank() == 0:
+        own = set(staging.glob(f"__{rank}_*.distcp"))
+        if rank == 0:
             own |= {path for path in staging.rglob("*") if path.is_file() and path.suffix != ".distcp"}
         for path in own:
-            flush_to_disk(path)
             checksums[str(path.relative_to(staging))] = file_checksum(path)
+        if rank == 0:
+            series.make_way(iteration)
 
     def publish(everyone: list[dict[str, list[int]]]) -> None:
-        if group.rank() > 0:
+        if rank > 0:
             return
         files = dict(sorted(item for part in everyone for item in part.items()))
-        if unseen := [name for name in files if not (staging / name).exists()]:
-            raise UserError(f"rank 0 cannot see {staging / unseen[0]}. Put --save on storage that all nodes share.")
+        series.check_delivered(iteration, {name: size for name, (size, _) in files.items()})
         tensors = [entry.to_json() for entry in entries]
         write_manifest(staging, {"iteration": iteration, **fields, "tensors": tensors, "files": files})
         series.publish(iteration)
@@ -163,8 +169,10 @@ def prepare_checkpoint(
     def finish() -> None:
         attempt(write)
         attempt(sum_own_files)
+        attempt(lambda: series.deliver(iteration, rank, checksums))
         everyone = gather_lists([checksums], group)
         attempt(lambda: publish(everyone))
+        series.drop_staging(iteration, rank)
 
     return finish
 
@@ -180,9 +188,12 @@ def _naming_the_cause() -> Iterator[None]:
         ) from None
 
 
+def _unwrapped(error: BaseException) -> BaseException:
+    return next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+
+
 def _cause(error: BaseException) -> str:
-    if isinstance(error, CheckpointException):
-        error = next(iter(error.failures.values()))[0]
+    error = _unwrapped(error)
     while not isinstance(error, OSError) and error.__context__ is not None:  # torch wraps a failed write
         error = error.__context__
     return str(error).splitlines()[0]

@@ -3,31 +3,33 @@
 import json
 import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from megamm.atomic_files import flush_to_disk, remove_atomically, write_atomically
 from megamm.errors import UserError
+from megamm.storage import AnyPath, Missing
 
-_LATEST = "latest_checkpointed_iteration.txt"
+LATEST = "latest_checkpointed_iteration.txt"
 _BEST = "best_checkpoint.json"
-_NAME = re.compile(r"iter_(\d{7,})|release")
+NAME = re.compile(r"iter_(\d{7,})|release")
 
 
 class Series:
     """The checkpoints in a folder. Iteration 0 is Megatron's "release": weights that no run has trained here."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: AnyPath) -> None:
         self.root = root
 
-    def folder(self, iteration: int) -> Path:
+    def folder(self, iteration: int) -> AnyPath:
         return self.root / (f"iter_{iteration:07}" if iteration else "release")
 
     def iterations(self) -> list[int]:
-        matches = (_NAME.fullmatch(path.name) for path in self.root.glob("*") if path.is_dir())
+        matches = (NAME.fullmatch(path.name) for path in self.root.glob("*") if path.is_dir())
         return sorted(int(match[1] or 0) for match in matches if match)
 
     def latest(self) -> int | None:
-        present, path = self.iterations(), self.root / _LATEST
+        present, path = self.iterations(), self.root / LATEST
         if not path.is_file():  # also after a kill between the first checkpoint and this file
             return max(present, default=None)
         text = path.read_bytes().decode("utf-8-sig", errors="replace").strip()
@@ -42,26 +44,46 @@ class Series:
         try:
             best = json.loads((self.root / _BEST).read_bytes())
             return int(best["iteration"]), float(best["valid_loss"])
-        except FileNotFoundError:
+        except (FileNotFoundError, Missing):
             return None
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{self.root / _BEST} is damaged. Restore or delete it.") from None
 
-    def staging(self, iteration: int) -> Path:
-        return self.folder(iteration).with_suffix(".partial")
+    def staging(self, iteration: int, rank: int) -> Path:
+        """Returns where that rank writes its files."""
+        return self._on_disk(iteration).with_suffix(".partial")
 
-    def clear_leftovers(self) -> None:
-        for path in self.root.glob("*"):
-            if path.suffix in (".partial", ".deleting") and _NAME.fullmatch(path.stem):
+    def open_staging(self, iteration: int, rank: int) -> None:
+        if rank == 0:
+            self.drop_staging(iteration, rank)
+            self.staging(iteration, rank).mkdir(parents=True)
+
+    def drop_staging(self, iteration: int, rank: int) -> None:
+        """Also removes what killed runs have left."""
+        for path in self._on_disk(iteration).parent.glob("*") if rank == 0 else ():
+            if path.suffix in (".partial", ".deleting") and NAME.fullmatch(path.stem):
                 shutil.rmtree(path, ignore_errors=True)
+
+    def make_way(self, iteration: int) -> None:
+        """Rank 0 calls it before any rank delivers. On a disk, `publish` replaces what is in the way."""
+
+    def deliver(self, iteration: int, rank: int, names: Collection[str]) -> None:
+        """Makes that rank's staged files outlast its node."""
+        for name in names:
+            flush_to_disk(self.staging(iteration, rank) / name)
+
+    def check_delivered(self, iteration: int, sizes: dict[str, int]) -> None:
+        staging = self.staging(iteration, 0)
+        if unseen := [name for name in sizes if not (staging / name).exists()]:
+            raise UserError(f"rank 0 cannot see {staging / unseen[0]}. Put --save on storage that all nodes share.")
 
     def publish(self, iteration: int) -> None:
         """Makes a complete staging folder the latest checkpoint."""
-        flush_to_disk(self.staging(iteration))
+        flush_to_disk(staging := self.staging(iteration, 0))
         if self.folder(iteration).exists():  # of a run that was killed, or rolled back, after writing it
-            remove_atomically(self.folder(iteration))
-        self.staging(iteration).rename(self.folder(iteration))
-        write_atomically(self.root / _LATEST, str(iteration or "release"))
+            self._remove(iteration)
+        staging.rename(self._on_disk(iteration))
+        self._name_latest(iteration)
 
     def mark_best(self, iteration: int, loss: float) -> None:
         best = {"format_version": 1, "iteration": iteration, "valid_loss": loss}
@@ -72,4 +94,15 @@ class Series:
         best, _ = self.best() or (None, None)
         for iteration in [number for number in self.iterations() if 0 < number <= latest][:-keep]:
             if iteration != best:
-                remove_atomically(self.folder(iteration))
+                self._remove(iteration)
+
+    def _name_latest(self, iteration: int) -> None:
+        write_atomically(self.root / LATEST, str(iteration or "release"))
+
+    def _remove(self, iteration: int) -> None:
+        remove_atomically(self._on_disk(iteration))
+
+    def _on_disk(self, iteration: int) -> Path:
+        folder = self.folder(iteration)
+        assert isinstance(folder, Path)
+        return folder

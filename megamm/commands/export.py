@@ -28,12 +28,13 @@ from megamm.hf.source import open_source
 from megamm.models.architecture import Architecture
 from megamm.objectives.drafts.published_formats import DRAFT_FORMATS
 from megamm.objectives.stored import additions_of, exporter_of
+from megamm.storage import AnyPath, as_path
 
 
 # fmt: off
 class ExportFlags(Section):
-    load: Path = flag("--load", "A --save folder, or one checkpoint in it.", required=True)
-    output: Path = flag("--output", "The folder to write.", required=True)
+    load: AnyPath = flag("--load", "A --save folder, or one checkpoint in it.", required=True, parse=as_path)
+    output: AnyPath = flag("--output", "The folder to write.", required=True, parse=as_path)
     step: int | None = flag("--ckpt-step N", "Default: the latest.")
     dtype: ExportDtype | None = flag("--export-dtype", "Default: fp32 for what trained in fp32, and else the source's.")
     merge_lora: bool = flag("--merge-lora", "Write a plain model in place of the adapter.")

@@ -4,14 +4,13 @@ import argparse
 import dataclasses
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from megamm.atomic_files import check_writable
+from megamm.checkpoint.bucket_series import series_at
 from megamm.checkpoint.megatron_checkpoint import prepare_checkpoint
-from megamm.checkpoint.series import Series
 from megamm.checkpoint.weights.base_model import describe_hub_source
 from megamm.checkpoint.weights.whole import Weights
 from megamm.config.section import Section, flag
@@ -25,12 +24,13 @@ from megamm.hf.source import open_source
 from megamm.hf.store import DTYPES
 from megamm.parallel.agreement import host_group
 from megamm.parallel.pieces import piece_of
+from megamm.storage import AnyPath, as_path, redact
 
 
 class ImportFlags(Section):
     model: str = flag("--hf-model NAME_OR_DIR", "A Hub name or a folder.", required=True)
     revision: str | None = flag("--hf-revision REV", "Its branch, tag or commit on the Hub.")
-    output: Path = flag("--output", "The folder to write, for --load.", required=True)
+    output: AnyPath = flag("--output", "The folder to write, for --load.", required=True, parse=as_path)
     trust_remote_code: bool = flag("--trust-remote-code", "Run code that comes with the model.")
     allow_missing_tensors: bool = flag("--allow-missing-tensors", "Leave them for training to initialise.")
     allow_unexpected_tensors: bool = flag("--allow-unexpected-tensors", "Carry them along.")
@@ -38,7 +38,7 @@ class ImportFlags(Section):
 
 def run(argv: Sequence[str]) -> None:
     flags = parse_command(ImportFlags(), argparse.ArgumentParser("megamm import", description=__doc__), argv)
-    source, series = open_source(flags.model, flags.trust_remote_code, flags.revision), Series(flags.output)
+    source, series = open_source(flags.model, flags.trust_remote_code, flags.revision), series_at(flags.output)
     if any(series.iterations()) or (flags.output / "config.json").exists():
         raise UserError(f"--output {flags.output} holds a model or a run's checkpoints. Choose another folder.")
     store = open_folder(fetch_weights(source.address))
@@ -52,7 +52,7 @@ def run(argv: Sequence[str]) -> None:
     describe = functools.partial(write_files, read_all_files(source.folder))
     hub = describe_hub_source(source.address, flags.revision)
     origin = {"fingerprint": store.fingerprint(), "is_hf_model": True, "hub": hub}
-    fields = {"flags": list(argv), "origin": origin, "tied": {}}
+    fields = {"flags": list(map(redact, argv)), "origin": origin, "tied": {}}
     dtypes = {entry.key: DTYPES[entry.dtype] for entry in store.entries}
     buffers = {entry.key for entry in weights.entries if entry.is_buffer}
     entries = [dataclasses.replace(entry, is_buffer=entry.key in buffers) for entry in store.entries]

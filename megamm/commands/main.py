@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from megamm import __version__
 from megamm.compat.output import hidden_import_warnings
 from megamm.errors import UserError
+from megamm.storage import redact
 
 # Name: (module, job). A module is imported only when its command runs, so that --help is instant.
 _COMMANDS = {
@@ -41,6 +42,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         command.run(argv[1:])
     except UserError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {redact(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -4,7 +4,9 @@ Megatron writes in the background only through nvidia-resiliency-ext, and reads 
 plain `pickle.load`, which runs whatever the file says.
 """
 
+import contextlib
 import functools
+import io
 import pickle
 import warnings
 from collections.abc import Callable
@@ -15,6 +17,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata as index_types
+
+from megamm.storage import AnyPath, RemotePath
 
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
@@ -82,11 +86,30 @@ class _IndexUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+class _Objects:
+    """What torch's reader asks of a file system, for a folder behind a URL. Each stored box is one ranged read."""
+
+    def __init__(self, folder: RemotePath) -> None:
+        self._open = functools.cache(lambda name: (folder / name).pinned())
+
+    def concat_path(self, folder: object, name: str) -> str:
+        return name
+
+    def create_stream(self, name: str, mode: str) -> contextlib.nullcontext[RemotePath]:
+        return contextlib.nullcontext(self._open(name))
+
+    @staticmethod
+    def slice_file(file: RemotePath, place: Any) -> io.BytesIO:
+        return io.BytesIO(file.read_range(place.offset, place.offset + place.length))
+
+
 class Reader(dcp.FileSystemReader):
     """Reads boxes of tensors in any process, without a process group."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: AnyPath) -> None:
+        super().__init__(folder if isinstance(folder, Path) else Path())
+        if isinstance(folder, RemotePath):
+            vars(self).update(fs=_Objects(folder), _slice_file=_Objects.slice_file)
         with (folder / ".metadata").open("rb") as file:
             self._index = _IndexUnpickler(file).load()
         if any(Path(place.relative_path).name != place.relative_path for place in self._index.storage_data.values()):

@@ -1,10 +1,10 @@
 """The flags for saving, resuming and exporting."""
 
-from pathlib import Path
 from typing import Literal
 
 from megamm.config.rules import ANY_MODEL, POSITIVE, Condition, needs
 from megamm.config.section import Section, flag, megatron
+from megamm.storage import AnyPath, as_path, is_url
 
 ExportDtype = Literal["float32", "bfloat16", "float16"]
 _SAVE, _LOAD = needs("--save"), needs("--load")
@@ -17,7 +17,7 @@ class CheckpointFlags(Section, topic="checkpoints", reach=ANY_MODEL):
         _SAVE)
     load: str | None = megatron("* --load DIR",
         "Resume from here. With --save the same, one command starts or resumes.")
-    export: Path | None = flag("--export-hf DIR", "At the end, write the model for from_pretrained.")
+    export: AnyPath | None = flag("--export-hf DIR", "At the end, write the model for from_pretrained.", parse=as_path)
     export_dtype: ExportDtype | None = flag("--export-dtype",
         "Default: fp32 for what trains in fp32, and else the source's.", needs("--export-hf"))
     keep_last: int | None = flag("--keep-last-checkpoints N", "Delete all but the last N (and the best).", POSITIVE,
@@ -44,3 +44,8 @@ class CheckpointFlags(Section, topic="checkpoints", reach=ANY_MODEL):
         "Always on: a checkpoint resumes in any layout.")
     override_schedule: bool = megatron("--override-opt-param-scheduler",
         "Always on: the schedule follows the flags, not the checkpoint.")
+
+    @property
+    def local_save(self) -> str | None:
+        """Returns --save if logs can be kept in it, which in a bucket they cannot."""
+        return None if self.save and is_url(self.save) else self.save

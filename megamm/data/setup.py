@@ -15,6 +15,7 @@ from megamm.data.sources.dataset import Dataset
 from megamm.data.towers.media_assignment import TowerOptions
 from megamm.data.towers.video_parts import VideoSharing
 from megamm.losses.normalization import token_weight
+from megamm.storage import redact
 
 _TOWER_WORK = Work._fields[Work._fields.index("media_tokens") : Work._fields.index("slots")]
 
@@ -39,7 +40,7 @@ class DataSetup:
         return [self.encoder, self.reference] if self.reference else [self.encoder]
 
     def finding(self, name: str, row: int, kind: Kind, cause: object) -> Finding:
-        return Finding(row, kind, self.datasets[name].where(row), str(cause))
+        return Finding(row, kind, self.datasets[name].where(row), redact(str(cause)))
 
     def work(self, group: Group) -> Work:
         supervised = [int(sample.supervised.sum()) for sample in group.sequences]

@@ -11,7 +11,8 @@ from megamm.storage import as_path
 
 _METAVARS = ("PATH", "DIR", "FILE", "NAME_OR_DIR", "FILE_OR_TEXT")
 # A flag of megamm's own takes URLs if `as_path` parses it. These keep their text, as they do in Megatron.
-_TAKE_URLS = ("--data-path", "--train-data-path", "--valid-data-path", "--test-data-path")
+_TAKE_URLS: tuple[str, ...] = ("--data-path", "--train-data-path", "--valid-data-path", "--test-data-path")
+_TAKE_URLS += ("--save", "--load", "--pretrained-checkpoint")
 
 
 def check_path_flags(parser: argparse.ArgumentParser, exempt: Collection[str] = ()) -> None:

@@ -1,10 +1,11 @@
 """What a Hugging Face folder and a Megatron checkpoint have in common: tensors under the published keys."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+
+from megamm.storage import AnyPath
 
 DTYPES = {
     "F64": torch.float64,
@@ -43,8 +44,10 @@ class Entry:
 
 
 class TensorStore(Protocol):
-    folder: Path
     entries: list[Entry]  # file by file
+
+    @property
+    def folder(self) -> AnyPath: ...
 
     def read(self, key: str, box: tuple[slice, ...] = ()) -> torch.Tensor:
         """Returns the whole tensor, or only `box` of it. Its dtype may be another than its entry's."""

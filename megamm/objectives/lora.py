@@ -26,8 +26,9 @@ def with_lora(objective: Objective, setup: Setup) -> Objective:
     if loaded is not None and not loaded.has_lora:
         raise UserError(f"{loaded.folder} holds a draft. Load it with pretrain_draft.py.")
     if loaded is not None or config.lora.load is not None:
-        store = loaded or SafetensorsFolder(fetch_adapter(config.lora.load or ""), ADAPTER_FILE)
-        lora, keys = read_adapter(loaded.description if loaded else store.folder, store.entries, stock)
+        folder = loaded.description if loaded else fetch_adapter(config.lora.load or "")
+        store = loaded or SafetensorsFolder(folder, ADAPTER_FILE)
+        lora, keys = read_adapter(folder, store.entries, stock)
         _check_flags_agree(config, stock, lora, store.folder)
         on_top = OnTop(AdapterWeights, store, keys)
     elif config.lora.rank is not None:

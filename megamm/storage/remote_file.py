@@ -37,6 +37,7 @@ class RemoteFile(io.RawIOBase):
         self._position = 0
         # For a caller whose reader may take a failed or slow read for a fault of the file.
         self.fault: StoreError | None = None
+        self.ends_at_fault = False  # and raises nothing, if the caller looks at `fault`
         self._waited, self._waiting_since = 0.0, 0.0
 
     @property
@@ -67,15 +68,15 @@ class RemoteFile(io.RawIOBase):
         return self._take(self._size)
 
     def _take(self, count: int) -> bytes:
-        if self._position >= self._size or self.fault:  # A reader that goes on after an error is not kept waiting.
-            return b""
-        self._waiting_since = time.monotonic()
-        try:
-            content = self._read(self._position, min(self._position + count, self._size))
-        except StoreError as error:
-            self.fault = error
-            raise
-        finally:
+        content = b""
+        if self._position < self._size and not self.fault:  # A reader that goes on after one does not wait again.
+            self._waiting_since = time.monotonic()
+            try:
+                content = self._read(self._position, min(self._position + count, self._size))
+            except StoreError as error:
+                self.fault = error
             self._waited, self._waiting_since = self.waited, 0
+        if self.fault and not self.ends_at_fault:
+            raise self.fault
         self._position += len(content)
         return content

@@ -45,7 +45,7 @@ class RemotePath:
 
     def __str__(self) -> str:
         """Returns the URL without its secrets. In this process and its forks, `parse` finds them again."""
-        return f"{self.scheme}://{self.host}/{self.key}".removesuffix("/") + stand_in(self.secrets)
+        return f"{self.scheme}://{self.host}/{self.key}".removesuffix("/") + stand_in(self.host, self.secrets)
 
     def __lt__(self, other: Self) -> bool:
         return (self.parts, self.secrets) < (other.parts, other.secrets)

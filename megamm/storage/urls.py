@@ -20,7 +20,7 @@ class Secrets(NamedTuple):
 
 
 # A URL's text has only a number in place of its secrets. So flags and messages can go anywhere, and still be opened.
-_numbers: dict[Secrets, int] = {}
+_numbers: dict[tuple[str, Secrets], int] = {}
 
 
 def is_url(text: str) -> bool:
@@ -40,13 +40,15 @@ def take_apart(text: str) -> tuple[str, str, Secrets]:
     if scheme in WEB or _QUERY.search(rest):
         rest, _, query = rest.partition("#")[0].partition("?")
     if (number := _STAND_IN.fullmatch(query)) and 0 < int(number[1]) <= len(_numbers):
-        return scheme, rest, list(_numbers)[int(number[1]) - 1]
+        host, secrets = list(_numbers)[int(number[1]) - 1]
+        if host == rest.partition("/")[0]:  # They go to no other.
+            return scheme, rest, secrets
     return scheme, rest, Secrets(login, query)
 
 
-def stand_in(secrets: Secrets) -> str:
+def stand_in(host: str, secrets: Secrets) -> str:
     """Returns what ends a URL's text in place of its secrets."""
-    return f"?hidden={_numbers.setdefault(secrets, len(_numbers) + 1)}" if any(secrets) else ""
+    return f"?hidden={_numbers.setdefault((host, secrets), len(_numbers) + 1)}" if any(secrets) else ""
 
 
 def redact(text: str) -> str:

@@ -5,7 +5,6 @@ import functools
 import sys
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -15,12 +14,14 @@ from megamm.checkpoint.lock import sole_writer
 from megamm.compat import cpu_device, fsdp, listed_args, output, param_groups, saving, startup
 from megamm.config import Config
 from megamm.data.loader.workers import Workers
+from megamm.data.sources import hub_sets
 from megamm.flags.megatron_args import DatasetProvider, call_provider
 from megamm.flags.parser import AddFlags, parse_flags
 from megamm.flags.rules import check_flags
 from megamm.flags.script_flags import WITHHELD
 from megamm.objectives.stored import describe_model
 from megamm.parallel.agreement import errors_shared, host_group
+from megamm.storage import as_path, retries
 from megamm.training.export import describe_run, export_run, trained_in_fp32
 from megamm.training.feed import Feed
 from megamm.training.heap import start_heap
@@ -61,6 +62,7 @@ def start_run(
     with contextlib.ExitStack() as held, job.failing_together():
         parse = functools.partial(parse_flags, extra_args_provider=extra_args_provider, task=task)
         check_flags(config := parse(sys.argv[1:] if argv is None else argv))
+        retries.timeout = config.data.storage_timeout
         if takes_all_stages := config.stages.changes is not None and config.stages.number is None:
             config = stage_of_this_process(job, config, parse, provider)
         if notice := set_connection_limit(config):
@@ -70,7 +72,7 @@ def start_run(
         own_callbacks = load_callbacks(config.watching.callbacks)
         job.meet(timedelta(minutes=config.sharding.timeout_minutes))
         if config.checkpoints.save and job.rank == 0:  # before the folder is read, as another job could still change it
-            held.enter_context(sole_writer(Path(config.checkpoints.save), job.say))
+            held.enter_context(sole_writer(as_path(config.checkpoints.save), job.say))
         heap_callbacks = start_heap(config, job.device)
         recipe = read_recipe(config)
         check_resumes_within_stage(config, recipe.start.resumed)
@@ -93,6 +95,7 @@ class Run:
         log = self._log = open_outputs(recipe)
         output.send_megatron_output_to(log)
         recipe.processor()  # Its errors come before the data is indexed.
+        hub_sets.keep_commits(recipe.start.resumed.manifest.get("data_commits", {}) if recipe.start.resumed else {})
         provided, config = call_provider(dataset_provider, recipe.config)
         recipe = recipe.with_config(config)
         self._job, self._recipe = job, recipe
@@ -188,6 +191,7 @@ class Run:
                 shared[0] |= describe_origin(start, architecture, config, compared)
         dist.broadcast_object_list(shared, src=0, group=group)
         return shared[0] | {
+            "data_commits": hub_sets.agreed_commits(group),
             "model": describe_model(architecture.additions, bool(architecture.lora)),
             "teacher": changes.describe_loss(config, objective),
             # With it, `megamm export` writes the same as --export-hf.

@@ -8,13 +8,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from megamm.checkpoint.bucket_series import series_at
 from megamm.checkpoint.finite import name_not_finite
 from megamm.checkpoint.megatron_checkpoint import prepare_checkpoint
-from megamm.checkpoint.series import Series
 from megamm.config import Config
 from megamm.errors import UserError
 from megamm.parallel.agreement import AgreedError, host_group
 from megamm.parallel.pieces import Piece
+from megamm.storage import as_path
 from megamm.training.saved_state import RunState
 from megamm.training.watching.metrics import Metrics
 
@@ -32,7 +33,7 @@ class Saver(Callback):
             raise UserError("--keep-best-checkpoint needs validation data. Give --valid-data-path, or --split.")
         self._flags, self._state, self._metrics = config.checkpoints, state, metrics
         self._describe, self._fields = describe, fields
-        self._series, self._job = Series(Path(config.checkpoints.save or "")), state.job
+        self._series, self._job = series_at(as_path(config.checkpoints.save or "")), state.job
         # Its own, as it may be used beside a training step.
         self._group = host_group(timedelta(minutes=config.sharding.timeout_minutes))
         self._writer = ThreadPoolExecutor(1)
@@ -87,8 +88,11 @@ class Saver(Callback):
         except AgreedError as error:
             if not (self._flags.save and self._is_training and self.steps_done):
                 raise
-            self.save(self.steps_done)
-            self.wait()
+            try:
+                self.save(self.steps_done)
+                self.wait()
+            except UserError as failure:
+                raise UserError(f"{error}\nThe run could not be saved: {failure}") from None
             raise UserError(f"{error}\nThe run is saved up to step {self.steps_done}.") from None
         self.wait()
 

@@ -24,6 +24,8 @@ FLAGS = {
     "label.command": "--teacher-model --data-path --output --replies-file --media-root --data-cache-path",
     "evaluate_draft.command": "--hf-model --draft --data-path --lmdb-path",
 }
+TAKE_URLS = """--train-data-path --valid-data-path --test-data-path --data-path --media-root --save --load
+    --pretrained-checkpoint --export-hf""".split()  # noqa: SIM905
 
 
 def parser_of(command):
@@ -41,13 +43,18 @@ def parser_of(command):
 
 
 @pytest.mark.parametrize("command", FLAGS)
-def test_a_path_is_never_empty_or_a_url_and_may_start_at_home(command, monkeypatch, tmp_path):
+def test_a_path_is_never_empty_may_start_at_home_and_is_a_url_only_where_one_is_read(command, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     parser = parser_of(command)
     for flag in FLAGS[command].split():
         value = getattr(parser.parse_args([f"{flag}=~/x"]), flag[2:].replace("-", "_"))
         assert Path(value[0] if isinstance(value, list) else value) == tmp_path / "x"
-        for text, cause in {"": "an empty path", " ": "an empty path", "s3://b/run": r"a URL \(s3://"}.items():
+        causes = {"": "an empty path", " ": "an empty path", "s3://b/run": r"a URL \(s3://"}
+        if flag in TAKE_URLS or (command, flag) in [("export", "--output"), ("import_hf", "--output")]:
+            del causes["s3://b/run"]
+            value = getattr(parser.parse_args([flag, "https://me:SECRET@b/run?SECRET"]), flag[2:].replace("-", "_"))
+            assert "https://b/run?hidden=" in str(value) and "SECRET" not in repr(value)
+        for text, cause in causes.items():
             with pytest.raises(UserError, match=f"{flag} is given {cause}"):
                 parser.parse_args([flag, text])
 
@@ -65,7 +72,7 @@ def test_a_config_file_follows_the_same_rules(monkeypatch, tmp_path):
     args = as_args(parse_flags(["--config=~/run.yaml"], lambda parser: parser.add_argument("--notes")))
     assert (args.save, args.load, args.notes) == (f"{tmp_path}/ck", f"{tmp_path}/ck", f"{tmp_path}/b")
     assert (args.train_data_path, args.valid_data_path) == ([f"{tmp_path}/my rows"], ["1", f"{tmp_path}/a"])
-    for line, cause in {"train-data-path: ''": "an empty path", "save: gs://b/run": "a URL"}.items():
+    for line, cause in {"train-data-path: ''": "an empty path", "metrics-file: gs://b/run": "a URL"}.items():
         config.write_text(line)
         with pytest.raises(UserError, match=f"is given {cause}"):
             parse_flags(["--config", str(config)])

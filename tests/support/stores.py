@@ -125,6 +125,7 @@ class S3:
 
     def put(self, url, content):
         headers = {"x-amz-acl": "public-read", "Content-Type": "application/octet-stream"}
+        headers["Authorization"] = "AWS4-HMAC-SHA256 Credential=TEST/20260101/us-east-1/s3/aws4_request"  # to overwrite
         assert self.ask("PUT", quote(url.removeprefix("s3:/")), content, headers)[0] == 200
 
     def over_http(self, url):

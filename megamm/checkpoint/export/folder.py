@@ -16,6 +16,7 @@ from megamm.atomic_files import check_writable, flush_to_disk, write_atomically
 from megamm.checkpoint.export.dtypes import choose_dtypes, holds_exactly
 from megamm.checkpoint.finite import is_finite
 from megamm.checkpoint.manifest import is_checkpoint
+from megamm.checkpoint.series import NAME
 from megamm.checkpoint.weights.adapter import AdapterWeights
 from megamm.checkpoint.weights.converted import converted_back
 from megamm.errors import UserError
@@ -24,34 +25,46 @@ from megamm.hf.model_files import editing, write_files
 from megamm.hf.quantized.export import describe_as_plain
 from megamm.hf.safetensors_folder import ADAPTER_CONFIG, ADAPTER_FILE, fingerprint_of, write_safetensors
 from megamm.hf.store import DTYPES, Entry
+from megamm.storage import AnyPath, Missing, RemotePath, concurrently
+from megamm.storage.scratch import scratch_for
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _MARKER = "megamm_export.json"
 _CONFIGS = ("config.json", ADAPTER_CONFIG)
 _STAGING = ".partial-export"
 
-type Exporter = Callable[[Path, Callable[[Path], None], Sequence[Entry], Iterator[torch.Tensor], str | None], None]
+type Exporter = Callable[[AnyPath, Callable[[Path], None], Sequence[Entry], Iterator[torch.Tensor], str | None], None]
 
 
-def check_destination(flag: str, output: Path, sources: Sequence[Path], origin: str | None = None) -> None:
+def check_destination(flag: str, output: AnyPath, sources: Sequence[AnyPath], origin: str | None = None) -> None:
     """Refuses an `output` that must not or cannot be written. It runs before training, so no run is lost to that.
 
     `origin` is the fingerprint of the weights that a checkpoint's run began with.
     """
     if any(output.resolve() == source.resolve() for source in sources):
         raise UserError(f"{flag} {output} is the folder that the model is read from. Choose another.")
-    if origin is not None and fingerprint_of(output) == origin and (output / _MARKER).exists():
+    if isinstance(output, RemotePath):
+        check_writable(flag, output)  # first, as it says best what is wrong with a URL
+    elif origin is not None and fingerprint_of(output) == origin and (output / _MARKER).exists():
         raise UserError(f"{flag} {output} holds the model that this run began with. Choose another folder.")
-    if any(is_checkpoint(folder) for folder in (output, *output.resolve().parents)):
+    if any(is_checkpoint(folder) for folder in _with_parents(output)):
         raise UserError(f"{flag} {output} is inside a checkpoint. Choose another folder.")
     foreign = any((output / name).exists() for name in _CONFIGS) or any(output.glob("model*.safetensors"))
     if foreign and not (output / _MARKER).exists():
         raise UserError(f"{flag} {output} holds a model that megamm did not export. Choose another folder.")
-    check_writable(flag, output)
+    if isinstance(output, Path):
+        check_writable(flag, output)
+
+
+def _with_parents(folder: AnyPath) -> list[AnyPath]:
+    if isinstance(folder, Path):
+        return [folder, *folder.resolve().parents]
+    # Keys often reach only below some prefix, so no more is asked for than a name suggests.
+    return [folder, *([folder.parent] if NAME.fullmatch(folder.parent.name) else [])]
 
 
 def export_model(
-    output: Path,
+    output: AnyPath,
     describe: Callable[[Path], None],
     entries: Sequence[Entry],
     values: Iterator[torch.Tensor],
@@ -76,7 +89,7 @@ def export_model(
 
 
 def export_merged(
-    output: Path,
+    output: AnyPath,
     describe: Callable[[Path], None],
     weights: AdapterWeights,
     adapter: Callable[[str], torch.Tensor],
@@ -94,30 +107,31 @@ def export_merged(
 
 
 @contextlib.contextmanager
-def export_folder(output: Path, notes: dict[str, str] | None = None) -> Iterator[Path]:
+def export_folder(output: AnyPath, notes: dict[str, str] | None = None) -> Iterator[Path]:
     """Yields an empty folder to write a model into. Its files move to `output` once all are there, with the `notes`."""
-    staging = output / _STAGING
+    staging = output / _STAGING if isinstance(output, Path) else scratch_for(output, "export")
     try:
         shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir(parents=True)
+        staging.mkdir(0o700 if isinstance(output, RemotePath) else 0o777, parents=True)
         yield staging
         _publish(staging, output, notes or {})
     except (OSError, SafetensorError) as error:
-        raise UserError(f"the export to {output} failed ({error}). Free space there and run again.") from None
+        place = "there" if isinstance(output, Path) else "in TMPDIR"
+        raise UserError(f"the export to {output} failed ({error}). Free space {place} and run again.") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def what_it_holds(output: Path) -> str:
+def what_it_holds(output: AnyPath) -> str:
     """Returns what a message adds to the name of an export that is not stored as its source is."""
     try:
         marker = json.loads((output / _MARKER).read_bytes())
         return f": {marker['holds']}. The source was in {marker['dequantized_from']}"
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError, Missing):
         return ""
 
 
-def _finite(entry: Entry, value: torch.Tensor, output: Path) -> torch.Tensor:
+def _finite(entry: Entry, value: torch.Tensor, output: AnyPath) -> torch.Tensor:
     """Returns `value` in the entry's dtype, which may be too narrow for it."""
     stored = value.to(DTYPES[entry.dtype])
     if is_finite(stored) or (entry.is_buffer and torch.equal(stored.isfinite(), value.isfinite())):
@@ -149,7 +163,7 @@ def _set_dtype(folder: Path, dtype: str) -> None:
     write_files(files, folder)
 
 
-def _publish(staging: Path, output: Path, notes: dict[str, str]) -> None:
+def _publish(staging: Path, output: AnyPath, notes: dict[str, str]) -> None:
     """Moves the files into place. The config goes first and returns last, so no kill leaves a loadable mix of two."""
     files = sorted((path for path in staging.rglob("*") if path.is_file()), key=lambda p: p.name in _CONFIGS)
     for path in files:
@@ -158,6 +172,12 @@ def _publish(staging: Path, output: Path, notes: dict[str, str]) -> None:
     earlier = _earlier_files(output)
     marker = {"format_version": 1, "megamm_version": __version__, **notes, "files": sorted({*names, *earlier})}
     write_atomically(output / _MARKER, json.dumps(marker, indent=2))
+    if isinstance(output, RemotePath):
+        for some in (_CONFIGS, earlier):
+            concurrently(RemotePath.unlink, [output / name for name in some])
+        for some in ([name for name in names if name not in _CONFIGS], [name for name in names if name in _CONFIGS]):
+            concurrently(lambda name: (output / name).upload(staging / name), some)
+        return
     for name in (*_CONFIGS, *earlier):
         (output / name).unlink(missing_ok=True)
     for path, name in zip(files, names, strict=True):
@@ -165,11 +185,11 @@ def _publish(staging: Path, output: Path, notes: dict[str, str]) -> None:
         path.replace(output / name)
 
 
-def _earlier_files(output: Path) -> list[str]:
+def _earlier_files(output: AnyPath) -> list[str]:
     """Returns what earlier exports wrote here. An old shard or processor file would shadow a new one."""
     try:
         listed = set(json.loads((output / _MARKER).read_bytes())["files"])
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError, Missing):
         return []
-    present = (str(path.relative_to(output)) for path in (*output.glob("*"), *output.glob("*/*")))
+    present = ("/".join(path.parts[len(output.parts) :]) for path in (*output.glob("*"), *output.glob("*/*")))
     return [name for name in present if name in listed]

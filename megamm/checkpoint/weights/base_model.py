@@ -5,11 +5,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+from megamm.checkpoint.downloads import local_model
 from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
 from megamm.errors import UserError
 from megamm.hf.hub import fetch_weights, is_folder, split_commit
 from megamm.hf.quantized.folder import open_folder
 from megamm.hf.store import TensorStore
+from megamm.storage import RemotePath, as_path, is_url
 
 Origin = Checkpoint | str | None  # a checkpoint, a Hugging Face folder or pinned name, or random weights
 
@@ -54,17 +56,23 @@ def base_of(later: Checkpoint, moved: str | None, field: str = "base") -> Origin
     address, step = later.manifest[field]["weights"], later.manifest[field]["step"]
     if address is None:
         return None
-    if moved and (step is None or not Path(address).is_dir()):
+    if moved and (step is None or not _is_there(address)):
         address = moved
-    if Path(address).is_absolute() and not Path(address).is_dir():
+    if (is_url(address) or Path(address).is_absolute()) and not _is_there(address):
         need = "holds only an adapter or a draft" if field == "base" else "needs the weights that its run began with"
         raise UserError(
             f"{later.folder} {need}, and its {field} {address} is not there. Say where it "
             "is now: with --hf-model, or in training with --pretrained-checkpoint if that gave it."
         )
-    if address == moved and (found := find_checkpoint(Path(address))) and found.is_adapter:
+    if address == moved and (found := find_checkpoint(as_path(address))) and found.is_adapter:
         return base_of(found, None)  # the adapter that this one started from
-    return find_checkpoint(Path(address), step or None) or address
+    found = find_checkpoint(as_path(address), step or None)
+    return found or (str(local_model(as_path(address))) if is_url(address) else address)
+
+
+def _is_there(address: str) -> bool:
+    path = as_path(address)
+    return path.is_dir() or (isinstance(path, RemotePath) and not path.can_list)
 
 
 def check_base(later: Checkpoint, store: TensorStore | None, fingerprint: str | None, field: str = "base") -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import torch
 from transformers import GenerationConfig
 
+from megamm.checkpoint.downloads import local_model
 from megamm.commands.evaluate_draft.decoding import ROLLS_BACK_STATES, Decoder
 from megamm.commands.evaluate_draft.flags import EvaluationFlags
 from megamm.data.encoding.encoder import Encoder
@@ -38,7 +39,7 @@ def open_encoder(flags: EvaluationFlags, source: HFSource, stored: StoredDraft) 
     own = ("processor_config.json", "preprocessor_config.json") if source.family.modalities else ("tokenizer.json",)
     holder = source
     if any((stored.store.folder / name).exists() for name in own):
-        holder = dataclasses.replace(source, name=flags.draft, folder=stored.store.folder)
+        holder = dataclasses.replace(source, name=flags.draft, folder=local_model(stored.store.folder))
     return Encoder(processor_for(flags.inputs, holder), source.family, source.skeleton)
 
 

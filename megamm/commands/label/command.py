@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
@@ -16,6 +17,7 @@ from megamm.commands.label.job import LabelJob, open_job
 from megamm.commands.label.output import SKIPPED, Output
 from megamm.commands.label.server import ServedTeacher
 from megamm.commands.label.teacher import LocalTeacher
+from megamm.data.cache import cache_folder
 from megamm.data.loader.skipped_rows import Counts, Policy, SkippedRows
 from megamm.data.media.access import open_media
 from megamm.data.sample import Url
@@ -24,6 +26,7 @@ from megamm.data.sources.formats.writing import row_of
 from megamm.errors import UserError
 from megamm.generation.rows import Row, apply_policy, prompt_of, say
 from megamm.parallel.agreement import errors_shared, host_group
+from megamm.storage import RemotePath
 
 _TIMEOUT = timedelta(hours=3)  # One rank may still be downloading a teacher, or waiting for a server.
 _BATCHES_A_ROUND = 4  # on each rank. More leave less padding, and hold more back from being saved.
@@ -113,6 +116,7 @@ def _label(job: LabelJob, teacher: LocalTeacher | ServedTeacher, rows: list[Row]
     if job.flags.replies.generate:
         teacher.reply([row for row in rows if row.sample])
         locator = job.dataset.sources[0].files[0].locator  # The written paths are absolute, so any will do.
+        locator = replace(locator, downloads=cache_folder(job.flags.rows.cache) / "downloads")  # Each URL was allowed.
         for row in rows:
             with row.failing():
                 if row.sample:
@@ -139,5 +143,7 @@ def _finish(job: LabelJob, output: Output) -> None:
     if state.unended:
         print(f"{state.unended:,} replies were cut at --max-new-tokens {flags.replies.max_new_tokens}")
     data = ["--train-data-path", job.replies] if job.replies else []
+    if data and any(isinstance(file.locator.root, RemotePath) for one in job.dataset.sources for file in one.files):
+        data.append("--fetch-urls")  # The replies name their media by its URLs.
     logits = ["--teacher-logits", flags.output, "--kd-temperature", flags.kd_temperature] if job.manifest else []
     print("train with:", shlex.join(map(str, data + logits)))

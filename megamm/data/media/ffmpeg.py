@@ -21,7 +21,8 @@ _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,flv,asf,gif,ogg,wa
 def read_stream[T](media: Media, read: Callable[[Any, Any], T]) -> T:
     """Calls `read(container, stream)` in a thread, which is left behind if FFmpeg never returns."""
     file = open_media(media)
-    raw = getattr(file, "raw", None)
+    if isinstance(raw := getattr(file, "raw", None), RemoteFile):
+        raw.ends_at_fault = True  # PyAV would print the error, and drop it.
     result: Future[T] = Future()
 
     def run() -> None:
@@ -47,7 +48,7 @@ def read_stream[T](media: Media, read: Callable[[Any, Any], T]) -> T:
 
 
 def _awaited[T](result: Future[T], file: RemoteFile) -> T:
-    """Holds neither a store's slowness nor its failure against the file. FFmpeg may take a failed read for the end."""
+    """Holds neither a store's slowness nor its failure against the file."""
     start = time.monotonic()
     while not wait([result], 1).done:
         if time.monotonic() - start - file.waited > limits.READ_SECONDS:

@@ -8,8 +8,11 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 import huggingface_hub
+import torch.distributed as dist
 from huggingface_hub import errors
 
+from megamm.errors import UserError
+from megamm.parallel.agreement import gather_objects
 from megamm.storage import AnyPath, Missing, RemotePath, StoreError, as_path
 from megamm.storage.clients import HUB_KEYS
 from megamm.storage.retries import retried, silence
@@ -50,8 +53,11 @@ def data_path(given: str | AnyPath) -> AnyPath:
     return path
 
 
-def commits() -> dict[str, str]:
-    """Returns the commit of each name@revision that has been looked up, for a checkpoint."""
+def agreed_commits(group: dist.ProcessGroup) -> dict[str, str]:
+    """Returns the commit of each name@revision that has been looked up, for a checkpoint. Every rank must call it."""
+    first, *others = gather_objects(_commits, group)
+    if moved := [key for other in others for key in first if other.get(key, first[key]) != first[key]]:
+        raise UserError(f"the ranks see the data set {moved[0]} at different commits. Give one after the @.")
     return dict(_commits)
 
 
@@ -62,7 +68,7 @@ def keep_commits(earlier: Mapping[str, str]) -> None:
 
 
 def _commit(name: str, revision: str | None) -> str:
-    if revision in _commits.values():
+    if revision and revision in _commits.values():
         return revision
 
     def look_up() -> str:

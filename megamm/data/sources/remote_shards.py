@@ -18,9 +18,9 @@ _THIS_RUN = uuid.uuid4().hex
 
 
 def remote_matches(patterns: Sequence[RemotePath]) -> list[list[RemotePath]]:
-    """Returns the files of each pattern. A web server lists none, so there a name is taken on trust."""
+    """Returns the files of each pattern. A web server lists none, so there braces are taken on trust."""
     if not patterns[0].can_list and not any("*" in pattern.key for pattern in patterns):
-        return [[pattern] for pattern in patterns]
+        return [[pattern] if len(patterns) > 1 or pattern.exists() else [] for pattern in patterns]
     names: dict[RemotePath, int] = defaultdict(int)
     for pattern in patterns:
         names[pattern.parent] += not _MAGIC.search(pattern.key)

@@ -35,7 +35,7 @@ class NoData(UserError):
 
 def find_shards(flag: str, part: Part, notices: list[str]) -> list[Shard]:
     """Returns the part's files; only Energon's may have none. What a folder leaves out is added to `notices`."""
-    shards = []
+    shards: list[Shard] = []
     for pattern in part.paths:
         if named := hub_set(pattern):
             shards += map(Shard, _on_hub(flag, named, part.split, notices))

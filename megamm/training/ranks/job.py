@@ -18,6 +18,7 @@ import torch.distributed as dist
 from megamm.data.loader.workers import WORKER_DIED
 from megamm.errors import UserError
 from megamm.parallel.agreement import host_group
+from megamm.storage import redact
 from megamm.training.ranks.node_settings import name_gloo_interface
 from megamm.training.ranks.roll_call import SIGN_SECONDS, RollCall, Silence
 
@@ -161,6 +162,7 @@ class Job:
     def _fail(self, message: str, summary: str | None = None) -> NoReturn:
         """Prints `message` and ends the job. The other ranks print the `summary`, which by default is the same."""
         self._failing.acquire()  # The first of the main thread and the watcher speaks.
+        message, summary = redact(message), summary and redact(summary)
         prefix = f"[rank {self.rank}] " if self.size > 1 else ""
         sys.stdout.flush()
         sys.stderr.write(f"{prefix}error: {message}\n")

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 from megamm.atomic_files import check_writable
 from megamm.checkpoint.export.folder import check_destination
 from megamm.errors import UserError
+from megamm.storage import AnyPath, as_path, is_url
 from megamm.training.setup.recipe import Recipe
 
 
@@ -18,12 +19,13 @@ def open_outputs(recipe: Recipe) -> TextIO:
     config, resumed = recipe.config, recipe.start.resumed
     if config.rank > 0:
         return Path(os.devnull).open("w")
-    folders = {"--save": config.checkpoints.save, "--tensorboard-dir": config.watching.tensorboard_dir}
+    folders = {"--save": config.checkpoints.local_save, "--tensorboard-dir": config.watching.tensorboard_dir}
     for flag, folder in folders.items():
         if folder is not None:
             check_writable(flag, Path(folder))
     if config.checkpoints.export is not None:
-        read = [folder for start in recipe.starts for folder in start.folders]
+        read: list[AnyPath] = [folder for start in recipe.starts for folder in start.folders]
+        read += [as_path(x) for x in (config.checkpoints.load, config.checkpoints.pretrained) if x and _is_model_url(x)]
         if (on_top := recipe.objective.on_top) and on_top.store:
             read.append(on_top.store.folder)
         check_destination("--export-hf", config.checkpoints.export, read, resumed.origin if resumed else None)
@@ -37,6 +39,10 @@ def open_outputs(recipe: Recipe) -> TextIO:
         path = Path(name)
     append_text("--megatron-log", path, "")
     return io.TextIOWrapper(io.BufferedWriter(_ExpendableLog(str(path), "a")), errors="backslashreplace")
+
+
+def _is_model_url(given: str) -> bool:
+    return is_url(given) and (as_path(given) / "config.json").exists()
 
 
 class _ExpendableLog(io.FileIO):

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megamm.checkpoint.bucket_series import series_at
+from megamm.checkpoint.downloads import local_model
 from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
-from megamm.checkpoint.series import Series
 from megamm.checkpoint.weights.base_model import base_of, check_base, describe_base, describe_hub_source, open_store
 from megamm.checkpoint.weights.on_top import OnTop, RunWeights
 from megamm.checkpoint.weights.start import Start
@@ -22,6 +23,7 @@ from megamm.hf.source import HFSource
 from megamm.hf.store import Entry, TensorStore
 from megamm.models.architecture import Architecture
 from megamm.parallel.agreement import errors_shared, gather_lists
+from megamm.storage import AnyPath, as_path, is_url
 from megamm.training.setup.source import open_model
 
 
@@ -78,7 +80,7 @@ def open_weights(
             )
             weights.carried  # noqa: B018 (reads them now)
             if architecture.lora and on_top and on_top.store and not start.adapter:
-                _check_same_tokens(on_top.store.folder, start.source, config)
+                _check_same_tokens(local_model(on_top.store.folder), start.source, config)
         opened = on_top.kind(weights, architecture, on_top, config.seed) if on_top else weights
     return opened
 
@@ -166,10 +168,10 @@ class _OnRankZero:
 def _open(flag: str, path: str | None, step: int | None, may_be_empty: object) -> Checkpoint | str | None:
     if path is None:
         return None
-    if checkpoint := find_checkpoint(Path(path), step):
+    if checkpoint := find_checkpoint(as_path(path), step):
         return checkpoint
-    if (Path(path) / "config.json").exists():
-        return path
+    if (as_path(path) / "config.json").exists():
+        return str(local_model(as_path(path))) if is_url(path) else path
     if may_be_empty:
         return None
     raise UserError(f"{flag} {path} holds neither a Megatron checkpoint nor a Hugging Face model. Check the path.")
@@ -179,8 +181,8 @@ def _check_save_folder(save: str | None, loaded: Checkpoint | str | None, resume
     """Refuses to save among another run's checkpoints, which would replace or prune them."""
     if save is None:
         return
-    series = Series(Path(save))
-    if isinstance(loaded, str) and _same(loaded, save):
+    series = series_at(as_path(save))
+    if isinstance(loaded, str) and (_same(loaded, save) or (is_url(save) and (series.root / "config.json").exists())):
         raise UserError(f"--save {save} is a Hugging Face folder. Save to another.")
     own = resumed is not None and _same(resumed.folder.parent, save)
     if any(series.iterations()) and not own:
@@ -204,5 +206,5 @@ def _check_all_see_the_same(start: Start, group: dist.ProcessGroup) -> None:
         )
 
 
-def _same(one: str | Path | None, other: str | Path | None) -> bool:
-    return one is not None and other is not None and Path(one).resolve() == Path(other).resolve()
+def _same(one: str | AnyPath | None, other: str | AnyPath | None) -> bool:
+    return one is not None and other is not None and as_path(one).resolve() == as_path(other).resolve()

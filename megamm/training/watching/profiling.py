@@ -98,7 +98,7 @@ class _Profiled(Callback):
 class _Trace(_Profiled):
     def __init__(self, config: Config, steps: range) -> None:
         flags, board = config.profiling, config.watching.tensorboard_dir
-        beside = Path(board).parent if board else Path(config.checkpoints.save or "")
+        beside = Path(board).parent if board else Path(config.checkpoints.local_save or "")
         path = beside / "torch_profile" / f"rank-{config.rank}.json.gz"
         check_writable("--profile: its folder", path.parent)
         super().__init__(path, steps, record_shapes=flags.shapes, with_stack=flags.callstack)

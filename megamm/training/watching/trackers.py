@@ -110,7 +110,7 @@ class _Expendable:
 
 
 def _started(client: str, start: Callable[..., Any], config: Config, run_id: str) -> _Expendable:
-    save = config.checkpoints.save
+    save = config.checkpoints.local_save
     folder = config.value_of(f"--{client}-save-dir") or (save and str(Path(save, client)))
     recorded = json.loads(json.dumps(recorded_settings(config), default=str))
     try:

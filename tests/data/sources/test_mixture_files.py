@@ -153,7 +153,7 @@ def multiplied():
         (lambda: internvl(a=-1), "`a.repeat_time` is -1"),
         (lambda: internvl(a=1e9), "the most is 1,000"),
         (lambda: internvl(a=0), "repeats of 0"),
-        (lambda: listed({"a": {"annotation": "a.jsonl", "root": "s3://b/x"}}, "meta.json"), "`a.root` is given a URL"),
+        (lambda: listed({"a": {"annotation": "a.jsonl", "root": "s3://k:s@b"}}, "meta.json"), "`a.root`: a URL with"),
         (lambda: listed({"a": {"annotation": "a.jsonl", "sample_rate": 2}}, "meta.json"), "a has `sample_rate`"),
         (lambda: llava("last:5"), "`sampling_strategy` is last:5"),
         (lambda: listed({"datasets": [{"json_path": ""}]}), "`json_path` is given an empty path"),

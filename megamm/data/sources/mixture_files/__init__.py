@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 
 from megamm.data import limits
 from megamm.data.sources.mixture_files.internvl import load_meta, read_internvl

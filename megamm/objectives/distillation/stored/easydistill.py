@@ -16,6 +16,7 @@ from megamm.data.sources.dataset import Dataset
 from megamm.data.sources.json_text import parse_json
 from megamm.errors import BadSample, TeacherMismatch, UserError
 from megamm.losses.top_k import TopK
+from megamm.storage import AnyPath
 
 _ROUNDING = 1e-2  # Probabilities that a bf16 model gave may add up to a little over 1.
 _ROWS_CHECKED = 8
@@ -99,7 +100,7 @@ class EasyDistillLogits:
         return TopK.with_remainder(torch.tensor(ids, dtype=torch.long).view(len(tokens), k), logprobs), where
 
 
-def _scan(path: Path, copy: IO[bytes], digest: Any) -> Iterator[RowLocation]:
+def _scan(path: AnyPath, copy: IO[bytes], digest: Any) -> Iterator[RowLocation]:
     """Yields each line's place. The data files' scanner would take a line's array for a pack of rows."""
     with path.open("rb") as file:
         head = file.read(2)
