@@ -30,7 +30,7 @@ LAYOUTS = {
     "TP 3": (3, "--tensor-model-parallel-size 3"),
     "TP 3, sequence parallel": (3, "--tensor-model-parallel-size 3 --sequence-parallel"),
     "TP 3, sequence parallel, regathered": (3, "--tensor-model-parallel-size 3 --sequence-parallel --tp-regather"),
-    "PP 2": (2, "--pipeline-model-parallel-size 2"),
+    "PP 2": (2, "--pipeline-model-parallel-size 2 --tower-placement first-stage"),
     "CP 2, all_gather": (2, "--context-parallel-size 2"),
     "CP 3, a2a": (3, "--context-parallel-size 3 --cp-comm-type a2a"),
     "DP 2, distributed optimizer": (2, "--use-distributed-optimizer"),
@@ -74,8 +74,10 @@ class MemoryProbe(Callback):
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         states = context.optimizer.optimizer.state.values()
+        stage = unwrap_model(context.model[0])
+        parameters = (x for holder in (stage, stage.tower_copy) if holder for x in holder.parameters())
         report = {
-            "parameters": sum(storages(unwrap_model(context.model[0]).parameters()).values()),
+            "parameters": sum(storages(parameters).values()),
             "optimizer": sum(storages(value for state in states for value in state.values() if value.ndim).values()),
             "activations": self._activations,
             "image tokens encoded": self._tower_rows,

@@ -112,6 +112,8 @@ def _sent(name: str, args: Any) -> float:
     if name.startswith("alltoall_base"):  # All of its input but its own part. Routers make the parts uneven.
         parts = args[4] or [1] * ranks
         return sizes[1] * (1 - parts[group.rank()] / max(1, sum(parts)))
+    if name.startswith(("broadcast", "reduce_.")):  # along a chain that starts, or ends, at the first rank
+        return max(sizes) * (group.rank() < ranks - 1 if name.startswith("broadcast") else group.rank() > 0)
     return sum(factor for kind, factor in _RING.items() if kind in name) * max(sizes) * (ranks - 1) / ranks
 
 
@@ -137,7 +139,8 @@ class Meter(Callback):
         self._watching.close()
         if self._watcher:
             report |= {"total": self._watcher.peak, "sent": round(self._watcher.sent)}
-        parameters = [x for stage in stages for x in stage.parameters()]
+        holders = filter(None, [*stages, stages[0].tower_copy])
+        parameters = [x for stage in holders for x in stage.parameters()]
         optimizers = [one.optimizer for one in context.optimizer.chained_optimizers if one.optimizer]
         masters = (x for one in optimizers for group in one.param_groups for x in group["params"])
         moments = (x for one in optimizers for state in one.state.values() for x in state.values() if x.ndim)

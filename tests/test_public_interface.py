@@ -120,7 +120,7 @@ def test_metrics_fields(tmp_path, tiny):
     draft = ("--draft-layers 1 --draft-block-size 2 --train-data-path", a)
     pairs = ("--task preference --preference-loss mpo --train-data-path", write_pairs(tmp_path / "pairs.jsonl", (0,)))
     runs = [
-        train(tmp_path, base, tiny("llava"), *pairs),
+        train(tmp_path, base, tiny("llava"), *pairs, "--pipeline-model-parallel-size 2", ranks=2),
         train(tmp_path, base, model, *data, "--moe-z-loss-coeff 0.1 --mtp-num-layers 1 --teacher-model", model),
         train(tmp_path, base, tiny("llava"), "--task classification --num-labels 2 --train-data-path", classes),
         train(tmp_path, base, tiny("llava"), *draft, main=pretrain_draft.main),

@@ -7,6 +7,7 @@ from typing import Literal
 from megamm.config.rules import (
     ANY_MODEL,
     CHECKED,
+    NOT_NEGATIVE,
     POSITIVE,
     UNCHECKED,
     Condition,
@@ -21,6 +22,7 @@ from megamm.config.section import Section, flag, megatron
 FP8_RECIPES = ("tensorwise", "blockwise", "mxfp8")
 _OFFLOAD = needs("--optimizer-cpu-offload")
 _OWN_KERNELS = Reach("its layers keep transformers' own kernels")
+_NO_PIPELINE = NoEffect("without pipeline parallelism", lambda c: c.parallel.pp > 1)
 _OWN_TOWERS = Reach("its towers run inside that, a sample at a time")
 
 
@@ -88,10 +90,16 @@ class KernelFlags(Section, topic="kernels", check=UNCHECKED, reach=_OWN_KERNELS)
 
 
 class TowerFlags(Section, topic="towers", check=CHECKED, reach=_OWN_TOWERS):
+    placement: Literal["first-stage", "all-stages"] | None = flag("--tower-placement",
+        "Default: all-stages, unless the first stage is given fewer layers.",
+        _NO_PIPELINE, ANY_MODEL)
+    memory: int | None = flag("--tower-memory MIB",
+        "What a rank may keep for towers on all stages. Default: 2048.",
+        NOT_NEGATIVE, _NO_PIPELINE, excludes("--tower-placement first-stage"))
     balance: bool | None = flag("--balance-towers",
-        "Share media among the data-parallel ranks by its cost. Default: only with --tower-cache-gib.")
+        "Share media among data-parallel ranks. Default: only with --tower-cache-gib.")
     batch: int | Literal["step"] | None = flag("--tower-batch N|step",
-        "Run the towers for this many micro-batches at once. Default: 1, or step where they are balanced.",
+        "Micro-batches that the towers take at once. Default: 1, or step if balanced.",
         parse=_micro_batches)
     cache_gib: float | None = flag("--tower-cache-gib GIB",
         "Keep a frozen tower's results for later epochs, in up to this much disk space for each rank.", POSITIVE,
@@ -101,6 +109,14 @@ class TowerFlags(Section, topic="towers", check=CHECKED, reach=_OWN_TOWERS):
     @property
     def are_balanced(self) -> bool:
         return bool(self.balance or self.cache_gib)
+
+    @property
+    def asks_for_all_stages(self) -> bool:
+        return self.placement == "all-stages" or self.memory is not None
+
+    @property
+    def memory_bytes(self) -> int:
+        return (2048 if self.memory is None else self.memory) * 2**20
 
     @property
     def micro_batches(self) -> int | None:

@@ -36,7 +36,7 @@ class ParallelFlags(Section, topic="model parallelism", check=CHECKED):
         NoEffect("without tensor parallelism", lambda c: c.parallel.tp > 1),
         Reach("every tensor-parallel rank holds all tokens"))
     pp: int = megatron("* --pipeline-model-parallel-size N",
-        "Split the decoder's layers into N stages. The first has the towers.", POSITIVE, ANY_MODEL, default=1)
+        "Split the decoder's layers into N stages.", POSITIVE, ANY_MODEL, default=1)
     cp: int = megatron("* --context-parallel-size N", "Split each micro-batch's tokens over N ranks.", POSITIVE,
         ANY_MODEL, default=1)
     ep: int = megatron("* --expert-model-parallel-size N", "Split each layer's experts over N ranks.", POSITIVE,

@@ -93,7 +93,7 @@ def _drop_other_stages(stage: Stage) -> None:
     model, family = stage.architecture, stage.architecture.family
     paths = [*({model.embedding, model.head} - _tables(stage))]
     paths += [f"{family.decoder}.layers.{index}" for index in range(model.sizes.layers) if index not in stage.layers]
-    if not stage.pre_process:
+    if not stage.holds_towers:
         paths += [path for component in family.components.values() for path in component]
     if not stage.post_process:
         paths += [f"{family.decoder}.norm", *(addition.path for addition in model.additions)]
@@ -196,7 +196,7 @@ def _use_kernels(stage: Stage, config: Config, device: torch.device, fused: Coll
         joined += adapt_decoder_layer(layer, model.plan, layer in fused, in_place=not stage.layout.fsdp, lean=lean)
     if (last := _layer_with_few_rows(stage)) is not None:
         skip_unscored_rows(last.get_submodule(model.plan.mlp))
-    if stage.pre_process and not family.inferred:
+    if stage.holds_towers and not family.inferred:
         for path in (*family.components.get("vision", ()), *family.components.get("audio", ())):
             adapt_tower(stage.hf.get_submodule(path))
     stage.accumulates_in_place = ends_accumulate_in_place(config)

@@ -1,6 +1,7 @@
 """A stage of a frozen model that runs beside the one that trains, in the same layout: a teacher, say."""
 
 import functools
+from contextlib import AbstractContextManager
 
 from megamm.data.batch import Batch
 from megamm.models.lora.adapter import Adapter, adapters_off
@@ -12,8 +13,11 @@ class ReferenceStage(Stage):
     """A stage that takes and returns streams, also at the pipeline's end, where the objective reads them."""
 
     def forward(self, batch: Batch, streams: Streams) -> Streams:  # type: ignore[override]
-        with adapters_off(self._adapters):
+        with self.without_adapters():
             return self.advance(batch, streams)
+
+    def without_adapters(self) -> AbstractContextManager[None]:
+        return adapters_off(self._adapters)
 
     @functools.cached_property
     def _adapters(self) -> list[Adapter]:

@@ -35,6 +35,7 @@ class Stage(MegatronModule):
     """A pipeline stage. `hf` is the stock model less other stages' modules, so its parameters keep their names."""
 
     reference: "Stage | None" = None  # the same stage of a frozen model, which runs beside this one
+    tower_copy: "Stage | None" = None  # on a later stage's first chunk, if the towers are on all stages
     shares_inputs = False  # of a reference: its first layer takes the model's own embeddings
 
     # The objective sets these. A reference keeps the defaults.
@@ -58,6 +59,7 @@ class Stage(MegatronModule):
         self.pre_process, self.post_process = pre_process, post_process
         self.pg_collection, self.layout = groups, layout
         self.additions = architecture.additions if post_process else ()
+        self.holds_towers = pre_process  # A later stage's copy of them is a stage of its own, with nothing else.
         self.input_tensor: torch.Tensor | None = None
 
         # `build_stage` sets these.
@@ -68,6 +70,9 @@ class Stage(MegatronModule):
 
     def run_beside(self, reference: "Stage") -> None:
         object.__setattr__(self, "reference", reference)  # not as a child, so that no optimizer or checkpoint sees it
+
+    def hold_towers_in(self, copy: "Stage") -> None:
+        object.__setattr__(self, "tower_copy", copy)  # not as a child either
 
     def forward(self, batch: Batch) -> Scores | torch.Tensor:
         """Returns the scores on the last stage, and on the others the streams as one tensor."""

@@ -42,6 +42,7 @@ from megamm.training.setup.starting_point import describe_origin, download_weigh
 from megamm.training.stages.boundaries import check_resumes_within_stage, late_parts, next_stage_is_due
 from megamm.training.stages.processes import answer
 from megamm.training.stages.sequence import stage_of_this_process
+from megamm.training.tower_phases import TowerPhases
 from megamm.training.waits import FewerWaits
 from megamm.training.watching.metrics import Metrics
 from megamm.training.watching.out_of_memory import advising_on_memory
@@ -134,7 +135,8 @@ class Run:
         with errors_shared(group):
             self._trackers = Trackers(config, fields["run_id"])
         job.before_failing.append(self._trackers.close_as_failed)
-        metrics = Metrics(config, job, group, feed, data_setup.cost, models, self._trackers, log)
+        towers = TowerPhases(recipe, models, feed.loaders, job.device) if data_setup.towers.all_stages else None
+        metrics = Metrics(config, job, group, feed, data_setup.cost, models, self._trackers, log, towers)
         self._describe = describe_run(recipe, data_setup.encoder.template.end_token, group)
         self.saver = Saver(config, state, metrics, self._describe, **fields, data=data)
         saving.save_with(self.saver.save)
@@ -142,6 +144,8 @@ class Run:
         biases = [BiasUpdate(models, config.routers.bias_rate)] if config.routers.moves_bias else []
         self.callbacks = [models, state, waits, *biases, *metrics.callbacks, *profiling, feed, self.saver]
         self.callbacks += further_callbacks
+        if towers:
+            self.callbacks.append(towers)
 
         job.say(summary(recipe, job.device, data_setup.encoder.template, feed, log.name))
         for notice in recipe.notices(has_held_out=len(data_setup.datasets) > 1):

@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from megamm.config.rules import IGNORED
 from megamm.hf.source import open_source
 from megamm.models.lora.adapter import Lora
 from megamm.models.own_forward.stage import OwnForwardStage
+from megamm.parallel import tower_copies
 from tests.support.launch import command, launch, words
 from tests.support.layouts import EP_OVERLAP, TP_OVERLAP, ep
 
@@ -45,6 +47,17 @@ def test_a_sound_layout_passes_with_a_table(tmp_path, tiny, model, flags):
     assert "plain HF loss" in run.outputs[0]
     assert "layers.*.self_attn.q_proj" in run.outputs[0]
     assert "WRONG" not in run.outputs[0]
+
+
+def check_without_the_copies_gradients(flags, folder):
+    with mock.patch.object(tower_copies, "reduce_gradients"):
+        main(["check", *flags])
+
+
+def test_it_runs_the_towers_where_the_real_model_would(tmp_path, tiny):
+    flags = words("--hf-model", tiny("qwen3_vl"), "--pipeline-model-parallel-size 2")
+    run = launch(functools.partial(check_without_the_copies_gradients, flags), tmp_path)
+    run.refused("towers: on all stages", "differs from plain Hugging Face, most in", "visual")
 
 
 def test_tower_flags_reach_the_run_and_what_cannot_be_checked_is_listed(tiny):

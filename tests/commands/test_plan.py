@@ -25,7 +25,7 @@ from megamm.training.setup.layout_rules import plan_stages
 from megamm.training.setup.megatron_config import configure_megatron, set_connection_limit
 from tests.support import tiny_models, tiny_omni
 from tests.support.launch import launch, train, words
-from tests.support.layouts import HALVES, HYBRID, OFFLOAD, TP_OVERLAP
+from tests.support.layouts import FIRST_STAGE, HALVES, HYBRID, OFFLOAD, TP_OVERLAP
 
 LASTING = ("weights", "gradients", "optimizer")
 INTERLEAVED = "--num-virtual-stages-per-pipeline-rank 2"
@@ -44,7 +44,7 @@ ANSWERED = {
     "plain": ("qwen3_vl", f"--gpus 1 --gpu-memory 80 --seq-length 4096 --json {ONLY}"),
     "fixed": ("qwen3_vl", f"--gpus 1 --gpu-memory 80 --seq-length 4096 --json {ONLY} --fixed-shapes --loss-memory 1"),
     "open": ("qwen3_vl_moe", "--gpus 4 --gpu-memory 80 --top 1000 --json"),
-    "tight": ("qwen3_vl", "--gpus 2 --gpu-memory 80 --top 1000 --json --headroom 0.99993"),
+    "tight": ("qwen3_vl", "--gpus 2 --gpu-memory 80 --top 1000 --json --headroom 0.99993 --media-spread 0"),
     "too small": ("qwen3_vl", f"--gpus 2 --gpu-memory 0.0001 {PP}"),
     "table": ("qwen3_vl", f"--gpus 4 --gpu-memory 80 {TP} {CP} {FULL} --sequence-parallel --dry-run"),
     "draft": ("qwen3_vl", f"--gpus 4 {PP} {CP} --draft-layers 1 --draft-taps 2 --dry-run --json"),
@@ -159,12 +159,20 @@ def planned_and_measured(tmp_path, model, ranks, layout):
 
 def test_the_total_and_the_traffic_are_near_those_of_real_ranks(tmp_path):
     model = MODELS["dense"]._replace(text=MODELS["dense"].text | {"num_hidden_layers": 4})
-    plan, stages = planned_and_measured(tmp_path, model, 2, f"{PP} --global-batch-size 2")
+    plan, stages = planned_and_measured(tmp_path, model, 2, f"{PP} {FIRST_STAGE} --global-batch-size 2")
     for planned, real in zip(plan["stages"], stages, strict=True):
         assert sum(planned[key] for key in LASTING) < 0.6 * real["total"], "or activations would not matter"
         assert planned["total"] == pytest.approx(real["total"], rel=0.15)
     assert sum(plan["sent_bytes"].values()) == pytest.approx(max(real["sent"] for real in stages), rel=0.01)
     assert plan["bubble"] == pytest.approx(1 / 3)
+
+
+def test_the_total_with_the_towers_on_all_stages_is_near_that_of_real_ranks(tmp_path):
+    model = MODELS["dense"]._replace(text=MODELS["dense"].text | {"num_hidden_layers": 2})
+    plan, stages = planned_and_measured(tmp_path, model, 2, f"{PP} --global-batch-size 2")
+    for planned, real in zip(plan["stages"], stages, strict=True):
+        assert planned["towers"] > 0.15 * real["total"], "or their share would not matter"
+        assert planned["total"] == pytest.approx(real["total"], rel=0.1)
 
 
 def test_the_traffic_of_a_mixture_of_experts_is_that_of_real_ranks(tmp_path):

@@ -17,6 +17,7 @@ from megamm.training.watching.summary import describe_towers
 
 SEEN = frozenset(["image", "video"])
 CACHED = "--tower-cache-gib 2"
+ON_ALL = "on all stages, which each keep up to 2,048 MiB for them"
 LORA = Lora({"model.visual.blocks.0.attn.qkv.weight": Factors(2, 2)})
 
 
@@ -52,10 +53,43 @@ def model(tiny):
 def test_meaning(model, flags, freeze, options, summary):
     args = parsed(flags, freeze)
     assert tower_options(args, model()) == options
-    assert describe_towers(args.towers).endswith(summary) and bool(describe_towers(args.towers)) == bool(flags)
+    described = describe_towers(args, model().architecture)
+    assert described.endswith(summary) and bool(described) == bool(flags)
 
 
-@pytest.mark.parametrize("flags", ["--tower-batch 0", "--tower-cache-gib nan", f"{CACHED} --no-balance-towers"])
+@pytest.mark.parametrize(
+    ("name", "flags", "summary"),
+    [
+        ("qwen2_5_vl", "", ON_ALL),
+        ("qwen2_5_vl", "--tower-placement first-stage", "on the first stage"),
+        ("qwen2_5_vl", "--decoder-first-pipeline-num-layers 1", "on the first stage"),
+        ("qwen2_5_vl", "--pipeline-model-parallel-layout Et|tttL", "on the first stage"),
+        ("qwen2_5_vl", "--pipeline-model-parallel-layout E|t|tt|tL", ON_ALL),
+        ("qwen2_5_vl", "--decoder-first-pipeline-num-layers 3", ON_ALL),
+        ("mistral3", "", "on the first stage"),
+        (
+            "qwen2_5_vl",
+            "--decoder-first-pipeline-num-layers 1 --tower-memory 9 --tower-batch 2",
+            "on all stages, which each keep up to 9 MiB for them, 2 micro-batches at once",
+        ),
+        ("llama", "", ""),
+    ],
+)
+def test_a_pipeline_has_the_towers_on_all_stages_unless_its_layers_make_room_for_them(model, name, flags, summary):
+    config, objective = parsed(f"--pipeline-model-parallel-size 2 {flags}"), model(name)
+    assert describe_towers(config, objective.architecture) == summary
+    assert tower_options(config, objective).all_stages == ("all stages" in summary)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tower-memory 1 --tower-placement first-stage",
+        "--tower-batch 0",
+        "--tower-cache-gib nan",
+        f"{CACHED} --no-balance-towers",
+    ],
+)
 def test_bad_values_are_refused(flags):
     with pytest.raises(UserError, match=flags.split()[0]):
         parsed(flags)
@@ -68,6 +102,7 @@ def test_what_could_be_stale_or_would_do_nothing_is_refused(model):
         (parsed(CACHED, "vision"), model("smolvlm", attention_dropout=0.1), "has dropout"),
         (parsed(CACHED, "vision", fsdp=True), model(), "Add the projector to --freeze"),
         (parsed("--balance-towers"), model("llama"), "has no tower"),
+        (parsed("--tower-placement all-stages"), model("llama"), "has no tower"),
     ]:
         with pytest.raises(UserError, match=remedy):
             tower_options(args, objective)

@@ -4,7 +4,23 @@ import pytest
 
 from tests.parallel.test_long_video import assert_shared_like_plain_hf
 from tests.support import oracle
-from tests.support.layouts import FSDP, FULL, HYBRID, KEPT, OVERLAPPED, SHARDED, SP, UNPACKED, cp, ep, pp, tp
+from tests.support.conversations import write_conversations
+from tests.support.layouts import (
+    FIRST_STAGE,
+    FSDP,
+    FULL,
+    HYBRID,
+    INTERLEAVED,
+    KEPT,
+    OVERLAPPED,
+    SHARDED,
+    SP,
+    UNPACKED,
+    cp,
+    ep,
+    pp,
+    tp,
+)
 from tests.support.parity import BASE, STEPS, assert_same_steps, assert_same_update, expect
 
 SMALL = f"{BASE} --global-batch-size 2"
@@ -32,7 +48,7 @@ def assert_parity(gpu, model, data, *flags, steps=2, frozen=(), **options):
         ("llava", 1, f"{OFFLOADED} --overlap-cpu-optimizer-d2h-h2d"),
         ("qwen3_vl", 2, OVERLAPPED),
         ("qwen3_vl", 2, f"{tp(2)} {SP}"),
-        ("qwen3_vl", 2, pp(2)),
+        ("qwen3_vl", 2, f"{pp(2)} {FIRST_STAGE}"),
         ("qwen3_vl", 3, pp(3)),
         ("qwen3_vl", 2, cp(2)),
         ("qwen2_5_vl", 2, cp(2, "p2p")),
@@ -48,6 +64,24 @@ def test_fp32_matches_plain_hf(gpu, tiny, data, family, ranks, flags):
 
 def test_the_ranks_of_a_ring_share_a_video(gpu, tmp_path, tiny):
     assert_shared_like_plain_hf(gpu.train, tmp_path, tiny("qwen3_vl"), cp(2, "p2p"), ranks=2, frames=60)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags", "frozen"),
+    [
+        (4, f"{INTERLEAVED} {OVERLAPPED} --balance-towers --global-batch-size 4", ()),
+        (2, "--freeze vision", ("vision",)),
+    ],
+)
+def test_towers_on_all_stages_with_no_room_on_the_device(gpu, tmp_path, tiny, ranks, flags, frozen):
+    """Features wait on the host, as does what a projector keeps, and a tower that trains runs again.
+
+    Some ranks get no image, and one step has none.
+    """
+    data = write_conversations(tmp_path / "rows.jsonl", (2, 1, 0, 0, 0, 0, 0, 0))
+    flags = f"{pp(2)} {UNPACKED} --tower-memory 0 {flags}"
+    run, _ = assert_parity(gpu, tiny("qwen3_vl"), data, flags, steps=2, ranks=ranks, frozen=frozen)
+    assert [(line["tower_memory_bytes"], line["towers_recomputed"]) for line in run.steps] == [(0, not frozen), (0, 0)]
 
 
 def test_kernels_compiled_for_fixed_shapes_can_be_recomputed(gpu, tiny, data):

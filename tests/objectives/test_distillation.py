@@ -13,7 +13,7 @@ from tests.support.adapters import load_adapter, save_adapter, trained_parameter
 from tests.support.conversations import write_conversations, write_rows
 from tests.support.frozen_step import FROZEN_STEP, SHUFFLED, assert_matches, train_frozen
 from tests.support.launch import command, train
-from tests.support.layouts import FSDP, FULL, INTERLEAVED, OVERLAPPED, SP, UNPACKED, cp, ep, pp, tp
+from tests.support.layouts import FIRST_STAGE, FSDP, FULL, INTERLEAVED, OVERLAPPED, SP, UNPACKED, cp, ep, pp, tp
 
 # Deeper, with other heads and another padded vocabulary.
 OTHER = {"num_hidden_layers": 5, "intermediate_size": 40, "num_key_value_heads": 1, "vocab_size": 400}
@@ -56,7 +56,7 @@ def flags_for(kind):
         (("qwen3_vl", "qwen3_vl"), "jsd", False, 3, tp(3)),
         (("qwen3_vl", "qwen3_vl_moe"), "reverse-kl", True, 2, f"{FSDP} {ep(2)} {UNPACKED}"),
         (("qwen3_vl", "qwen3_vl"), "reverse-kl", False, 4, f"{pp(2)} {INTERLEAVED} {cp(2)} {FULL} {UNPACKED}"),
-        (("qwen3_vl", "qwen3_vl_moe"), "forward-kl", True, 4, f"{tp(2)} {SP} {pp(2)} {ep(2)}"),
+        (("qwen3_vl", "qwen3_vl_moe"), "forward-kl", True, 4, f"{tp(2)} {SP} {pp(2)} {ep(2)} {FIRST_STAGE}"),
         (("qwen3_5_moe", "qwen3_5"), "jsd", False, 2, f"{ep(2)} {OVERLAPPED}"),
     ],
 )

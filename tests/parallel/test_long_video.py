@@ -29,7 +29,7 @@ from tests.support import oracle
 from tests.support.conversations import chat, write_rows
 from tests.support.labels import dialogue, encode_row
 from tests.support.launch import train
-from tests.support.layouts import FSDP, FULL, SP, cp, tp
+from tests.support.layouts import FSDP, FULL, SP, cp, pp, tp
 from tests.support.parity import BASE, assert_same_steps
 from tests.support.recordings import MPEG4, noise_frames, write_video
 
@@ -213,6 +213,12 @@ def test_each_rank_of_a_ring_decodes_a_quarter_of_a_video(shared, tiny):
     assert [frame for taken, _ in first_step for frame in taken] == np.linspace(0, 199, 40).round().tolist()
     assert all(len(taken) == 10 and count <= 200 / 4 + 2 * 12 for taken, count in first_step)
     assert [len(decodes) for decodes in of_ranks] == [2] * 4
+
+
+def test_the_rings_of_all_pipeline_stages_share_a_video(shared, tiny):
+    flags = f"{cp(2, 'p2p')} {pp(2)} --tower-memory 0"
+    of_ranks = shared(tiny("qwen2_5_vl"), flags, ranks=4, options={"fps": 2}, frames=200)
+    assert [[len(taken) for taken, _ in decodes] for decodes in of_ranks] == [[10, 10]] * 4
 
 
 def test_each_part_of_a_video_is_cached_where_it_was_encoded(shared, tmp_path, tiny):

@@ -35,7 +35,7 @@ TP3 = "--tensor-model-parallel-size 3"
     [
         (3, TP3, {"parameters": 0.37, "optimizer": 0.37, "image tokens encoded": 1 / 3}),
         (3, f"{TP3} --sequence-parallel --tp-regather", {"activations": 0.38}),
-        (2, "--pipeline-model-parallel-size 2", {"parameters": 0.52, "optimizer": 0.52}),
+        (2, "--pipeline-model-parallel-size 2 --tower-placement first-stage", {"parameters": 0.52, "optimizer": 0.52}),
         (2, "--context-parallel-size 2", {"activations": 0.6, "image tokens encoded": 0.5}),
         (3, "--context-parallel-size 3 --cp-comm-type a2a", {"activations": 0.38}),
         (2, "--use-distributed-optimizer", {"optimizer": 0.51}),

@@ -10,7 +10,7 @@ from tests.objectives import test_distillation, test_draft
 from tests.support import oracle
 from tests.support.conversations import chat, noise_image, write_conversations, write_rows
 from tests.support.launch import train
-from tests.support.layouts import FSDP, FULL, INTERLEAVED, OVERLAPPED, SP, UNPACKED, cp, ep, pp, tp
+from tests.support.layouts import FIRST_STAGE, FSDP, FULL, INTERLEAVED, OVERLAPPED, SP, UNPACKED, cp, ep, pp, tp
 from tests.support.parity import BASE, assert_same_steps
 
 from megatron.core.utils import unwrap_model
@@ -54,7 +54,7 @@ def run_as_plain_hf(tmp_path, model, data, flags, ranks, steps, samples=None, fr
 @pytest.mark.parametrize(
     ("name", "ranks", "flags", "frozen"),
     [
-        ("qwen3_vl", 4, f"{BALANCED} {pp(2)} {INTERLEAVED} {OVERLAPPED}", ()),
+        ("qwen3_vl", 4, f"{BALANCED} {pp(2)} {FIRST_STAGE} {INTERLEAVED} {OVERLAPPED}", ()),
         ("smolvlm", 4, f"{BALANCED} {cp(2)} --tower-batch 1", ("vision", "language")),
         ("qwen3_vl", 2, f"{BALANCED} {FSDP} {FULL}", ()),
         ("qwen3_vl_moe", 2, f"--tower-batch step {ep(2)}", ("language",)),

@@ -31,7 +31,8 @@ from megamm.training.setup.model import processor_for
 from megamm.training.setup.optimizer_groups import check_components
 from megamm.training.setup.overlap_rules import check_shared_experts
 from megamm.training.setup.starting_point import find_model
-from megamm.training.watching.summary import describe_layout
+from megamm.training.setup.towers import on_all_stages
+from megamm.training.watching.summary import describe_layout, describe_towers
 
 _MOST_MINIATURES = 3
 
@@ -53,6 +54,8 @@ def run(argv: Sequence[str]) -> None:
     depth = 1 + min(config.recompute.num_layers or 1, 2)
     small = [min(layers, depth) for layers in stages]
     print(f"{source.name} on {config.world_size} CPU rank(s): {describe_layout(config, stages)}")
+    if towers := describe_towers(config, objective.architecture):
+        print(f"towers: {towers}")
     if "rung" in objective.summary:
         print(objective.summary["rung"])
     copy = "a narrow copy" if source.family.own_forward else f"shrunk to {sum(small)} narrow layers"
@@ -107,6 +110,11 @@ def _compare(config: Config, objective: Objective, stages: list[int], folder: Pa
         stages = [(depth + chunk) // chunks for chunk in range(chunks)]
         flags.append("--own-forward")
     layout = ["--pipeline-model-parallel-layout", layout_string(stages)] if len(stages) > 1 else []
+    if on_all_stages(config, objective.architecture):  # The default follows the layers, of which the miniature has few.
+        # All of a miniature's activations would fit. The real model's mostly do not, and its towers then run again.
+        layout += ["--tower-placement", "all-stages", "--tower-memory", "0"]
+    elif len(stages) > 1:
+        layout += ["--tower-placement", "first-stage"]
     if config.sharding.overlap_grad_reduce:
         layout += ["--ddp-bucket-size", "10000"]  # several buckets, as the real model has
     if config.offload.layers:

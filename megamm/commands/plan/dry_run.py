@@ -19,6 +19,7 @@ from megamm.data.batch import Batch
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
 from megamm.models.stage import Stage
+from megamm.training.setup.towers import on_all_stages
 
 Box = tuple[slice, ...]
 Shape = tuple[int, ...]
@@ -102,13 +103,14 @@ def _meet(one: list[tuple[int, int]], other: list[tuple[int, int]]) -> bool:
 
 def _pass_a_batch(workload: Workload, layout: Candidate, megatron: Any) -> tuple[list[Shape], dict[str, bool]]:
     """Runs each chunk forward and backward on its stage's last rank, which is the one that has any padding."""
-    states, sent, towers, reference = None, [], {}, workload.objective.reference
+    states, sent, towers = None, [], dict[str, bool]()
+    if on_all_stages(layout.config, workload.model):  # The later stages' copies are all alike.
+        with fake_stage(workload, layout, megatron, layout.config.world_size - 1, 1, only_towers=True) as copy:
+            _run_all_towers(workload, copy)
     for chunk in range(len(layout.stages)):
         with fake_stage(workload, layout, megatron, (chunk % layout.pp + 1) * layout.ranks_a_stage - 1, chunk) as stage:
             if chunk == 0:
-                towers = run_towers(stage, "")
-                if reference and reference.start:
-                    towers |= run_towers(with_reference(stage)[1], f"{reference.role}'s ")
+                towers = _run_all_towers(workload, stage)
             batch = batch_for(stage, workload.micro_batch, workload.objective.parts)
             try:
                 states = _forward_and_backward(stage, batch, states)
@@ -116,6 +118,13 @@ def _pass_a_batch(workload: Workload, layout: Candidate, megatron: Any) -> tuple
                 raise UserError(f"pipeline stage {chunk} fails: {error}. Do not train with this layout.") from None
         sent.append(tuple(states.shape))
     return sent[:-1], towers
+
+
+def _run_all_towers(workload: Workload, stage: Stage) -> dict[str, bool]:
+    towers, reference = run_towers(stage, ""), workload.objective.reference
+    if reference and reference.start:
+        towers |= run_towers(with_reference(stage)[1], f"{reference.role}'s ")
+    return towers
 
 
 def _pass_text(workload: Workload, layout: Candidate) -> dict[str, bool]:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from megamm.commands.plan.layouts import Candidate
 from megamm.commands.plan.probe import Footprint, Probed, probe
 from megamm.commands.plan.state import Inventory, State
-from megamm.commands.plan.towers import TowerBytes, tower_bytes
+from megamm.commands.plan.towers import Share, TowerBytes, share_bytes, tower_bytes
 from megamm.commands.plan.workload import Workload
 from megamm.families.family import COMPONENTS
 from megamm.models.architecture import Architecture
 from megamm.models.build import ends_accumulate_in_place
 from megamm.models.streams import Needs
-from megamm.training.setup.towers import tower_options
+from megamm.training.setup.towers import on_all_stages, rows_a_call, tower_options
 
 
 class Memory(NamedTuple):
@@ -37,7 +37,8 @@ class MemoryModel:
         config, reference = workload.config, workload.objective.reference
         self._workload = workload
         self._probes: dict[tuple[int, bool, bool], list[Probed]] = {}
-        self._tower_round = tower_options(config, workload.objective).micro_batches  # None for a whole step
+        self._tower_round = config.towers.micro_batches  # None for a whole step
+        tower_options(config, workload.objective)  # for its refusals
         towers = functools.partial(tower_bytes, width=2 if config.bf16 else 4)
         self._own_towers = {again: towers(workload.model, config.optimizer.freeze, again) for again in (False, True)}
         self._reference_towers = towers(reference.architecture, COMPONENTS, False) if reference else TowerBytes()
@@ -55,8 +56,11 @@ class MemoryModel:
         in_flight = _in_flight(layout.pp, rank, len(decoders), layout.micro_batches)
         kept = max(sum(count * one.kept for count, one in zip(counts, decoders, strict=True)) for counts in in_flight)
         working = max(one.working for one in decoders)
-        towers = Footprint()
-        if first:
+        towers, all_stages = Footprint(), on_all_stages(layout.config, self._workload.model)
+        if all_stages:
+            towers = self._tower_share(layout, self._own_towers[layout.recomputes], rank)
+            state = self._with_tower_copy(layout, 0, rank, state)
+        elif first:
             towers = self._towers(layout, self._own_towers[layout.recomputes], max(counts[0] for counts in in_flight))
         loss, reference = self._loss(layout) if last else 0, self._reference(layout, rank)
 
@@ -67,11 +71,12 @@ class MemoryModel:
         waiting = of_head if fsdp or (inventory.tied and first) else 0
         # FSDP makes the gradients in the first backward pass.
         not_yet_made = state.gradients if fsdp and layout.micro_batches == 1 else 0
-        around = max(towers.working + state.in_layer, state.after_layers, reference.working)
+        around = max((0 if all_stages else towers.working) + state.in_layer, state.after_layers, reference.working)
         moments = (
             kept + working + state.in_layer + waiting - not_yet_made,  # in the last layer's backward pass
             kept + loss + of_head - not_yet_made,  # in the loss's
             kept - decoders[0].kept + waiting + around,  # before and after a micro-batch's time in the decoder
+            towers.working + state.in_layer if all_stages else 0,  # before and after the pipeline
         )
         held, peak = state[:3], max(max(moments) + towers.kept + state.gathered, state.in_step)
         temporary = max(state.gathered + max(of_head, waiting + max(state.in_layer, state.after_layers)), state.in_step)
@@ -141,6 +146,26 @@ class MemoryModel:
         inputs = layout.micro_batches if is_cpu else min(layout.micro_batches, held + at_once)
         return Footprint((own.kept * held + own.inputs * inputs) * tokens, own.working * tokens * at_once)
 
+    def _tower_share(self, layout: Candidate, own: TowerBytes, rank: int) -> Footprint:
+        """Returns the same with the towers on all stages, for a step in which every micro-batch has the most media."""
+        workload, sharing, config = self._workload, layout.tp * layout.cp, layout.config
+        in_step = workload.most.media_tokens * layout.micro_batches
+        largest = workload.busiest_media(sharing * layout.pp)
+        encoded = max(in_step / (sharing * layout.pp), largest)
+        in_call = max(min(encoded, rows_a_call(config) or encoded), largest)
+        share = Share(encoded, max(in_step / sharing, largest) if rank == 0 else 0, in_call)
+        return Footprint(*share_bytes(own, share, config.towers.memory_bytes, workload.flags.device_type == "cpu"))
+
+    def _with_tower_copy(self, layout: Candidate, model: int, rank: int, state: State) -> State:
+        """Adds a later stage's copy of the towers, which has no optimizer state."""
+        if rank == 0:
+            return state
+        inventory = self._inventory(layout, model)
+        return state._replace(
+            weights=state.weights + inventory.tower_values * layout.value_bytes,
+            gradients=state.gradients + inventory.trained_tower_values * layout.gradient_bytes,
+        )
+
     def _loss(self, layout: Candidate) -> float:
         workload, model = self._workload, self._workload.model
         tokens = (workload.slots or int(workload.most.supervised_tokens)) // layout.cp
@@ -159,6 +184,9 @@ class MemoryModel:
         working = max(one.working for one in self._probed(layout)[1].layers) * tokens / layout.cp
         towers = self._towers(layout, self._reference_towers, 1) if rank == 0 else Footprint()
         state = self._inventory(layout, 1).states(layout, exact=False)[rank]
+        if on_all_stages(layout.config, self._workload.model):
+            towers = self._tower_share(layout, self._reference_towers, rank)
+            state = self._with_tower_copy(layout, 1, rank, state)
         kept = state.weights + state.gathered + (towers.kept if reference.encoder else 0)
         return Footprint(kept, max(working, towers.working) + around + state.in_layer)
 

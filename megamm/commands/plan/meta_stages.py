@@ -27,14 +27,16 @@ def megatron_config(workload: Workload, layout: Candidate) -> Any:
 
 
 @contextlib.contextmanager
-def fake_stage(workload: Workload, layout: Candidate, megatron: Any, rank: int, chunk: int) -> Iterator[Stage]:
+def fake_stage(
+    workload: Workload, layout: Candidate, megatron: Any, rank: int, chunk: int, only_towers: bool = False
+) -> Iterator[Stage]:
     """Yields that rank's stage at place `chunk` in the pipeline. Meanwhile this process is that rank."""
     objective = dataclasses.replace(workload.objective, architecture=_Copied.of(workload.model, layout, chunk))
     if reference := objective.reference:
         copied = _Copied.of(reference.architecture, layout, chunk)
         objective = dataclasses.replace(objective, reference=reference._replace(architecture=copied))
     with fake_rank(rank, layout.config.world_size, megatron) as groups:
-        yield stage_for(layout.config, objective, layout.stages, chunk, META, groups, megatron)
+        yield stage_for(layout.config, objective, layout.stages, chunk, META, groups, megatron, only_towers)
 
 
 def with_reference(stage: Stage) -> list[Stage]:

@@ -96,6 +96,9 @@ class Inventory:
             shape, is_embedding = tuple(x.shape), name == embedding
             return _Tensor(shape, x.numel(), x.requires_grad, expert_dim, is_embedding, is_summed, unit, is_language)
 
+        in_towers = [x for name, x in parameters.items() if model.family.component_of(name) != "language"]
+        self.tower_values = sum(x.numel() for x in in_towers)
+        self.trained_tower_values = sum(x.numel() for x in in_towers if x.requires_grad)
         self._runs = [(where, list(map(tensor, names))) for where, names in itertools.groupby(parameters, place)]
         self._experts_are_apart = bool(stage.expert_parameters)  # by tensor parallelism alone
         self._states: dict[Any, list[State]] = {}

@@ -1,4 +1,4 @@
-"""What the towers hold for each media token. It is read from their modules."""
+"""What the towers hold for each media token, which is read from their modules, and what a rank's share comes to."""
 
 import inspect
 from collections.abc import Collection
@@ -16,6 +16,8 @@ class TowerBytes(NamedTuple):
     inputs: float = 0
     kept: float = 0  # for the backward pass
     working: float = 0
+    features: float = 0
+    can_recompute: bool = False  # The tower itself trains.
 
 
 def patches_per_token(config: Any) -> float:
@@ -36,7 +38,7 @@ def tower_bytes(model: Architecture, frozen: Collection[str], recomputed: bool, 
     for name, module in skeleton.named_modules():
         modules[component_of(name)].append(module)
     projecting = width * sum(x.in_features + x.out_features for x in modules["projector"] if isinstance(x, nn.Linear))
-    found = [TowerBytes()]
+    found, features = [TowerBytes()], (1 + model.sizes.deepstack) * model.sizes.hidden * width
     for tower, rows in (("vision", patches_per_token(model.config)), ("audio", _AUDIO_ROWS)):
         blocks = (x for x in modules[tower] if isinstance(x, GradientCheckpointingLayer))
         with_mlps = (x for x in blocks if sum(isinstance(part, nn.Linear) for part in x.modules()) > 2)
@@ -48,8 +50,29 @@ def tower_bytes(model: Architecture, frozen: Collection[str], recomputed: bool, 
             kept = sum(layer.input if recomputed else layer.kept for layer in layers)
             working = layers[0].backward + (layers[0].kept if recomputed else 0)
         in_projector = projecting if tower in training or "projector" in training else 0
-        found.append(TowerBytes(rows * width * sum(stems[:1]), rows * kept + in_projector, rows * working))
-    return max(found, key=sum)
+        inputs = rows * width * sum(stems[:1])
+        found.append(TowerBytes(inputs, rows * kept + in_projector, rows * working, features, tower in training))
+    return max(found, key=lambda one: one.inputs + one.kept + one.working)
+
+
+class Share(NamedTuple):
+    """A rank's media tokens in a step, with the towers on all stages."""
+
+    encoded: float
+    received: float  # by a first stage
+    in_call: float  # the most
+
+
+def share_bytes(one: TowerBytes, share: Share, allowed: int, on_cpu: bool) -> tuple[float, float]:
+    """Returns what the rank keeps while the pipeline runs, and the most that it holds on top before and after that."""
+    features, activations = one.features * (share.encoded + share.received), one.kept * share.encoded
+    kept = min(allowed, features + activations)
+    working = (one.working + (0 if on_cpu else 2 * one.inputs)) * share.in_call  # A GPU is sent one call ahead.
+    if one.can_recompute and features + activations > allowed:  # once the kept activations are freed
+        working += max(0, min(allowed, features) + one.kept * share.in_call - kept)
+    if on_cpu:  # What waits on the host is here too.
+        kept = features + (min(allowed, activations) if one.can_recompute else activations) + one.inputs * share.encoded
+    return kept, working
 
 
 class _Layer(NamedTuple):

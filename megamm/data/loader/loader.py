@@ -27,6 +27,7 @@ from megamm.data.stream.position.carry import carry_over
 from megamm.data.stream.position.contents import SourceContent, describe_sources
 from megamm.data.stream.position.saved import SavedPosition
 from megamm.data.towers.feature_cache import FeatureCache
+from megamm.data.towers.step_share import StepShare
 from megamm.parallel.agreement import AgreedError, gather_objects
 from megamm.parallel.layout import Layout
 
@@ -57,6 +58,7 @@ class Loader:
         self.work = Work()  # of the current step, over all ranks
         self.source = ""  # of the current step, where steps keep sources apart
         self.packs: list[Pack] = []  # of the current step, over all ranks
+        self.shares: dict[int, StepShare] = {}  # of its media, by model, if the towers are on all stages
         self.waited = 0.0  # seconds that this rank spent getting the current step
         self._workers, self._group, self._cache = workers, group, cache
         self._stager = stager or Stager(torch.device("cpu"), threaded=workers.count > 0)
@@ -127,7 +129,8 @@ class Loader:
         """With `rescale_weights`, the step's weights add up to its supervised tokens, which Megatron divides by."""
         started = time.perf_counter()
         self._stager.submit(self._batches.clear)  # Unmapping their pixels takes milliseconds.
-        self._batches = []
+        self._stager.submit(self.shares.clear)
+        self._batches, self.shares = [], {}
         prepared, self._prepared = self._prepared, None
         pending, reports = prepared or self._collect()
         step, totals = pending.step, np.sum([report.totals for report in reports], 0).tolist()
@@ -137,6 +140,7 @@ class Loader:
         self.position, self.work, self.source = step.after, work, step.source
 
         self._batches = [dataclasses.replace(batch, step=work) for batch in pending.take()]
+        self.shares = pending.shares
         if rescale_weights:
             for batch in self._batches:
                 tensors = batch.weights, *(term.weights for term in batch.terms.values())

@@ -21,6 +21,7 @@ from megamm.data.stream.mixture import Step
 from megamm.data.towers.decoding import decode_media
 from megamm.data.towers.feature_cache import FeatureCache
 from megamm.data.towers.media_assignment import Assignment, Item, assign_media
+from megamm.data.towers.step_share import StepShare, step_share
 from megamm.data.towers.tower_round import TowerRound, tower_rounds
 from megamm.errors import UserError
 from megamm.parallel.agreement import exchange_objects
@@ -56,6 +57,7 @@ class PendingStep:
     def __post_init__(self) -> None:
         self.failed: dict[int, Finding] = {}
         self.batches: Future | None = None  # once the step is started
+        self.shares: dict[int, StepShare] = {}  # by model, with the towers on all stages, once `batches` are ready
         self._rows: dict[int, EncodedRow] = {}
         self._assignments: list[Assignment] = []
         self._decoding: dict[Item, Future] = {}  # for all that was ever needed
@@ -118,8 +120,13 @@ class PendingStep:
     def _complete(self, rounds: list[TowerRound], collating: list[Future], needed: list[Item]) -> list[Batch]:
         batches = [task.result() for task in collating]
         decoded = {item: self._decoding[item].result()[item] for item in needed}
+        for_gpu, self.shares = self.stager.device.type == "cuda", {}
         for one in rounds:
-            first, work = one.micro_batches[0], one.work(decoded, self.cache, self.stager.device.type == "cuda")
+            if self.workers.setup.towers.all_stages:
+                calls, computed = one.calls(decoded, self.cache, for_gpu)
+                self.shares[one.model] = step_share(one, self.stager.pinned(calls), computed)
+                continue
+            first, work = one.micro_batches[0], one.work(decoded, self.cache, for_gpu)
             if one.model == 0:
                 batches[first] = replace(batches[first], towers=work)
             else:

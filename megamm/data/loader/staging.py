@@ -27,7 +27,7 @@ class Stager:
     def submit(self, job: Callable[..., Any], *args: Any) -> Future:
         return self._thread.submit(job, *args) if self._thread else run_now(job, *args)
 
-    def pinned(self, batch: Batch) -> Batch:
+    def pinned[B](self, batch: B) -> B:
         return map_tensors(torch.Tensor.pin_memory, batch) if self.device.type == "cuda" else batch
 
     def _start(self) -> None:
@@ -37,7 +37,7 @@ class Stager:
             torch.cuda.set_device(self.device)
 
 
-def copied_ahead(batches: Iterable[Batch], device: torch.device, stream: torch.cuda.Stream) -> Iterator[Batch]:
+def copied_ahead[B](batches: Iterable[B], device: torch.device, stream: torch.cuda.Stream) -> Iterator[B]:
     """Copies each batch to the GPU on `stream`, while the one before it trains."""
     copies = (_copy(batch, device, stream) for batch in batches)
     coming = next(copies, None)
@@ -50,7 +50,7 @@ def copied_ahead(batches: Iterable[Batch], device: torch.device, stream: torch.c
         yield batch
 
 
-def _copy(batch: Batch, device: torch.device, stream: torch.cuda.Stream) -> tuple[Batch, list[torch.Tensor]]:
+def _copy[B](batch: B, device: torch.device, stream: torch.cuda.Stream) -> tuple[B, list[torch.Tensor]]:
     copies: list[torch.Tensor] = []
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Decides which rank decodes and encodes each media item of a step."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ class TowerOptions:
     micro_batches: int | None = 1  # of a round, whose media the towers take at once; None for the whole step
     cached: frozenset[str] = frozenset()  # the kinds whose tower's results are kept
     before_projector: bool = False  # The projector trains, so its inputs are kept, and not its results.
+    all_stages: bool = False  # Every pipeline rank encodes a share, and the round is the whole step.
+    rows_a_call: int | None = None  # the most features that a tower makes at once, unless one item has more
 
 
 class Item(NamedTuple):
@@ -52,6 +55,18 @@ def fingerprint(sample: Sample, plan: MediaPlan) -> str:
     return name_for(texts, sample.label, sample.objects, plan.text, plan.patches, geometry)
 
 
+class Owner(NamedTuple):
+    """The rank that encodes an item."""
+
+    replica: int
+    local_rank: int
+    stage: int
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Owner":
+        return cls(layout.dp.rank, layout.local_rank, layout.pp.rank)
+
+
 class Assignment(NamedTuple):
     """One item: where its sample is, and who encodes it."""
 
@@ -59,7 +74,7 @@ class Assignment(NamedTuple):
     item: Item
     replica: int
     micro_batch: int
-    owner: tuple[int, int]  # a replica, and a local rank there
+    owner: Owner
     cached: bool  # The owner has kept what the tower made of it.
 
 
@@ -75,22 +90,22 @@ def assign_media(
 
     `earlier` is how the step was assigned before it lost a sample. What is left stays where it has been decoded.
     """
-    replica, local_ranks = layout.dp.rank, layout.tp.size * layout.cp.size
-    found = [(item, replica, number) for number, held in enumerate(items) for item in held]
+    found = [(item, layout.dp.rank, number) for number, held in enumerate(items) for item in held]
     found.sort(key=lambda one: (one[2], KINDS.index(one[0].kind)))
-    first, ranks = replica * local_ranks, local_ranks  # Candidates are numbered from the `first`.
+    replicas = range(layout.dp.size) if options.balanced else [layout.dp.rank]
+    stages = range(layout.pp.size if options.all_stages else 1)
+    candidates = [Owner(*one) for one in itertools.product(replicas, range(layout.tp.size * layout.cp.size), stages)]
+    numbers = {owner: number for number, owner in enumerate(candidates)}
     if options.balanced:
         found = gather_lists(found if layout.local_rank == layout.pp.rank == 0 else [], group)
-        first, ranks = 0, layout.dp.size * local_ranks
     holders = {}
     if options.cached and found:
-        rank = replica * local_ranks + layout.local_rank
-        holding = torch.tensor([rank if item.key in cache else -1 for item, _, _ in found])
+        holding = torch.tensor([numbers[Owner.of(layout)] if item.key in cache else -1 for item, _, _ in found])
         dist.all_reduce(holding, dist.ReduceOp.MAX, group=group)
         holders = {item: holder for (item, _, _), holder in zip(found, holding.tolist(), strict=True) if holder >= 0}
-    if layout.pp.rank:
+    if layout.pp.rank not in stages:
         return []
-    settled = {one.item: one.owner[0] * local_ranks + one.owner[1] - first for one in earlier} | holders
+    settled = {one.item: numbers[one.owner] for one in earlier} | holders
 
     # Ranks wait for each other after each round of each model, so each is balanced on its own.
     rounds, owners = defaultdict(list), dict[int, int]()
@@ -99,5 +114,6 @@ def assign_media(
     for indexes in rounds.values():
         together = [found[index][0] for index in indexes]
         costs = [0 if item in holders else item.cost for item in together]
-        owners.update(zip(indexes, assign_largest_first(costs, ranks, list(map(settled.get, together))), strict=True))
-    return [Assignment(n, *x, divmod(first + owners[n], local_ranks), x[0] in holders) for n, x in enumerate(found)]
+        fixed = list(map(settled.get, together))
+        owners.update(zip(indexes, assign_largest_first(costs, len(candidates), fixed), strict=True))
+    return [Assignment(n, *x, candidates[owners[n]], x[0] in holders) for n, x in enumerate(found)]

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from megamm.data.batch import TowerCall, TowerWork
 from megamm.data.setup import DataSetup
 from megamm.data.towers.feature_cache import FeatureCache
-from megamm.data.towers.media_assignment import Assignment, Item, Owners
+from megamm.data.towers.media_assignment import Assignment, Item, Owner, Owners
 from megamm.families.host_geometry import Tensors
 from megamm.parallel.layout import Layout
 from megamm.parallel.media_spread import route_to_replicas
@@ -27,9 +27,19 @@ class TowerRound:
     layout: Layout
     model: int
     micro_batches: tuple[int, ...]
-    owned: list[Assignment]  # what this rank encodes
-    of_replica: list[Assignment]  # what its replica trains on
+    assignments: list[Assignment]  # of all ranks that share the round's media
     kinds_in_step: Sequence[str]  # on any rank
+
+    @functools.cached_property
+    def owned(self) -> list[Assignment]:
+        """Returns what this rank encodes."""
+        here = Owner.of(self.layout)
+        return [one for one in self.assignments if one.owner == here]
+
+    @functools.cached_property
+    def of_replica(self) -> list[Assignment]:
+        """Returns what this rank's replica trains on."""
+        return [one for one in self.assignments if one.replica == self.layout.dp.rank]
 
     @functools.cached_property
     def to_decode(self) -> dict[str, list[Item]]:
@@ -46,15 +56,22 @@ class TowerRound:
     @functools.cached_property
     def owners(self) -> dict[int, Owners]:
         """Returns the owners of each micro-batch that takes features from the towers."""
+        if self.layout.pp.rank:
+            return {}
         owners: dict[int, Owners] = {number: {} for number in self.micro_batches}
         for one in self.of_replica:
-            owners[one.micro_batch].setdefault(one.item.kind, []).append(one.owner[1])
-        # The round's last micro-batch starts the towers' backward pass. FSDP's ranks must all do alike.
-        for number in self.micro_batches if self.layout.fsdp else self.micro_batches[-1:]:
-            owners[number] = owners[number] or {next(iter(self.setup.encoders[self.model].family.modalities)): []}
+            owners[one.micro_batch].setdefault(one.item.kind, []).append(one.owner.local_rank)
+        if not self.setup.towers.all_stages:
+            # The round's last micro-batch starts the towers' backward pass. FSDP's ranks must all do alike.
+            first_kind = next(iter(self.setup.encoders[self.model].family.modalities))
+            for number in self.micro_batches if self.layout.fsdp else self.micro_batches[-1:]:
+                owners[number] = owners[number] or {first_kind: []}
         return {number: held for number, held in owners.items() if held}
 
-    def work(self, decoded: Mapping[Item, Tensors], cache: FeatureCache | None, for_gpu: bool) -> TowerWork:
+    def calls(
+        self, decoded: Mapping[Item, Tensors], cache: FeatureCache | None, for_gpu: bool
+    ) -> tuple[tuple[TowerCall, ...], list[Assignment]]:
+        """Returns the calls of this rank's towers, and what it encodes in the order of their features."""
         options, encoder, calls, computed = self.setup.towers, self.setup.encoders[self.model], [], []
 
         def call(items: list[Item], inputs: Tensors, cached: bool, **keeping: Any) -> TowerCall:
@@ -66,7 +83,7 @@ class TowerRound:
             computed += [one for one in self.owned if one.item.kind == kind and not one.cached]
             keeps = cache is not None and not cache.full and kind in options.cached
             apart = keeps and options.before_projector and self.model == 0
-            for joined in [[item] for item in items] if apart else [items]:
+            for joined in [[item] for item in items] if apart else _within(items, options.rows_a_call):
                 dim, parts = encoder.family.modalities[kind].concat_dim, [decoded[item] for item in joined]
                 inputs = {name: join_padded([part[name] for part in parts], dim) for name in parts[0]}
                 keep = [functools.partial(cache.keep, x.key) for x in joined if cache and keeps and x.key]
@@ -75,14 +92,30 @@ class TowerRound:
             if one.cached and cache is not None:
                 computed.append(one)
                 calls.append(call([one.item], cache[one.item.key], cached=True))
+        return tuple(calls), computed
 
+    def work(self, decoded: Mapping[Item, Tensors], cache: FeatureCache | None, for_gpu: bool) -> TowerWork:
+        """Returns the work of a first stage that alone runs the towers."""
+        calls, computed = self.calls(decoded, cache, for_gpu)
         # Unless towers are balanced, this replica is the only one of its group.
-        first, replicas = (0, self.layout.dp.size) if options.balanced else (self.layout.dp.rank, 1)
-        wanted = [one for one in self.of_replica if one.owner[1] == self.layout.local_rank]
+        first, replicas = (0, self.layout.dp.size) if self.setup.towers.balanced else (self.layout.dp.rank, 1)
+        wanted = [one for one in self.of_replica if one.owner.local_rank == self.layout.local_rank]
         sent = [(one.replica - first, one.number, one.item.features) for one in computed]
-        route = route_to_replicas(sent, [(one.owner[0] - first, one.item.features) for one in wanted], replicas)
+        route = route_to_replicas(sent, [(one.owner.replica - first, one.item.features) for one in wanted], replicas)
         rows = [sum(one.item.features for one in wanted if one.micro_batch == number) for number in self.owners]
-        return TowerWork(tuple(calls), route, rows)
+        return TowerWork(calls, route, rows)
+
+
+def _within(items: list[Item], most: int | None) -> list[list[Item]]:
+    """Cuts the items into runs of at most that many features. An item that has more is alone."""
+    runs, rows = list[list[Item]](), 0
+    for item in items:
+        if not runs or (most is not None and rows + item.features > most):
+            runs.append([])
+            rows = 0
+        runs[-1].append(item)
+        rows += item.features
+    return runs
 
 
 def tower_rounds(
@@ -92,10 +125,8 @@ def tower_rounds(
     for model, encoder in enumerate(setup.encoders):
         for numbers in itertools.batched(range(micro_batches), setup.towers.micro_batches or micro_batches):
             held = [one for one in assignments if one.item.model == model and one.micro_batch in numbers]
-            if layout.pp.rank == 0 and encoder.family.modalities and (held or layout.fsdp):
-                owned = [one for one in held if one.owner == (layout.dp.rank, layout.local_rank)]
-                of_replica = [one for one in held if one.replica == layout.dp.rank]
-                yield TowerRound(setup, layout, model, numbers, owned, of_replica, kinds)
+            if encoder.family.modalities and (held or layout.fsdp):
+                yield TowerRound(setup, layout, model, numbers, held, kinds)
 
 
 def join_padded(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:

@@ -1,8 +1,7 @@
 """Runs the stock towers for a round of micro-batches, and hands each of those its features."""
 
 import functools
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ _FEATURES = "features"  # in the cache, where the projector is frozen too
 
 
 class Towers:
-    """The forward pass is part of the round's first micro-batch's, and the backward pass part of its last one's.
+    """In `run`, the forward pass is part of the round's first micro-batch's, and the backward pass of its last one's.
 
     So Megatron's schedules and gradient reduction see nothing new. They all run a stage's backward passes in the order
     of its forward passes.
@@ -31,14 +30,14 @@ class Towers:
         self._family, self._replicas = architecture.family, replicas
         self._backbone = hf.get_submodule(self._family.backbone)
         self._hidden = architecture.sizes.hidden
-        self._width = (1 + architecture.sizes.deepstack) * self._hidden
+        self.width = (1 + architecture.sizes.deepstack) * self._hidden
         self._replay = TowerReplay(hf, self._family)
-        self._waiting: deque[torch.Tensor] = deque()
+        self._waiting: Iterator[torch.Tensor] = iter(())
 
     def run(self, work: TowerWork, like: torch.Tensor, trains: bool) -> None:
         """Encodes a round's media for `take`. The features get the dtype and the device of `like`."""
-        parts = [self._widened(self._features(call).to(like.dtype)) for call in work.calls]
-        features = parts[0] if len(parts) == 1 else torch.cat([like.new_zeros(0, self._width), *parts])
+        parts = [self.encode(call, like.dtype) for call in work.calls]
+        features = parts[0] if len(parts) == 1 else torch.cat([like.new_zeros(0, self.width), *parts])
         if trains and not features.requires_grad:  # to join the backward collectives of the ranks whose features do
             features = features.detach().requires_grad_()
         if len(work.route.send_counts) > 1 or len(parts) > 1:  # or they are in order already
@@ -46,11 +45,20 @@ class Towers:
             features = torch.empty_like(arrived).index_copy_(0, work.route.slots, arrived)
         *earlier, last = features.split(work.rows) if len(work.rows) > 1 else [features]
         leaves = [part.detach().requires_grad_(trains) for part in earlier]
-        self._waiting = deque([*leaves, _BringGradients.apply(leaves, last, *earlier) if leaves and trains else last])
+        self.offer(_emptying([*leaves, _BringGradients.apply(leaves, last, *earlier) if leaves and trains else last]))
+
+    def encode(self, call: TowerCall, dtype: torch.dtype) -> torch.Tensor:
+        """Returns the features of the call's items, [n, `width`]."""
+        features = self._features(call).to(dtype)
+        return F.pad(features, (0, missing)) if (missing := self.width - features.shape[1]) else features
+
+    def offer(self, features: Iterable[torch.Tensor]) -> None:
+        """Sets what `take` returns from now on."""
+        self._waiting = iter(features)
 
     def take(self) -> torch.Tensor:
         """Returns this rank's rows for the next micro-batch with media: [n, H], and H more for each deepstack layer."""
-        return self._waiting.popleft()
+        return next(self._waiting)
 
     def _features(self, call: TowerCall) -> torch.Tensor:
         method = self._family.modalities[call.kind].features
@@ -81,9 +89,6 @@ class Towers:
             keep(record or {_FEATURES: rows})
         return features
 
-    def _widened(self, features: torch.Tensor) -> torch.Tensor:
-        return F.pad(features, (0, missing)) if (missing := self._width - features.shape[1]) else features
-
 
 def send(features: torch.Tensor, route: FeatureRoute, group: dist.ProcessGroup) -> torch.Tensor:
     """Returns the rows that arrive here, in the order of `route.slots`."""
@@ -105,6 +110,12 @@ class _BringGradients(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         leaves, ctx.leaves = ctx.leaves, None
         return None, grad, *(leaf.grad for leaf in leaves)
+
+
+def _emptying(features: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Yields the features, and holds on to none that it has yielded."""
+    while features:
+        yield features.pop(0)
 
 
 def _listed(items: Any) -> Sequence[torch.Tensor]:

@@ -70,7 +70,7 @@ def place_layers(config: Config, sizes: DecoderSizes) -> list[int]:
             f"--global-batch-size {packs} is not a multiple of --micro-batch-size {config.steps.micro_batch_size} x "
             f"{dp} data-parallel rank(s). Use {-(-packs // at_once) * at_once}."
         )
-    stages = _layers_per_chunk(config, sizes.layers, pp)
+    stages = layers_per_chunk(config, sizes.layers, pp)
     if len(stages) > pp and packs // at_once % pp:
         raise UserError(
             f"an interleaved pipeline needs a multiple of {pp} micro-batches a step, not {packs // at_once}. "
@@ -110,7 +110,7 @@ def _check_experts(config: Config, sizes: DecoderSizes) -> None:
         )
 
 
-def _layers_per_chunk(config: Config, layers: int, pp: int) -> list[int]:
+def layers_per_chunk(config: Config, layers: int, pp: int) -> list[int]:
     used = [flag.name for flag, value in config.pipeline.settings() if value != flag.default]
     if used and pp == 1:
         raise UserError(f"{used[0]} needs --pipeline-model-parallel-size above 1.")
@@ -146,7 +146,7 @@ def _layers_per_chunk(config: Config, layers: int, pp: int) -> list[int]:
 
 
 def _evenly(total: int, parts: int) -> list[int]:
-    """Divides `total`. The smaller shares come first, because the first stage also carries the towers."""
+    """Divides `total`. The smaller shares come first, because the first stage holds the most activations."""
     return [(total + part) // parts for part in range(parts)]
 
 

@@ -22,12 +22,26 @@ from megamm.training.setup.layout_rules import layers_of_chunk
 
 
 def stage_for(
-    config: Config, objective: Objective, stages: list[int], chunk: int, device: torch.device, groups: Any, mcore: Any
+    config: Config,
+    objective: Objective,
+    stages: list[int],
+    chunk: int,
+    device: torch.device,
+    groups: Any,
+    mcore: Any,
+    only_towers: bool = False,
 ) -> Stage:
-    """Builds that chunk of the pipeline. `groups` are Megatron's process groups, and `mcore` its TransformerConfig."""
+    """Builds that chunk of the pipeline. `groups` are Megatron's process groups, and `mcore` its TransformerConfig.
+
+    With `only_towers` it builds, in place of the chunk, its rank's copy of the towers.
+    """
     model, reference, layout = objective.architecture, objective.reference, _layout_of(config, groups)
 
     def new[S: Stage](kind: type[S], architecture: Architecture, hf: Any) -> S:
+        if only_towers:
+            copy = kind(mcore, hf, architecture, range(0), False, False, groups, layout)
+            copy.holds_towers = True
+            return copy
         layers = layers_of_chunk(stages, chunk, architecture.sizes.layers)
         return kind(mcore, hf, architecture, layers, chunk == 0, chunk == len(stages) - 1, groups, layout)
 

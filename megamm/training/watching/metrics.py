@@ -21,6 +21,7 @@ from megamm.training.ranks.job import Job
 from megamm.training.setup.data import skipped_file
 from megamm.training.setup.model import compute_dtype
 from megamm.training.setup.outputs import append_text
+from megamm.training.tower_phases import TowerPhases
 from megamm.training.watching import console, hardware
 from megamm.training.watching.gradient_norms import GradientNorms
 from megamm.training.watching.loss_parts import named_losses, routing_tally, with_parts
@@ -43,6 +44,8 @@ class _Rank(NamedTuple):
     peak_flops: float
     next_lr: float | None
     is_saving: bool
+    tower_bytes: int
+    repeated_rows: int
 
 
 class Metrics(Callback):
@@ -62,7 +65,9 @@ class Metrics(Callback):
         models: ModelProvider,
         trackers: Trackers,
         log: TextIO,
+        towers: TowerPhases | None,
     ) -> None:
+        self._towers = towers
         self._config, self._job, self._group, self._feed, self._flops = config, job, group, feed, flops
         self._models, self._trackers, self._log, self._train = models, trackers, log, feed.loaders["train"]
         self._norms = GradientNorms(models, config.optimizer.freeze)
@@ -136,17 +141,24 @@ class Metrics(Callback):
             peak_flops=self._peak_flops,
             next_lr=get_canonical_lr_for_logging(context.optimizer.param_groups),
             is_saving=self.is_saving(),
+            tower_bytes=self._towers.kept_bytes if self._towers else 0,
+            repeated_rows=self._towers.repeated_rows if self._towers else 0,
         )
 
     def _costs(self, ranks: list[_Rank]) -> dict[str, Any]:
         """Returns time and memory by the largest of the ranks' measurements, so that all have the same line."""
         work, seconds = self._train.work, max(rank.seconds for rank in ranks)
+        towers = {
+            "tower_memory_bytes": max(rank.tower_bytes for rank in ranks),
+            "towers_recomputed": sum(rank.repeated_rows for rank in ranks) / (work.media_tokens or 1),
+        }
         return {
             "seconds": seconds,
             "data_wait_seconds": max(rank.waited for rank in ranks),
             "tokens_per_s": work.tokens / seconds,
             "mfu": self._flops(work) / seconds / max(rank.peak_flops for rank in ranks),
             "peak_memory_bytes": max(rank.peak_memory for rank in ranks),
+            **(towers if self._towers else {}),
         }
 
     def _contents(self) -> dict[str, Any]:

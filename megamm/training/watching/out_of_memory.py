@@ -9,6 +9,7 @@ import torch
 from megamm.config import Config
 from megamm.errors import UserError
 from megamm.objectives.objective import Objective
+from megamm.training.setup.towers import on_all_stages
 
 # The CPU allocator, the CUDA driver, cuBLAS and cuDNN raise plain RuntimeErrors.
 _SIGNS = re.compile(r"DefaultCPUAllocator|std::bad_alloc|out of memory|_STATUS_ALLOC_FAILED")
@@ -38,6 +39,8 @@ def _advice(title: str, options: list[tuple[object, str]]) -> list[str]:
 def _for_activations(config: Config, objective: Objective) -> list[tuple[object, str]]:
     full, tp = config.recompute.is_full, config.parallel.tp
     sees, pixels = "vision" in objective.architecture.family.components, config.processor.max_pixels
+    all_stages, kept = on_all_stages(config, objective.architecture), config.towers.memory_bytes // 2**20
+    at_once = (config.towers.batch or 1) if all_stages else config.towers.micro_batches
     packs, tokens = config.steps.micro_batch_size, config.data.seq_length
     return [
         (packs > 1, f"lower --micro-batch-size from {packs}; a step stays the same"),
@@ -46,7 +49,8 @@ def _for_activations(config: Config, objective: Objective) -> list[tuple[object,
         (tp > 1 and not config.parallel.sequence_parallel, "add --sequence-parallel"),
         *((True, advice) for advice in objective.fewer_activations),
         (config.kernels.loss_memory, f"lower --loss-memory from {config.kernels.loss_memory}"),
-        (config.towers.micro_batches != 1, "lower --tower-batch"),
+        (at_once != 1, "lower --tower-batch"),
+        (all_stages and kept, f"lower --tower-memory from {kept}"),
         (sees, f"lower --max-pixels from {pixels}" if pixels else "set --max-pixels"),
         (True, f"lower --seq-length from {tokens}, or spread a pack with a larger --context-parallel-size"),
     ]  # fmt: skip

@@ -7,7 +7,6 @@ import torch
 
 from megamm import __version__
 from megamm.config import Config
-from megamm.config.kernels import TowerFlags
 from megamm.data.encoding.chat import ChatTemplate
 from megamm.kernels.choice import active
 from megamm.models.architecture import Architecture
@@ -15,6 +14,7 @@ from megamm.training.feed import Feed
 from megamm.training.kernels.setup import describe_kernels
 from megamm.training.setup.data import skipped_file
 from megamm.training.setup.recipe import Recipe
+from megamm.training.setup.towers import on_all_stages
 from megamm.training.watching import hardware
 
 
@@ -38,7 +38,7 @@ def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: 
         steps = f"steps {stages.start + 1:,} to {stages.end or feed.steps['train']:,}"
         rows["stage"] = f"{stages.number} of {len(stages.starts)}, {steps}"
     rows |= recipe.objective.summary
-    if towers := describe_towers(config.towers):
+    if towers := describe_towers(config, architecture):
         rows["towers"] = towers
     if listing := skipped_file(config):
         rows["skipped"] = f"rows are listed in {listing}"
@@ -78,12 +78,16 @@ def describe_layout(config: Config, stages: list[int]) -> str:
     return f"{text}, EP {parallel.ep}" if parallel.ep > 1 else text
 
 
-def describe_towers(towers: TowerFlags) -> str:
-    """Says how the towers run, or nothing where they run as by default."""
-    batch = towers.micro_batches
+def describe_towers(config: Config, architecture: Architecture) -> str:
+    """Says how the towers run, or nothing where there is no pipeline and they run as by default."""
+    towers, all_stages = config.towers, on_all_stages(config, architecture)
+    batch = (towers.batch or 1) if all_stages else (towers.micro_batches or "step")
+    has_choice = config.parallel.pp > 1 and architecture.family.components
     parts = {
+        f"on all stages, which each keep up to {towers.memory_bytes // 2**20:,} MiB for them": all_stages,
+        "on the first stage": has_choice and not all_stages,
         "balanced over the data-parallel ranks": towers.are_balanced,
-        f"{f'{batch} micro-batches' if batch else 'a whole step'} at once": batch != 1,
+        "a whole step at once" if batch == "step" else f"{batch} micro-batches at once": batch != 1,
         f"cached in up to {towers.cache_gib or 0:g} GiB a rank": towers.cache_gib,
     }
     return ", ".join(part for part, holds in parts.items() if holds)

@@ -27,9 +27,10 @@ from megamm.objectives.own_forward import through_own_forward
 from megamm.objectives.registry import objective_for
 from megamm.training.setup.model import processor_for
 from megamm.training.setup.source import open_model
+from megamm.training.setup.towers import tower_options
 from tests.support import oracle
 from tests.support.launch import command, words
-from tests.support.layouts import ep, pp, tp
+from tests.support.layouts import ALL_STAGES, ep, pp, tp
 
 
 def objective(folder, flags="--own-forward", **changes):
@@ -126,6 +127,13 @@ def test_a_model_that_sees_the_reply_which_it_predicts_is_refused(any_type, monk
 def test_what_the_rung_cannot_take_is_refused_with_the_reason(any_type, model_type, flags, reason):
     with pytest.raises(UserError, match=reason):
         objective(any_type(model_type), f"--own-forward {flags}")
+
+
+def test_the_towers_stay_on_the_first_stage_and_all_stages_are_refused(any_type):
+    mllama = objective(any_type("mllama"), pp(2))
+    assert not tower_options(parse_flags(words(pp(2))), mllama).all_stages
+    with pytest.raises(UserError, match="--tower-placement all-stages does not apply"):
+        tower_options(parse_flags(words(pp(2), ALL_STAGES)), mllama)
 
 
 def test_a_flag_is_refused_unless_it_is_declared_to_work(any_type):

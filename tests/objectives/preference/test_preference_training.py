@@ -18,7 +18,21 @@ from tests.support import oracle
 from tests.support.adapters import DECODER, load_adapter, save_adapter, trained_parameters
 from tests.support.conversations import noise_image, write_rows
 from tests.support.launch import command, train
-from tests.support.layouts import FSDP, FULL, INTERLEAVED, OVERLAPPED, SELECTIVE, SHARDED, SP, UNPACKED, cp, ep, pp, tp
+from tests.support.layouts import (
+    FIRST_STAGE,
+    FSDP,
+    FULL,
+    INTERLEAVED,
+    OVERLAPPED,
+    SELECTIVE,
+    SHARDED,
+    SP,
+    UNPACKED,
+    cp,
+    ep,
+    pp,
+    tp,
+)
 from tests.support.parity import assert_close_per_tensor, assert_same_update
 from tests.support.preferences import (
     BASE,
@@ -61,7 +75,7 @@ def tune(parent, model, data, *flags, ranks=1):
         ("qwen3_5", "simpo", 2, cp(2, "a2a")),
         ("gemma3", "dpo", 2, f"{tp(2)} {SELECTIVE} --micro-batch-size 2"),
         ("qwen3_vl", "mpo", 4, f"{pp(2)} {INTERLEAVED} {cp(2)} {FULL}"),
-        ("qwen3_vl_moe", "mpo", 4, f"{tp(2)} {SP} {pp(2)} {ep(2)} {BALANCE}"),
+        ("qwen3_vl_moe", "mpo", 4, f"{tp(2)} {SP} {pp(2)} {FIRST_STAGE} {ep(2)} {BALANCE}"),
     ],
 )
 def test_a_full_fine_tune_and_its_validation_match_plain_hf(tmp_path, tiny, pairs, name, kind, ranks, flags):

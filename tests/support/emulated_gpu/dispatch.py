@@ -170,4 +170,6 @@ def _copy(destination, source, non_blocking=False):
         streams.hold_back(destination)
     elif origin == HOST:
         record(PAGEABLE_COPY, "copy_")
+    else:
+        streams.copy_to_device(destination, source)
     return destination

@@ -146,6 +146,18 @@ def hold_back(destination):
         stream.copies = frozenset(copy for copy in (*stream.copies, token) if copy in _in_flight)
 
 
+def copy_to_device(destination, source):
+    """The device reads what this stream has copied to the host before, though the host could not yet."""
+    with unseen(), _delivering:
+        earlier = (_in_flight[token] for token in current_stream().copies if token in _in_flight)
+        for held, values in earlier:
+            if held.untyped_storage().data_ptr() == source.untyped_storage().data_ptr():
+                poison = held.clone()
+                held.copy_(values)
+                destination.copy_(source)
+                held.copy_(poison)
+
+
 def _deliver(copies):
     with unseen(), _delivering:
         for token in [token for token in _in_flight if token in copies]:

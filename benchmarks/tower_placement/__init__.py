@@ -1,0 +1,1 @@
+"""What towers cost a pipeline of two CPU ranks, under each placement."""
