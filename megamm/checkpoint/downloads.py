@@ -7,6 +7,8 @@ from megamm.data.cache import cache_file, cache_folder, name_for, one_at_a_time
 from megamm.data.sources.remote_shards import version_of
 from megamm.storage import AnyPath, RemotePath, concurrently
 
+_urls: dict[str, str] = {}  # of the models that this process has downloaded, by their folders
+
 
 def downloaded(folder: RemotePath, names: Collection[str]) -> Path:
     """Returns a folder in the user's cache with these files. A node's ranks share it."""
@@ -26,7 +28,14 @@ def local_model(folder: AnyPath) -> Path:
     if isinstance(folder, Path):
         return folder
     names = ["/".join(file.parts[len(folder.parts) :]) for file in folder.files_below()]
-    return downloaded(folder, [name for name in names if _belongs_to_model(name)])
+    local = downloaded(folder, [name for name in names if _belongs_to_model(name)])
+    _urls[str(local)] = str(folder)
+    return local
+
+
+def url_of(folder: str) -> str | None:
+    """Returns where `local_model` took a folder from. Another node has no copy, so this is what is stored."""
+    return _urls.get(folder)
 
 
 def _belongs_to_model(name: str) -> bool:

@@ -28,7 +28,7 @@ from megamm.hf.source import open_source
 from megamm.models.architecture import Architecture
 from megamm.objectives.drafts.published_formats import DRAFT_FORMATS
 from megamm.objectives.stored import additions_of, exporter_of
-from megamm.storage import AnyPath, as_path
+from megamm.storage import AnyPath, as_path, is_url
 
 
 # fmt: off
@@ -52,7 +52,9 @@ def run(argv: Sequence[str]) -> None:
         raise UserError(f"--load {flags.load} holds no Megatron checkpoint. Give the --save folder of a run.")
     _check_flags(flags, checkpoint)
     export = exporter_of(checkpoint, flags.draft_format)
-    check_destination("--output", flags.output, [flags.load], checkpoint.origin)
+    base = (checkpoint.manifest.get("base") or {}).get("weights") or ""
+    read = [flags.load, *([as_path(base)] if is_url(base) else [])]  # A local base is known by its fingerprint.
+    check_destination("--output", flags.output, read, checkpoint.origin)
     checkpoint.verify()
     given = None
     if flags.model:

@@ -1,15 +1,19 @@
 """The client for each kind of URL: its extra, its settings, and where fsspec's common calls fall short."""
 
+import asyncio
 import contextlib
 import datetime
 import importlib
 import logging
 import os
 import threading
+from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import IO, Any
 
 import fsspec
 from fsspec.asyn import sync
+from fsspec.callbacks import Callback
 from fsspec.config import apply_config
 
 from megamm.storage import retries
@@ -17,13 +21,34 @@ from megamm.storage.errors import StoreError
 from megamm.storage.store import Status, Store
 
 CONNECTIONS = 16  # of one process
+_LARGEST_PART = 100 * 2**20  # bytes that a client sends before it reports progress
 HUB_KEYS = "Set HF_TOKEN or run hf auth login on every node, and accept any terms on the repository's page."
 _TALKATIVE = ("botocore", "aiobotocore", "azure", "httpx", "httpx2")  # Some log each URL, signed ones too.
 
 
 class _Bucket(Store):
-    def _make_room(self, address: str) -> None:
-        """A bucket has no folders, and fsspec would create the bucket itself if its name is mistyped."""
+    """It makes no folders: a bucket has none, and fsspec would create the bucket itself if its name is mistyped."""
+
+    def write(self, address: str, content: bytes) -> None:
+        self._send(len(content), lambda _: self.fs._pipe_file(address, content))
+
+    def upload(self, source: Path, address: str) -> None:
+        self._send(source.stat().st_size, lambda sent: self.fs._put_file(str(source), address, callback=sent))
+
+    def _send(self, size: int, send: Callable[[Callback], Awaitable[object]]) -> None:
+        """The clients time only the reply, and would wait for ever for a store that does not take the request."""
+        seconds = retries.silence() * (2 + min(size, _LARGEST_PART) / 2**20)
+
+        async def watched() -> None:
+            async with asyncio.timeout(seconds) as deadline:
+
+                def put_off(*progress: object) -> None:
+                    if not deadline.expired():
+                        deadline.reschedule(self.fs.loop.time() + seconds)
+
+                await send(Callback(hooks={"progress": put_off}))
+
+        sync(self.fs.loop, watched)
 
 
 class _S3(_Bucket):
@@ -82,7 +107,10 @@ class _Azure(_Bucket):
 
     def __init__(self, address: str) -> None:
         waits = {"connection_timeout": retries.silence(), "read_timeout": retries.silence()}
-        super().__init__(_file_system("adlfs", "AzureBlobFileSystem", "azure", address, **waits))
+        try:
+            super().__init__(_file_system("adlfs", "AzureBlobFileSystem", "azure", address, **waits))
+        except ValueError:  # Its text may quote the connection string.
+            raise StoreError(f"no account is set, or its settings are malformed. {self.keys}") from None
 
 
 class _Hub(Store):

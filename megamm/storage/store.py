@@ -47,18 +47,15 @@ class Store:
         raise NotImplementedError
 
     def write(self, address: str, content: bytes) -> None:
-        self._make_room(address)
+        self.fs.makedirs(self.fs._parent(address), exist_ok=True)
         self.fs.pipe_file(address, content)
 
     def upload(self, source: Path, address: str) -> None:
-        self._make_room(address)
+        self.fs.makedirs(self.fs._parent(address), exist_ok=True)
         self.fs.put_file(str(source), address)
 
     def remove(self, address: str) -> None:
         self.fs.rm_file(address)
-
-    def _make_room(self, address: str) -> None:
-        self.fs.makedirs(self.fs._parent(address), exist_ok=True)
 
 
 def _status(info: Mapping[str, Any]) -> Status:

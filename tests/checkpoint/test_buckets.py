@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import os
+import shutil
 import signal
 import tempfile
 import time
@@ -128,15 +129,31 @@ def test_a_store_that_stays_away_ends_all_ranks_saved_and_shows_no_secret(s3, lo
     assert not [file for file in written if b"SECRET" in file.read_bytes() or b"made-up" in file.read_bytes()]
 
 
-def test_a_run_starts_from_a_model_in_a_bucket_and_keeps_its_best(s3, local, tmp_path):
+def test_an_adapter_trains_in_stages_on_a_model_in_a_bucket_and_merges_elsewhere(s3, local, tmp_path, monkeypatch):
     (_, model, _), data, steps, _ = local
-    bucket, main = s3.bucket(), s3.main(functools.partial(on_an_empty_node, tmp_path))
-    flags = (f"--pretrained-checkpoint {s3.bucket(model)} --train-data-path {data} --valid-data-path {data}", RECIPE)
-    flags += (f"--save {bucket} --keep-best-checkpoint --eval-interval 1 --eval-iters 1 --exit-interval 2",)
-    outcome = train(tmp_path, *flags, "--num-workers 0", main=main).succeeded()
+    base, bucket, main = s3.bucket(model), s3.bucket(), s3.main(functools.partial(on_an_empty_node, tmp_path))
+    stages = json.dumps({"1": {"train-data-path": [f"{s3.over_http(data)}?Token=SECRET"]}})
+    flags = (f"--pretrained-checkpoint {base} --train-data-path {data} --valid-data-path {data}", RECIPE)
+    flags += (f"--save {bucket} --keep-best-checkpoint --eval-interval 1 --eval-iters 1 --train-iters 2",)
+    flags += (f"--lora-rank 2 --train-stages '{stages}' --merge-lora --export-hf", tmp_path / "merged")
+    outcome = train(tmp_path, *flags, "--num-workers 0 --tensorboard-dir", tmp_path / "board", main=main).succeeded()
     assert outcome.steps[0]["loss"] == pytest.approx(steps[0]["loss"], rel=1e-5)
     best = min((line["valid_loss"], line["iteration"]) for line in outcome.lines if "valid_loss" in line)
     assert series_at(as_path(bucket)).best() == best[::-1]
+    copied(bucket, tmp_path / "saved")
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"SECRET" in file.read_bytes()]
+
+    for node in tmp_path.glob("node-*"):
+        shutil.rmtree(node)
+    with pytest.raises(SystemExit, match="is the folder that the model is read from"):
+        megamm(words(f"export --load {bucket} --merge-lora --output {base}"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    s3.fault = lambda request: "403" if "/lost/model" in request.path and request.method == "PUT" else None
+    with pytest.raises(SystemExit, match=f"{bucket}/lost/model.*\nThe export is complete in") as refused:
+        megamm(words(f"export --load {bucket} --merge-lora --output {bucket}/lost"))
+    (kept,) = tmp_path.glob("megamm-*-export")
+    assert str(kept) in str(refused.value) and not as_path(f"{bucket}/lost/config.json").exists()
+    assert_identical(kept, tmp_path / "merged")
 
 
 def publish(series, iteration):

@@ -64,7 +64,7 @@ def test_a_teacher_is_asked_about_bare_media_with_the_prompt(tmp_path, tiny, row
 def resumes(saved, now):
     """`saved` is None for a checkpoint from before the flags."""
     data = {"sources": []} | ({} if saved is None else {"columns": saved.describe()})
-    checkpoint = SimpleNamespace(manifest={"data": data}, folder="ck")
+    checkpoint = SimpleNamespace(manifest={"data": data}, folder="ck", iteration=1)
     return keeps_position(
         Config().with_values(on_changed_data="error"), {"sources": [], "columns": now.describe()}, checkpoint
     )

@@ -3,6 +3,7 @@ import io
 import itertools
 import pickle
 import random
+import socket
 import sys
 from functools import partial
 from http.server import SimpleHTTPRequestHandler
@@ -101,6 +102,16 @@ def test_each_failure_has_its_own_message(s3, impatient, monkeypatch):
             as_path(f"{scheme}://b/a").exists()
     with pytest.raises(StoreError, match="fsspec knows no s4://"):
         as_path("s4://b/a").exists()
+
+
+def test_an_upload_that_the_store_does_not_take_ends(s3, impatient, monkeypatch, tmp_path):
+    monkeypatch.setattr(retries, "timeout", 0.3)
+    (tmp_path / "a").write_bytes(CONTENT)
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        for send in (lambda path: path.write_bytes(b"a"), lambda path: path.upload(tmp_path / "a")):
+            with pytest.raises(Unreachable, match="s3://bucket/a cannot be reached"):
+                send(as_path("s3://bucket/a"))
 
 
 def test_secrets_are_sent_but_never_shown(s3):

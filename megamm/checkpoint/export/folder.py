@@ -25,7 +25,7 @@ from megamm.hf.model_files import editing, write_files
 from megamm.hf.quantized.export import describe_as_plain
 from megamm.hf.safetensors_folder import ADAPTER_CONFIG, ADAPTER_FILE, fingerprint_of, write_safetensors
 from megamm.hf.store import DTYPES, Entry
-from megamm.storage import AnyPath, Missing, RemotePath, concurrently
+from megamm.storage import AnyPath, Missing, RemotePath, StoreError, concurrently
 from megamm.storage.scratch import scratch_for
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -110,16 +110,22 @@ def export_merged(
 def export_folder(output: AnyPath, notes: dict[str, str] | None = None) -> Iterator[Path]:
     """Yields an empty folder to write a model into. Its files move to `output` once all are there, with the `notes`."""
     staging = output / _STAGING if isinstance(output, Path) else scratch_for(output, "export")
+    is_kept = False
     try:
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(0o700 if isinstance(output, RemotePath) else 0o777, parents=True)
         yield staging
-        _publish(staging, output, notes or {})
+        try:
+            _publish(staging, output, notes or {})
+        except StoreError as error:
+            is_kept = True  # It may be all that is left of the run.
+            raise UserError(f"{error}\nThe export is complete in {staging}. Copy it from there.") from None
     except (OSError, SafetensorError) as error:
         place = "there" if isinstance(output, Path) else "in TMPDIR"
         raise UserError(f"the export to {output} failed ({error}). Free space {place} and run again.") from None
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        if not is_kept:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def what_it_holds(output: AnyPath) -> str:

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from megamm.checkpoint.downloads import local_model
+from megamm.checkpoint.downloads import local_model, url_of
 from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
 from megamm.errors import UserError
 from megamm.hf.hub import fetch_weights, is_folder, split_commit
@@ -28,6 +28,8 @@ def address_of(origin: Origin) -> str | None:
     """Returns an address of the weights that is valid from any working folder."""
     if isinstance(origin, Checkpoint):
         return str(origin.folder.resolve())
+    if origin and (url := url_of(origin)):
+        return url
     return str(folder.resolve()) if origin and (folder := Path(origin).expanduser()).is_dir() else origin
 
 

@@ -1,13 +1,14 @@
 """Where a run's model and its first weights come from."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
+from megamm.checkpoint.downloads import url_of
 from megamm.checkpoint.megatron_checkpoint import Checkpoint
 from megamm.checkpoint.weights.base_model import Origin, address_of
 from megamm.hf.hub import fetch_description
 from megamm.hf.quantized.config import dequantized_from
 from megamm.hf.source import HFSource
+from megamm.storage import AnyPath, as_path
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,11 @@ class Start:
     needed_by: tuple[Checkpoint, str] | None = None
 
     @property
-    def folders(self) -> list[Path]:
+    def folders(self) -> list[AnyPath]:
         """The folders that are read, which an export must not overwrite."""
-        return [self.source.folder, Path(self.weights)] if isinstance(self.weights, str) else [self.source.folder]
+        if not isinstance(self.weights, str):
+            return [self.source.folder]
+        return [self.source.folder, as_path(url_of(self.weights) or self.weights)]
 
     @property
     def hf_address(self) -> str | None:
@@ -42,4 +45,6 @@ class Start:
             return f"resuming after step {self.resumed.iteration} from {self.resumed.folder}"
         if self.weights is None:
             return "random weights"
-        return f"the weights of {self.weights if isinstance(self.weights, str) else self.weights.folder}"
+        if isinstance(self.weights, str):
+            return f"the weights of {url_of(self.weights) or self.weights}"
+        return f"the weights of {self.weights.folder}"

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from megamm.atomic_files import check_writable
 from megamm.checkpoint.export.folder import check_destination
 from megamm.errors import UserError
-from megamm.storage import AnyPath, as_path, is_url
+from megamm.storage import as_path, is_url
 from megamm.training.setup.recipe import Recipe
 
 
@@ -24,7 +24,7 @@ def open_outputs(recipe: Recipe) -> TextIO:
         if folder is not None:
             check_writable(flag, Path(folder))
     if config.checkpoints.export is not None:
-        read: list[AnyPath] = [folder for start in recipe.starts for folder in start.folders]
+        read = [folder for start in recipe.starts for folder in start.folders]
         read += [as_path(x) for x in (config.checkpoints.load, config.checkpoints.pretrained) if x and _is_model_url(x)]
         if (on_top := recipe.objective.on_top) and on_top.store:
             read.append(on_top.store.folder)
