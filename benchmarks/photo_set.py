@@ -28,10 +28,10 @@ _TEMPLATE = (
     "{% if part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>{% else %}{{ part.text }}{% endif %}"
     "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_WORDS = ["".join(random.Random(word).choices(string.ascii_lowercase, k=2 + word % 6)) for word in range(500)]
+WORDS = ["".join(random.Random(word).choices(string.ascii_lowercase, k=2 + word % 6)) for word in range(500)]
 
 
-def write_processor(folder: Path, smaller: int = 1, words: Sequence[str] = _WORDS) -> dict[str, int]:
+def write_processor(folder: Path, smaller: int = 1, words: Sequence[str] = WORDS) -> dict[str, int]:
     """Returns the token ids that a config needs. Each of `words` is a token. Images are as in the published model."""
     core = tokenizers.ByteLevelBPETokenizer()
     core.train_from_iterator([" ".join(words)] * 2, vocab_size=2048, show_progress=False)
@@ -43,7 +43,7 @@ def write_processor(folder: Path, smaller: int = 1, words: Sequence[str] = _WORD
     return {name: tokens.convert_tokens_to_ids(token) for name, token in _SPECIAL.items()}
 
 
-def write_model(folder: Path, narrower: int = 1, shallower: int = 1, words: Sequence[str] = _WORDS) -> Path:
+def write_model(folder: Path, narrower: int = 1, shallower: int = 1, words: Sequence[str] = WORDS) -> Path:
     """A config and a processor, for --random-init."""
     config: Any = true_config(NAME)
     config.update(write_processor(folder, narrower, words))
@@ -64,13 +64,13 @@ def write_set(folder: Path, rows: int, smaller: int = 1, photos: int | None = No
     `smaller` divides both. With fewer `photos` than rows, rows share them.
     """
     chance, photos = random.Random(0), photos or rows
-    for photo in range(photos):
+    for number in range(photos):
         area = min(12e6, 640 * 480 * chance.lognormvariate(0, 1)) / smaller
         aspect = chance.choice((4 / 3, 3 / 2, 3 / 4))
-        (folder / f"{photo}.jpg").write_bytes(_photo(chance, *(int(math.sqrt(area * x)) for x in (aspect, 1 / aspect))))
+        (folder / f"{number}.jpg").write_bytes(photo(chance, *(int(math.sqrt(area * x)) for x in (aspect, 1 / aspect))))
 
     def words(median: int) -> str:
-        return " ".join(chance.choices(_WORDS, k=1 + min(2000, int(median * chance.lognormvariate(0, 1))) // smaller))
+        return " ".join(chance.choices(WORDS, k=1 + min(2000, int(median * chance.lognormvariate(0, 1))) // smaller))
 
     with (folder / "train.jsonl").open("w") as file:
         for row in range(rows):
@@ -79,7 +79,7 @@ def write_set(folder: Path, rows: int, smaller: int = 1, photos: int | None = No
     return folder / "train.jsonl"
 
 
-def _photo(chance: random.Random, width: int, height: int) -> bytes:
+def photo(chance: random.Random, width: int, height: int) -> bytes:
     """Smooth shapes with grain, which compress to about the two bits a pixel of a photograph."""
     coarse, fine = (
         Image.frombytes("RGB", size, chance.randbytes(3 * size[0] * size[1])).resize(

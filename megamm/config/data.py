@@ -9,6 +9,7 @@ from megamm.storage import AnyPath, as_path
 
 _ONE_SET = excludes("--data-path", "cannot be combined with --data-path. Use one or the other")
 _SKIPS = Condition("needs --on-bad-sample skip, or --on-long-sample skip or truncate", lambda c: c.data.skips_rows)
+_SHUFFLED = Condition("cannot be combined with --no-shuffle", lambda c: c.data.shuffle)
 
 
 # fmt: off
@@ -56,6 +57,13 @@ class DataFlags(RowFlags, topic="data", reach=ANY_MODEL):
         "End the run when more than this share of the rows read is skipped.", FRACTION, _SKIPS, default=0.1)
     shuffle: bool = flag("--no-shuffle", "Take rows in file order.", dest="shuffle", default=True)
     packing: bool = flag("--no-packing", "One sample a pack.", CHECKED, dest="packing", default=True)
+    streaming: bool = flag("--streaming", "Open shards as training reaches them, with no pass over the set.", CHECKED)
+    streaming_shards: int = flag("--streaming-shards N", "Shards whose rows are mixed. Default: 8.", POSITIVE,
+        needs("--streaming"), _SHUFFLED, default=8)
+    streaming_rows: int = flag("--streaming-buffer-rows N", "Rows of those that are shuffled together. Default: 8192.",
+        POSITIVE, needs("--streaming"), default=8192)
+    streaming_cache_gib: float = flag("--streaming-cache-gib X", "The most that a node keeps of shards. Default: 32.",
+        POSITIVE, needs("--streaming"), default=32.0)
 
     @property
     def skips_rows(self) -> bool:

@@ -43,6 +43,8 @@ class BatchInputs(NamedTuple):
 class BatchPart:
     """A part is added in the data workers of every rank."""
 
+    reads_rows = False  # whether `add` reads its rows from their set again, on the first stage
+
     def add(self, batch: Batch, inputs: BatchInputs) -> Batch:
         raise NotImplementedError
 

@@ -27,6 +27,7 @@ class ProcessingPart(BatchPart):
 
     datasets: Mapping[str, Dataset] | None = None
     encoder: WholeSampleEncoder | None = None
+    reads_rows = True
 
     def opened(self, datasets: Mapping[str, Dataset], encoder: Encoder) -> Self:
         assert isinstance(encoder, WholeSampleEncoder)

@@ -97,7 +97,8 @@ class Run:
         output.send_megatron_output_to(log)
         recipe.processor()  # Its errors come before the data is indexed.
         hub_sets.keep_commits(recipe.start.resumed.manifest.get("data_commits", {}) if recipe.start.resumed else {})
-        provided, config = call_provider(dataset_provider, recipe.config)
+        with job.sharing_work():
+            provided, config = call_provider(dataset_provider, recipe.config)
         recipe = recipe.with_config(config)
         self._job, self._recipe = job, recipe
         objective = recipe.objective

@@ -1,6 +1,7 @@
 """Runs loaders without a model, on real ranks."""
 
 import json
+import os
 import random
 import re
 
@@ -16,9 +17,11 @@ from megamm.data.setup import DataSetup
 from megamm.data.sources.paths import open_dataset
 from megamm.data.stream.mixture import StepShape
 from megamm.data.stream.packs import StreamOptions
+from megamm.data.streaming import pieces
 from megamm.hf.processor import load_processor
 from megamm.hf.source import open_source
 from megamm.parallel.layout import Axis, Layout
+from tests.support.shards import listed
 
 STEPS, SEQ_LENGTH = 12, 64
 
@@ -36,11 +39,11 @@ def read_steps(loader, tokenizer, steps, layout):
     return taken
 
 
-def read_in_changing_layouts(model, cases, folder):
+def read_in_changing_layouts(model, cases, folder, open_set=open_dataset):
     """Each case is read to a random step in one layout, and resumed in another. Writes what each step held."""
     source = open_source(str(model))
     encoder = Encoder(load_processor(source), source.family, source.skeleton)
-    datasets = {name: open_dataset("", words) for name, words in cases.items()}
+    datasets = {name: open_set("", words) for name, words in cases.items()}
     pools = [Workers(DataSetup(datasets, encoder, SEQ_LENGTH, "token", torch.float32), count) for count in (0, 2)]
     dist.init_process_group("gloo")
     rank, groups = dist.get_rank(), [dist.new_group(list(range(size))) for size in (1, 2, 3)]
@@ -68,6 +71,13 @@ def read_in_changing_layouts(model, cases, folder):
             results[name].append((before + after, state))
     (folder / f"results{rank}.json").write_text(json.dumps(results))
     pools[1].close()
+
+
+def stream_in_changing_layouts(model, cases, folder):
+    """Does the same under --streaming, with small windows and pieces, and a cache for each rank."""
+    StreamOptions.window_rows, pieces._SMALL = 16, 0
+    cache = folder / f"cache{os.environ['RANK']}"
+    read_in_changing_layouts(model, cases, folder, lambda flag, words: listed(words, cache, shards=3, rows=36))
 
 
 def main_counting_encodings(*args, **kwargs):

@@ -11,6 +11,8 @@ from megamm.commands.inspect.survey import survey_set
 from megamm.config.rules import ANY_MODEL
 from megamm.config.section import Changes, Section, flag
 from megamm.data.loader.workers import Workers
+from megamm.data.streaming.first_rows import first_rows
+from megamm.data.streaming.shard_list import StreamedSet
 from megamm.errors import UserError
 from megamm.flags.parser import parse_flags
 from megamm.flags.rules import check_flags
@@ -47,6 +49,13 @@ def run(argv: Sequence[str]) -> None:
     processor = processor_for(config.processor, source)
     objective = objective_for(Setup(config, Start(source, None), lambda: processor))
     datasets = checked_datasets(datasets_from_flags(config.data), config)
+    for name, dataset in datasets.items():
+        if isinstance(dataset, StreamedSet):
+            datasets[name] = first_rows(dataset, stream_settings(config, name)[0], name != "train", own.every_row)
+            if not own.every_row:
+                print(
+                    f"{name}: --streaming reads {len(datasets[name]):,} rows first, of {len(dataset.shards):,} shards"
+                )
     if own.output.suffix.lower() not in (".html", ".htm"):  # Nor can a slip then overwrite the data.
         raise UserError(f"--output {own.output} is not an HTML file. Give a name that ends in .html.")
     append_text("--output", own.output, "")

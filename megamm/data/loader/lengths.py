@@ -21,7 +21,7 @@ from megamm.errors import UserError
 from megamm.parallel.agreement import errors_shared, gather_lists
 
 _UNKNOWN, _REQUESTED, _KNOWN = range(3)
-_RECORD = np.dtype([("length", "<i4"), ("cost", "<f4"), ("kinds", "u1"), ("state", "u1")])
+RECORD = np.dtype([("length", "<i4"), ("cost", "<f4"), ("kinds", "u1"), ("state", "u1")])
 _ROWS_A_TASK = 32
 _ROWS_A_STEP_TASK = 8
 _KEPT_TOKENS = 2**25  # for each rank
@@ -44,7 +44,7 @@ class Lengths:
     ) -> None:
         """`stored` is where a pass over all rows is kept. Its name must stand for all that lengths depend on."""
         self._name, self._workers, self._group, self._skipped_rows = name, workers, group, skipped_rows
-        self.records = np.zeros(len(workers.setup.datasets[name]), dtype=_RECORD)
+        self.records = np.zeros(len(workers.setup.datasets[name]), dtype=RECORD)
         self._stored = stored if len(self.records) > 2 * _SPOT_CHECKS else None
         self.findings: dict[int, Finding] = {}  # why a row is left out or cut
         self._noticed: dict[str, int] = {}  # the first row of each notice
@@ -58,6 +58,9 @@ class Lengths:
         lengths = self.records["length"][rows]
         self._skipped_rows.refuse([self.findings[row] for row in rows[lengths == 0].tolist()])
         return lengths.tolist()
+
+    def records_of(self, rows: Iterable[int]) -> np.ndarray:
+        return self.records[list(rows)]
 
     def encode(self, rows: Iterable[int], of_replica: set[int]) -> list[Future]:
         """Returns tasks that give the `EncodedRows` that this rank is to provide, of all ranks' `rows` of a step."""

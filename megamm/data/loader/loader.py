@@ -26,6 +26,11 @@ from megamm.data.stream.packs import NothingUsable, Pack, StreamOptions
 from megamm.data.stream.position.carry import carry_over
 from megamm.data.stream.position.contents import SourceContent, describe_sources
 from megamm.data.stream.position.saved import SavedPosition
+from megamm.data.streaming.carry import carry_streams
+from megamm.data.streaming.lengths import StreamedLengths
+from megamm.data.streaming.mixture import StreamedMixture
+from megamm.data.streaming.position import StreamedPosition
+from megamm.data.streaming.shard_list import StreamedSet
 from megamm.data.towers.feature_cache import FeatureCache
 from megamm.data.towers.step_share import StepShare
 from megamm.parallel.agreement import AgreedError, gather_objects
@@ -53,7 +58,7 @@ class Loader:
     ) -> None:
         self.name, self.shape, self.options = name, shape, options
         self.dataset = workers.setup.datasets[name]
-        self.rows = len(self.dataset)
+        self.rows = None if isinstance(self.dataset, StreamedSet) else len(self.dataset)
         self.skipped_rows = SkippedRows(name, self.rows, policy)
         self.work = Work()  # of the current step, over all ranks
         self.source = ""  # of the current step, where steps keep sources apart
@@ -62,7 +67,11 @@ class Loader:
         self.waited = 0.0  # seconds that this rank spent getting the current step
         self._workers, self._group, self._cache = workers, group, cache
         self._stager = stager or Stager(torch.device("cpu"), threaded=workers.count > 0)
-        self._lengths = Lengths(name, workers, group, self.skipped_rows, stored_lengths)
+        self._lengths: Lengths | StreamedLengths
+        if isinstance(self.dataset, StreamedSet):
+            self._lengths = StreamedLengths(name, workers, group, self.skipped_rows)
+        else:
+            self._lengths = Lengths(name, workers, group, self.skipped_rows, stored_lengths)
         self._batches: list[Batch] = []
         self._contents: list[SourceContent] | None = None
         self.position: tuple[Progress, ...] = ()  # of the first packs that no started step has taken
@@ -71,10 +80,9 @@ class Loader:
 
     def count_steps(self, epochs: int, at_most: int | None = None) -> int:
         """Returns the number of steps from `self.position` until that many epochs have ended."""
-        if at_most is None:
+        if at_most is None and isinstance(self._lengths, Lengths):
             self._lengths.measure_all()
-        mixture, steps = Mixture(self.dataset, self._lengths, self.options, self.shape, self.position), 0
-        sizes = self.step_sizes()
+        mixture, sizes, steps = self._mixture_at(self.position), self.step_sizes(), 0
         while mixture.epoch < epochs and steps != at_most:
             self._next_step(mixture, next(sizes))
             steps += 1
@@ -82,6 +90,8 @@ class Loader:
 
     def state(self) -> dict[str, Any]:
         """Returns where the stream stands, as JSON for a checkpoint. Only rank 0's is whole."""
+        if isinstance(self.dataset, StreamedSet):
+            return StreamedPosition.of(self.dataset, self.position, self.options, self.skipped_rows.counts).to_json()
         if self._contents is None:
             self._contents = describe_sources(self.dataset, with_fingerprints=self._group.rank() == 0)
         return SavedPosition(self.position, self.options, self._contents, self.skipped_rows.counts).to_json()
@@ -91,8 +101,13 @@ class Loader:
 
         `data` is the checkpoint's description of its data, which a state of version 1 needs.
         """
-        saved = SavedPosition.from_json(state, data)
-        self.position, notices = carry_over(saved, self.dataset, self._lengths, self.options)
+        saved: SavedPosition | StreamedPosition
+        if isinstance(self.dataset, StreamedSet):
+            saved = StreamedPosition.from_json(state)
+            self.position, notices = carry_streams(saved, self.dataset, self.options)
+        else:
+            saved = SavedPosition.from_json(state, data)
+            self.position, notices = carry_over(saved, self.dataset, self._lengths, self.options)
         self.skipped_rows.counts = saved.counts
         return notices
 
@@ -101,10 +116,11 @@ class Loader:
         if not position:
             self.skipped_rows.counts = Counts()
         self._layout, self._steps_to_plan, self._sizes = layout, steps, self.step_sizes()
-        self._mixture = Mixture(self.dataset, self._lengths, self.options, self.shape, position)
+        self._mixture = self._mixture_at(position)
         self.position = self._mixture.progress
         self._replicas = gather_objects(layout.dp.rank, self._group)  # of each rank
-        self._lengths.rows_are_shared = layout.dp.size < self._group.size()
+        if isinstance(self._lengths, Lengths):
+            self._lengths.rows_are_shared = layout.dp.size < self._group.size()
         self._pending: deque[PendingStep | AgreedError] = deque()
         self._prepared: tuple[PendingStep, list[Report]] | None = None
 
@@ -136,7 +152,8 @@ class Loader:
         step, totals = pending.step, np.sum([report.totals for report in reports], 0).tolist()
         work, term_weights = Work(*totals[: len(Work())]), totals[len(Work()) :]
         failures = [pending.failed[row] for pack in step.packs for row in pack if row in pending.failed]
-        self.skipped_rows.add_step(len(step.entered), pending.left_out + failures, not work.weight)
+        epoch = max(one.position.epoch for one in step.after)
+        self.skipped_rows.add_step(len(step.entered), pending.left_out + failures, not work.weight, epoch)
         self.position, self.work, self.source = step.after, work, step.source
 
         self._batches = [dataclasses.replace(batch, step=work) for batch in pending.take()]
@@ -172,7 +189,8 @@ class Loader:
                 raise AgreedError(errors[0])
             if not (found := [finding for report in reports for finding in report.findings]):
                 return pending, reports
-            if changed := [finding.row for finding in found if finding.kind == "changed"]:
+            changed = [finding.row for finding in found if finding.kind == "changed"]
+            if changed and isinstance(self._lengths, Lengths):
                 self._lengths.forget_stored()
             self.skipped_rows.refuse(sorted(found))
             self._forget(changed)
@@ -199,7 +217,7 @@ class Loader:
             self._pending.append(error)
             self._steps_to_plan = 0
             return
-        records, dp = [self._lengths.records[list(pack)] for pack in step.packs], self._layout.dp
+        records, dp = [self._lengths.records_of(pack) for pack in step.packs], self._layout.dp
         present = np.bitwise_or.reduce(np.concatenate(records)["kinds"])
         kinds = [kind for bit, kind in enumerate(KINDS) if present >> bit & 1]
         assigned = assign_by_cost([float(pack["cost"].sum()) for pack in records], dp.size)
@@ -209,11 +227,20 @@ class Loader:
         ]
         of_replicas = [{row for pack in packs for row in step.packs[pack]} for packs in assigned]
         wanted = [of_replicas[replica] for replica in self._replicas]
-        encoding = self._lengths.encode(itertools.chain(*step.packs), of_replicas[dp.rank])
+        rows = list(itertools.chain(*step.packs))
+        if isinstance(self._lengths, Lengths):
+            encoding, delivery = self._lengths.encode(rows, of_replicas[dp.rank]), None
+        else:
+            encoding, delivery = self._lengths.encode(rows), self._lengths.read_again(rows)
         left_out = [self._lengths.findings[row] for row in step.entered.tolist() if row in self._lengths.findings]
         shared = self._workers, self._stager, self._cache, self._layout, self._group
-        self._pending.append(PendingStep(*shared, step, left_out, requests, wanted, kinds, encoding))
+        self._pending.append(PendingStep(*shared, step, left_out, requests, wanted, kinds, encoding, delivery))
         self._forget([finding.row for finding in left_out if finding.kind == "bad"])
+
+    def _mixture_at(self, position: tuple[Progress, ...]) -> Mixture:
+        if isinstance(self._lengths, Lengths):
+            return Mixture(self.dataset, self._lengths, self.options, self.shape, position)
+        return StreamedMixture(self._lengths, self.options, self.shape, position)
 
     def _forget(self, rows: list[int]) -> None:
         """Training tries a failed row again in each epoch. A held-out set stays as it was, so that losses compare."""

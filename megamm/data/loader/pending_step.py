@@ -2,10 +2,10 @@
 
 import itertools
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from megamm.data.findings import Finding
 from megamm.data.loader.staging import Stager
 from megamm.data.loader.workers import Workers
 from megamm.data.stream.mixture import Step
+from megamm.data.streaming.delivery import Delivery
 from megamm.data.towers.decoding import decode_media
 from megamm.data.towers.feature_cache import FeatureCache
 from megamm.data.towers.media_assignment import Assignment, Item, assign_media
@@ -53,6 +54,7 @@ class PendingStep:
     wanted: list[set[int]]  # for each rank, the rows of its replica
     kinds: list[str]  # of the media on any rank
     encoding: list[Future]  # of the rows that this rank sends
+    delivery: Delivery | None = None  # of a streamed set's rows, which only the rank that fetched them can read
 
     def __post_init__(self) -> None:
         self.failed: dict[int, Finding] = {}
@@ -67,7 +69,8 @@ class PendingStep:
         if self.batches is None:
             results = (task.result().items() for task in self.encoding if not task.exception())
             self._rows = {row: one for row, one in itertools.chain(*results) if isinstance(one, EncodedRow)}
-            if self.layout.dp.size < self.group.size():  # or each rank is a replica, and has encoded its own rows
+            has_own_rows = self.group.size() == (1 if self.delivery else self.layout.dp.size)
+            if not has_own_rows:
                 outgoing = [{row: self._rows[row] for row in self._rows.keys() & rows} for rows in self.wanted]
                 self._rows = dict(ChainMap(*exchange_objects(outgoing, self.group)))
             self.build()
@@ -81,14 +84,19 @@ class PendingStep:
         items = [[item for row in request.rows for item in self._rows[row].items] for request in requests]
         self._assignments = assign_media(items, setup.towers, layout, self.group, self.cache or (), self._assignments)
         rounds = list(tower_rounds(setup, layout, self._assignments, len(requests), self.kinds))
+        self._needed = dict.fromkeys(item for one in rounds for held in one.to_decode.values() for item in held)
+        reads_rows = any(part.reads_rows for part in setup.parts) and not layout.pp.rank
+        if self.delivery:
+            self.delivery.ask_for(_rows_of(self._needed) | (usable if reads_rows else set()))
         self._collating = []
         for number, request in enumerate(requests):
             rows = [self._rows[row] for row in request.rows]
             owners = {one.model: one.owners[number] for one in rounds if number in one.owners}
-            self._collating.append(self.workers.submit(collate, request, rows, owners, layout))
-        self._needed = dict.fromkeys(item for one in rounds for held in one.to_decode.values() for item in held)
+            self._collating.append(
+                self._submit(request.rows if reads_rows else (), collate, request, rows, owners, layout)
+            )
         for part in itertools.batched([item for item in self._needed if item not in self._decoding], _ITEMS_A_TASK):
-            self._decoding |= dict.fromkeys(part, self.workers.submit(decode_media, requests[0].dataset, part))
+            self._decoding |= dict.fromkeys(part, self._submit(_rows_of(part), decode_media, requests[0].dataset, part))
         self.batches = self.stager.submit(self._complete, rounds, self._collating, list(self._needed))
 
     @property
@@ -117,6 +125,10 @@ class PendingStep:
         self.stager.submit(self._decoding.clear)
         return self.batches.result()
 
+    def _submit(self, rows: Iterable[int], job: Callable[..., Any], *args: Any) -> Future:
+        """Starts a job that reads `rows` from their set."""
+        return self.delivery.submit(rows, job, *args) if self.delivery else self.workers.submit(job, *args)
+
     def _complete(self, rounds: list[TowerRound], collating: list[Future], needed: list[Item]) -> list[Batch]:
         batches = [task.result() for task in collating]
         decoded = {item: self._decoding[item].result()[item] for item in needed}
@@ -132,3 +144,7 @@ class PendingStep:
             else:
                 batches[first] = replace(batches[first], reference=replace(batches[first].reference, towers=work))
         return list(map(self.stager.pinned, batches))
+
+
+def _rows_of(items: Iterable[Item]) -> set[int]:
+    return {item.row for item in items if item.row >= 0}

@@ -13,6 +13,7 @@ from megamm.parallel.agreement import AgreedError
 
 _GRACE = 20  # rows an epoch that may be skipped whatever their share, so that a small set is not held to it
 _EMPTY_STEPS = 10  # in a row
+_MOST_REMEMBERED = 2**20  # rows that are known to be listed. Beyond that, a later epoch lists them again.
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Counts(NamedTuple):
 
 
 class SkippedRows:
-    def __init__(self, name: str, rows: int, policy: Policy) -> None:
+    def __init__(self, name: str, rows: int | None, policy: Policy) -> None:
+        """`rows` is None for a set whose rows are not counted."""
         self._name, self._rows, self._policy = name, rows, policy
         self.counts = Counts()
         self._empty_steps = 0
@@ -59,11 +61,13 @@ class SkippedRows:
         else:
             self._say_once("notice", f"notice: further notices about rows are not shown (first at {finding.where})")
 
-    def add_step(self, read: int, findings: Sequence[Finding], is_empty: bool) -> None:
+    def add_step(self, read: int, findings: Sequence[Finding], is_empty: bool, epoch: int = 0) -> None:
         """Rows count when their window is begun; those that fail to decode, in their own step."""
         skipped = [finding for finding in findings if finding.kind != "truncated"]
         before, truncated = self.counts, len(findings) - len(skipped)
         counts = Counts(before.read + read, before.skipped + len(skipped), before.truncated + truncated)
+        if len(self._listed) > _MOST_REMEMBERED:
+            self._listed.clear()
         if new := list({finding.row: finding for finding in findings if finding.row not in self._listed}.values()):
             self._listed.update(finding.row for finding in new)
             self._policy.list_rows(self._name, new)
@@ -71,7 +75,7 @@ class SkippedRows:
             verb = "truncating" if finding.kind == "truncated" else "skipping"
             self._say_once(finding.kind, f"{verb} {finding} Further such rows are only listed.")
 
-        epochs = -(-counts.read // self._rows)
+        epochs = -(-counts.read // self._rows) if self._rows else epoch + 1
         if skipped and counts.skipped > max(_GRACE * epochs, self._policy.max_skipped * counts.read):
             raise AgreedError(
                 f"{counts.skipped:,} of the {counts.read:,} {self._name} rows read so far were skipped, more than "

@@ -13,6 +13,7 @@ import torch
 from megamm.data.forked_pool import ForkedPool
 from megamm.data.loader.shared_memory import SharedResult
 from megamm.data.setup import DataSetup
+from megamm.data.streaming.shard_list import StreamedSet
 from megamm.errors import UserError
 from megamm.kernels.host_memory import reuse_freed_pages
 
@@ -27,15 +28,25 @@ class Workers:
     def __init__(self, setup: DataSetup, count: int) -> None:
         """Forks at once. Call it before the model loads and before CUDA or a process group starts."""
         self.setup, self.count = setup, count
-        self._pool = ForkedPool(count, functools.partial(_start_worker, setup)) if count else None
+        start = functools.partial(_start_worker, setup)
+        self._pool = ForkedPool(count, start) if count else None
+        is_streamed = any(isinstance(dataset, StreamedSet) for dataset in setup.datasets.values())
+        self._downloaders = ForkedPool(count, start) if count and is_streamed else None
 
     def submit(self, job: Callable[..., Any], *args: Any) -> Future:
         """Starts `job(setup, *args)`. Once a worker has died it gives a `UserError`, on which the ranks can agree."""
-        if self._pool is None:
+        return self._submit(self._pool, job, *args)
+
+    def submit_download(self, job: Callable[..., Any], *args: Any) -> Future:
+        """Does the same in processes of their own, so that no batch waits behind the network."""
+        return self._submit(self._downloaders, job, *args)
+
+    def _submit(self, pool: ForkedPool | None, job: Callable[..., Any], *args: Any) -> Future:
+        if pool is None:
             return run_now(job, self.setup, *args)
         future: Future = Future()
         try:
-            self._pool.submit(_call, job, *args).add_done_callback(functools.partial(_pass_on, future))
+            pool.submit(_call, job, *args).add_done_callback(functools.partial(_pass_on, future))
         except BrokenProcessPool:
             future.set_exception(UserError(WORKER_DIED))
         return future
@@ -43,10 +54,12 @@ class Workers:
     def close(self) -> None:
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
+        if self._downloaders is not None:  # Nobody needs what they are fetching.
+            self._downloaders.kill()
 
     def kill(self) -> None:
-        if self._pool is not None:
-            self._pool.kill()
+        for pool in filter(None, (self._pool, self._downloaders)):
+            pool.kill()
 
 
 def run_now(job: Callable[..., Any], *args: Any) -> Future:

@@ -3,9 +3,11 @@
 import bisect
 import dataclasses
 import itertools
+import os
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -87,7 +89,13 @@ class Dataset:
     def split(self, shares: Sequence[float]) -> list["Dataset"]:
         """Divides the rows by their numbers in their files alone, so that appending rows or files moves none."""
         bounds = [0, *(np.cumsum(shares) / np.cumsum(shares)[-1]).tolist()]
-        return [Dataset([_part(source, *share) for source in self.sources]) for share in itertools.pairwise(bounds)]
+        return list(itertools.starmap(self.share, itertools.pairwise(bounds)))
+
+    def share(self, low: float, high: float) -> Self:
+        return self.with_sources([_part(source, low, high) for source in self.sources])
+
+    def with_sources(self, sources: Sequence[Source]) -> Self:
+        return type(self)(sources)
 
     def _locate(self, index: int) -> tuple[File, int]:
         number = bisect.bisect_right(self._starts, index) - 1
@@ -95,8 +103,18 @@ class Dataset:
         return file, row if file.selected is None else int(file.selected[row])
 
 
+def in_share(phase: float, numbers: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Flags a split's rows. Multiples of the golden ratio spread evenly and line up with no period in the file."""
+    places = (phase + numbers * _GOLDEN_RATIO) % 1
+    return (low <= places) & (places < high)
+
+
+def file_phase(name: str, is_alone: bool) -> float:
+    """Without it, the small files of a folder would all give their rows to the same splits."""
+    return 0 if is_alone else zlib.crc32(os.fsencode(name)) / 2**32
+
+
 def _part(source: Source, low: float, high: float) -> Source:
-    """Returns a split's rows. Multiples of the golden ratio spread evenly and line up with no period in the file."""
     if (low, high) == (0, 1):
         return source
     files = []
@@ -104,8 +122,7 @@ def _part(source: Source, low: float, high: float) -> Source:
         numbers = np.arange(len(file.rows))
         if isinstance(file.rows, ChosenRows):  # A row's repeats stay in its split, and count only in training.
             numbers = file.rows.numbers()[: file.rows.once() if low else None]
-        places = (file.phase + numbers * _GOLDEN_RATIO) % 1
-        files.append(dataclasses.replace(file, selected=np.flatnonzero((low <= places) & (places < high))))
+        files.append(dataclasses.replace(file, selected=np.flatnonzero(in_share(file.phase, numbers, low, high))))
     return dataclasses.replace(source, files=tuple(files), share=(low, high))
 
 

@@ -6,7 +6,6 @@ import math
 import os
 import random
 import sys
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +20,7 @@ from megamm.data.forked_pool import ForkedPool
 from megamm.data.sources.containers import Rows, open_rows, read_classes
 from megamm.data.sources.containers.chosen_rows import choose_rows
 from megamm.data.sources.containers.energon import Shard
-from megamm.data.sources.dataset import Dataset, File, Source
+from megamm.data.sources.dataset import Dataset, File, Source, file_phase
 from megamm.data.sources.formats.columns import Columns
 from megamm.data.sources.formats.locate import Locator
 from megamm.data.sources.hub_sets import data_path
@@ -64,14 +63,13 @@ class _PlannedSource:
 def open_dataset(flag: str, words: Sequence[str], options: ReadOptions | None = None, split: str = "train") -> Dataset:
     """Indexes all that `words` name. `split` chooses among a folder's or a metadataset's own splits."""
     options, notices = options or ReadOptions(), list[str]()
+    planned, shards = plan_sources(flag, words, options, split, notices)
+    every = [shard for source in shards for part in source for shard in part]
     with _naming(flag):
-        planned = _plan(flag, words, options, split, notices)
-        shards = [[find_shards(flag, part, notices) for part in one.parts] for one in planned]
-        every = [shard for source in shards for part in source for shard in part]
         check_indexable(flag, [shard.path for shard in every], notices)
     opened = iter(_open_all(flag, every, options))
     sources = []
-    for one, name, by_part in zip(planned, _names(planned), shards, strict=True):
+    for one, name, by_part in zip(planned, source_names(planned), shards, strict=True):
         files: list[File] = []
         for part, found in zip(one.parts, by_part, strict=True):
             rows = list(itertools.islice(opened, len(found)))
@@ -82,12 +80,25 @@ def open_dataset(flag: str, words: Sequence[str], options: ReadOptions | None = 
         if one.weight and not any(map(len, files)) and len(planned) > 1:
             raise UserError(f"{flag}: {one.path} has a weight, but gives no rows. Leave it out.")
         sources.append(Source(name, tuple(files), one.weight, weighs_rows=one.parts[0].weighs_rows))
+    print_notices(flag, notices, sources)
+    return Dataset(sources)
+
+
+def plan_sources(
+    flag: str, words: Sequence[str], options: ReadOptions, split: str, notices: list[str]
+) -> tuple[list[_PlannedSource], list[list[list[Shard]]]]:
+    """Returns the sources, and the files of each of their parts. None is opened."""
+    with _naming(flag):
+        planned = _plan(flag, words, options, split, notices)
+        return planned, [[find_shards(flag, part, notices) for part in one.parts] for one in planned]
+
+
+def print_notices(flag: str, notices: list[str], sources: Sequence[Source]) -> None:
     if len({source.weighs_rows for source in sources if source.weight}) > 1:
         notices.append("beside other paths, a mixture's weights are shares of the packs, and not of the samples")
     if os.environ.get("RANK", "0") == "0":
         for notice in list(dict.fromkeys(notices))[:_MOST_NOTICES]:
             print(f"notice: {flag}: {notice}", file=sys.stderr)
-    return Dataset(sources)
 
 
 def class_names(flag: str, words: Sequence[str], column: str) -> tuple[str, ...]:
@@ -142,7 +153,7 @@ def _plan(
     return planned
 
 
-def _names(planned: Sequence[_PlannedSource]) -> list[str]:
+def source_names(planned: Sequence[_PlannedSource]) -> list[str]:
     """Returns the names that a mixture gives, or else the shortest ends of the paths that tell them apart."""
     parts = [as_path(one.path).absolute().parts for one in planned]
     for depth in itertools.count(1):
@@ -160,8 +171,7 @@ def _files(part: Part, shards: Sequence[Shard], opened: Sequence[Rows], options:
     is_one_file = [shard.path for shard in shards] == [data_path(part.paths[0])]
     options = replace(options, media_root=part.root or options.media_root)
     for shard, rows in zip(shards, opened, strict=True):
-        # Small files would otherwise all give their rows to the same splits.
-        phase = 0 if is_one_file else zlib.crc32(os.fsencode(shard.path.name)) / 2**32
+        phase = file_phase(shard.path.name, is_one_file)
         yield File(rows, options.locator(shard.path.parent), phase, columns=options.columns)
 
 

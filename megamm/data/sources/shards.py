@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import glob
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from megamm.data.sources.containers.energon import Shard, energon_shards, is_energon
@@ -17,6 +18,8 @@ from megamm.data.sources.mixture_files.part import Part
 from megamm.data.sources.remote_shards import remote_matches
 from megamm.errors import UserError
 from megamm.storage import ABSENT, AnyPath, Missing, RemotePath, is_url
+
+_remembered: list[Callable[[AnyPath], Folder]] = []
 
 
 class NoData(UserError):
@@ -31,6 +34,20 @@ class NoData(UserError):
             f"{self.flag}: no data file at {self.pattern}. Give a JSON, Parquet, Arrow, tar, CSV or xlsx file, a "
             "folder of them or a glob."
         )
+
+
+@contextlib.contextmanager
+def reading_folders_once() -> Iterator[None]:
+    """Within the block, a folder is not listed again for each of its splits. In a bucket, that can take seconds."""
+    _remembered.append(functools.cache(read_folder))
+    try:
+        yield
+    finally:
+        _remembered.pop()
+
+
+def _read_folder(path: AnyPath) -> Folder:
+    return _remembered[-1](path) if _remembered else read_folder(path)
 
 
 def find_shards(flag: str, part: Part, notices: list[str]) -> list[Shard]:
@@ -69,11 +86,11 @@ def has_split(given: str | AnyPath, split: str) -> bool:
     path = looked_up(str(given))
     if is_energon(path) or is_metadataset(path):
         return True
-    return path.is_dir() and bool(read_folder(path).names_for(split))
+    return path.is_dir() and bool(_read_folder(path).names_for(split))
 
 
 def _in_folder(flag: str, path: AnyPath, split: str, notices: list[str]) -> list[AnyPath]:
-    folder = read_folder(path)
+    folder = _read_folder(path)
     if folder.unread:
         notices.append(f"in {path}, these are not read unless given by name: {_listed(path, folder.unread)}")
     if not folder.splits:

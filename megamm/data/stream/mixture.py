@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,13 +20,14 @@ class StepShape:
 
 
 class Progress(NamedTuple):
-    """How far one stream has come. `PackStream` describes the last two fields."""
+    """How far one stream has come. `PackStream` describes `packed_from` and `remaining`."""
 
     number: int  # It seeds the stream, and stays with a source when others are added or removed.
     position: Position = Position()
     packs: int = 0  # since the weights last changed; rows, where the weights are shares of those
     packed_from: tuple[int, ...] = ()
     remaining: bytes = b""
+    reading: Any = None  # under --streaming, a `Reading`
 
 
 class Step(NamedTuple):
@@ -34,6 +35,19 @@ class Step(NamedTuple):
     entered: np.ndarray  # the rows of the windows that this step began, the unusable ones included
     source: str
     after: tuple[Progress, ...]
+
+
+class Stream(Protocol):
+    """What a mixture needs of a `PackStream`."""
+
+    position: Position
+    packed_from: tuple[int, ...]
+    remaining: bytes
+    reading: Any
+    entered: list[np.ndarray]
+
+    def take(self, count: int, stop_at_epoch_end: bool = False) -> list[Pack]: ...
+    def upcoming_rows(self) -> np.ndarray: ...
 
 
 class Mixture:
@@ -50,10 +64,13 @@ class Mixture:
         shape: StepShape,
         progress: Sequence[Progress] = (),
     ) -> None:
-        self._shape, self._names = shape, [source.name for source in dataset.sources]
         ranges = stream_ranges(dataset, shape.by_source)
         progress = progress or [Progress(number) for number in range(len(ranges))]
-        self._streams = [stream_at(rows, lengths, options, one) for rows, one in zip(ranges, progress, strict=True)]
+        streams = [stream_at(rows, lengths, options, one) for rows, one in zip(ranges, progress, strict=True)]
+        self._mix(dataset, shape, streams, progress)
+
+    def _mix(self, dataset: Dataset, shape: StepShape, streams: Sequence[Stream], progress: Sequence[Progress]) -> None:
+        self._shape, self._streams, self._names = shape, streams, [source.name for source in dataset.sources]
         self._numbers = [one.number for one in progress]
         self._weights = np.array(dataset.weights or ())
         self._weighs_rows = all(source.weighs_rows for source in dataset.sources)
@@ -66,7 +83,7 @@ class Mixture:
     @property
     def progress(self) -> tuple[Progress, ...]:
         return tuple(
-            Progress(number, stream.position, int(taken), stream.packed_from, stream.remaining)
+            Progress(number, stream.position, int(taken), stream.packed_from, stream.remaining, stream.reading)
             for number, stream, taken in zip(self._numbers, self._streams, self._taken, strict=True)
         )
 

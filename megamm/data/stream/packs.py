@@ -16,7 +16,7 @@ from megamm.data.stream.packing import pack_in_order, pack_tightly
 from megamm.data.stream.shuffle import permutation, permuted
 
 Pack = tuple[int, ...]  # row numbers
-_EMPTY_WINDOWS = 8  # so many in a row end the search for a usable row
+EMPTY_WINDOWS = 8  # so many in a row end the search for a usable row
 _TRAINED = -1  # in place of a length: the row trained before its window was packed anew
 
 
@@ -50,6 +50,8 @@ class PackStream:
     `packed_from` are the lengths of the window that `position` stands within. `remaining` has a bit for each row, set
     for those that the epoch of `position` is to hold; without it, that holds all.
     """
+
+    reading = None  # Only a stream of shards has more to its position.
 
     def __init__(
         self,
@@ -87,7 +89,7 @@ class PackStream:
                 self.entered.append(self._window_rows(epoch, window))
             # What an edit has left of a window or an epoch may well be only bad rows.
             empty = 0 if packs or is_begun or epoch == self._partial_epoch else empty + 1
-            if empty and empty >= min(self._windows(epoch), _EMPTY_WINDOWS):
+            if empty and empty >= min(self._windows(epoch), EMPTY_WINDOWS):
                 raise NothingUsable(int(self._window_rows(epoch, window)[0]))
             more = packs[offset : offset + count - len(taken)]
             taken += more
@@ -106,6 +108,14 @@ class PackStream:
         if not self._packs or 0 < 2 * offset < len(self._packs.get((epoch, window), ())):
             return np.empty(0, dtype=np.int64)
         return self._window_rows(*(self._after(epoch, window) if offset else (epoch, window)))
+
+    @property
+    def windows(self) -> int:
+        """How many the current epoch has."""
+        return self._windows(self.position.epoch)
+
+    def current_rows(self) -> np.ndarray:
+        return self._window_rows(self.position.epoch, self.position.window)
 
     def passed(self) -> np.ndarray:
         """Returns a flag for each row: whether this epoch has read it."""

@@ -7,7 +7,11 @@ _ROUNDS = 6
 
 
 def permutation(count: int, *key: int) -> np.ndarray:
-    return np.argsort(_splitmix64(np.arange(count, dtype=np.uint64) + _salt(*key)), kind="stable")
+    return np.argsort(hashed(np.arange(count), *key), kind="stable")
+
+
+def hashed(values: np.ndarray, *key: int) -> np.ndarray:
+    return _splitmix64(values.astype(np.uint64) + _salt(*key))
 
 
 def permuted(places: np.ndarray, count: int, *key: int) -> np.ndarray:

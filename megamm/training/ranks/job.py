@@ -18,6 +18,7 @@ import torch.distributed as dist
 from megamm.data.loader.workers import WORKER_DIED
 from megamm.errors import UserError
 from megamm.parallel.agreement import host_group
+from megamm.parallel.before_groups import sharing_through
 from megamm.storage import redact
 from megamm.training.ranks.node_settings import name_gloo_interface
 from megamm.training.ranks.roll_call import SIGN_SECONDS, RollCall, Silence
@@ -69,6 +70,12 @@ class Job:
             self._roll_call = RollCall(roll, self.rank, self.size, timeout)
             threading.Thread(target=self._watch, daemon=True).start()
             threading.Thread(target=self._watch_store, args=(timeout,), daemon=True).start()
+
+    def sharing_work(self) -> contextlib.AbstractContextManager[None]:
+        """Within the block, `from_rank_0` works. Enter it once, after `meet`."""
+        if self.size == 1:
+            return contextlib.nullcontext()
+        return sharing_through(dist.PrefixStore(f"{self._key}/{self.meetings}/shared", self._store), self.rank)
 
     def take_device(self, backend: str | None) -> None:
         """Starts CUDA, where there is a GPU. `backend` is the one that the user has asked for."""

@@ -76,6 +76,9 @@ def describe_data(config: Config, dataset: Dataset, loader: Loader, processor: A
         "step_batch_size_schedule": config.steps.batch_size_schedule,
         "train_on_prompt": config.loss.train_on_prompt,
         **_processor_flags(config),
+        "streaming": config.data.streaming,
+        "streaming_shards": config.data.streaming_shards,
+        "streaming_buffer_rows": config.data.streaming_rows,
         "columns": columns_from(config.data).describe(),
         "chat_template": hashlib.sha256(str(processor.chat_template).encode()).hexdigest(),
     }
@@ -86,8 +89,13 @@ def keeps_position(config: Config, data: dict[str, Any], resumed: Checkpoint) ->
     """Says whether the run goes on from the checkpoint's place in the data."""
     # A checkpoint from before these flags had no mapping and no prompt, and ignored columns without being told to.
     ignored = {flag: value for flag, value in data["columns"].items() if flag == "--ignore-columns"}
-    earlier = {"columns": ignored, "train_on_prompt": False}
+    earlier = {"columns": ignored, "train_on_prompt": False, "streaming": False}
     saved, now = _by_name(earlier | resumed.manifest["data"]), _by_name(data)
+    if saved["streaming"] != now["streaming"] and config.checkpoints.on_changed_data != "restart":
+        raise UserError(
+            f"{resumed.folder} was saved {'with' if saved['streaming'] else 'without'} --streaming, which orders the "
+            "rows in its own way. Do the same, or pass --on-changed-data restart to read the data from its start."
+        )
     common = saved.keys() & now.keys()  # A setting that a later release adds was at its default before.
     if config.stages.begins_after(resumed.iteration):
         common -= _OF_A_STAGE

@@ -99,7 +99,7 @@ def skip_policy(config: Config, rank: int, say: Callable[[str], None]) -> Policy
 def stored_lengths(config: Config, setup: DataSetup, name: str) -> Path | None:
     """Returns the file of lengths, named for all that a row's length and cost depend on but the media files."""
     dataset, processor = setup.datasets[name], setup.encoder.processor
-    if not all(digests := [source["digest"] for source in dataset.describe()]):
+    if config.data.streaming or not all(digests := [source["digest"] for source in dataset.describe()]):
         return None
     facts: list[Any] = [
         [__version__, transformers.__version__, setup.seq_length, setup.truncate, config.task],

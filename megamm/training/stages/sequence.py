@@ -32,8 +32,9 @@ def stage_of_this_process(job: Job, whole: Config, parse: Parse, provider: Datas
         job.meet(timeout)
         resumed = find_start(whole).resumed
         first = bisect.bisect_right(whole.stages.starts, resumed.iteration if resumed else 0) - 1
-        for stage in stages[first + 1 :]:
-            _try_out(stage, provider)
+        with job.sharing_work():
+            for stage in stages[first + 1 :]:
+                _try_out(stage, provider)
         job.wait_for_all()
         answer(first)
     left = [stages[first], *map(_following, stages[first + 1 :])]

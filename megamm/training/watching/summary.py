@@ -8,6 +8,8 @@ import torch
 from megamm import __version__
 from megamm.config import Config
 from megamm.data.encoding.chat import ChatTemplate
+from megamm.data.sources.dataset import Dataset, Source
+from megamm.data.streaming.shard_list import StreamedSet, StreamedSource
 from megamm.kernels.choice import active
 from megamm.models.architecture import Architecture
 from megamm.training.feed import Feed
@@ -27,13 +29,13 @@ def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: 
         "parts": _describe_parts(architecture, config.optimizer.freeze),
         "ranks": f"{config.world_size} x {hardware.device_name(device)}; {describe_layout(config, recipe.stages)}",
         "compute": describe_kernels(active(), config),
-        "data": ", ".join(f"{loader.rows:,} {name} rows" for name, loader in feed.loaders.items()),
+        "data": ", ".join(_extent(loader.dataset, f"{name} ") for name, loader in feed.loaders.items()),
         "steps": f"{feed.steps['train']:,}, of {sizes} pack(s) of up to {config.data.seq_length:,} tokens",
         "log": log,
     }
     if (train := feed.loaders["train"].dataset).weights:
         shares = zip(train.sources, train.weights, strict=True)
-        rows["mixture"] = ", ".join(f"{weight:.1%} {source.name} ({len(source):,} rows)" for source, weight in shares)
+        rows["mixture"] = ", ".join(f"{weight:.1%} {source.name} ({_extent(source)})" for source, weight in shares)
     if (stages := config.stages).number:
         steps = f"steps {stages.start + 1:,} to {stages.end or feed.steps['train']:,}"
         rows["stage"] = f"{stages.number} of {len(stages.starts)}, {steps}"
@@ -48,6 +50,12 @@ def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: 
         rows["notice"] = "the chat template ends replies with no token, so the model will not learn to stop"
     lines = (f"  {label:<8} {text}".replace("\n", "\n" + " " * 11) for label, text in rows.items())
     return "\n".join([f"megamm {__version__}", *lines])
+
+
+def _extent(data: Dataset | Source, of: str = "") -> str:
+    if isinstance(data, StreamedSet | StreamedSource):
+        return f"{len(data.shards):,} streamed {of}shards"
+    return f"{len(data):,} {of}rows"
 
 
 def _describe_parts(architecture: Architecture, frozen: Collection[str]) -> str:

@@ -21,6 +21,8 @@ from megamm.data.sources.dataset import Dataset
 from megamm.data.sources.shards import NoData
 from megamm.data.stream.mixture import Mixture, stream_ranges
 from megamm.data.stream.packs import NothingUsable
+from megamm.data.streaming.first_rows import first_rows
+from megamm.data.streaming.shard_list import StreamedSet
 from megamm.errors import UserError
 from megamm.hf.source import HFSource
 from megamm.objectives.objective import Objective
@@ -50,6 +52,8 @@ def training_set(config: Config, source: HFSource) -> Dataset | str:
         return f"this machine has no data at {error.pattern}"
     if not train:
         raise UserError("the train set is empty: the Energon dataset or the mixture gives it no rows.")
+    if isinstance(train, StreamedSet):
+        return first_rows(train, stream_settings(config, "train")[0], by_source=False)
     return train
 
 
@@ -70,7 +74,8 @@ def real_steps(config: Config, objective: Objective, dataset: Dataset) -> Steps:
         step, rows = next_step()
         steps.append(step)
         packed += rows
-    origin = f"from the run's own data: {sample.read:,} of its {len(dataset):,} rows were read"
+    which = "first " if config.data.streaming else ""
+    origin = f"from the run's own data: {sample.read:,} of its {which}{len(dataset):,} rows were read"
     return Steps(steps[:timed], list(itertools.chain(*steps)), origin, is_made_up=False)
 
 

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,7 +28,7 @@ class ArrowRows:
 
     def __init__(self, path: AnyPath, cache: Path, is_parquet: bool) -> None:
         self._path, self._is_parquet = path, is_parquet
-        with _naming(path):
+        with naming_damage(path):
             self._index = Index(path, _scan_parquet if is_parquet else _scan_arrow, cache)
         self.name, self.digest = path.name, self._index.digest
         self._starts = [0, *(self._index[group].stop for group in range(len(self._index)))]
@@ -38,7 +38,7 @@ class ArrowRows:
 
     def __getitem__(self, index: int) -> Any:
         group = bisect.bisect_right(self._starts, index) - 1
-        with self._index.reading(), _naming(self._path):
+        with self._index.reading(), naming_damage(self._path):
             table, features = _table(self._index, group, self._is_parquet)
         try:
             return as_row(table.slice(index - self._starts[group], 1).to_pylist()[0], table.schema, features)
@@ -51,7 +51,7 @@ class ArrowRows:
 
 def stored_classes(path: AnyPath, is_parquet: bool) -> dict[str, tuple[str, ...]]:
     """Returns the names of each column's classes. Only the schema is read."""
-    with _naming(path), _opened(path) as file:
+    with naming_damage(path), _opened(path) as file:
         return read_features(pq.read_schema(file) if is_parquet else _reader(file).schema).classes
 
 
@@ -76,24 +76,33 @@ def _row_group(index: Index, group: int) -> pa.Table:
 
 
 def _unpack(index: Index, group: int, copy: IO[bytes]) -> None:
-    """Unpacks a row group into `copy`, a piece at a time: one group may be the whole file.
-
-    The stated sizes count a repeated value once, so the pieces start at one row and grow with what they turn out to be.
-    """
     content = index.content
     with pa.OSFile(str(content)) if isinstance(content, Path) else _opened(content) as file:
         buffer = 8 * _CHUNK if isinstance(content, RemotePath) else _CHUNK
-        parquet = pq.ParquetFile(file, buffer_size=buffer, pre_buffer=False)
-        sizes = parquet.metadata.row_group(group)
-        packed = sum(sizes.column(number).total_compressed_size for number in range(sizes.num_columns))
-        share = sizes.num_rows / parquet.metadata.num_rows
-        most = min(_BATCH_ROWS, 16 * _CHUNK * sizes.num_rows // max(sizes.total_byte_size, 1))
-        with pa.ipc.new_stream(copy, parquet.schema_arrow) as writer:
+        unpack_groups(index.path, pq.ParquetFile(file, buffer_size=buffer, pre_buffer=False), [group], copy)
+
+
+def unpack_groups(path: AnyPath, parquet: pq.ParquetFile, groups: Iterable[int], copy: IO[bytes]) -> None:
+    """Unpacks row groups into `copy`, a piece at a time: one group may be the whole file.
+
+    The stated sizes count a repeated value once, so the pieces start at one row and grow with what they turn out to be.
+    """
+    packed = rows = 0
+    with pa.ipc.new_stream(copy, parquet.schema_arrow) as writer:
+        for group in groups:
+            sizes = parquet.metadata.row_group(group)
+            packed += sum(sizes.column(number).total_compressed_size for number in range(sizes.num_columns))
+            rows += sizes.num_rows
+            most = min(_BATCH_ROWS, 16 * _CHUNK * sizes.num_rows // max(sizes.total_byte_size, 1))
             for batch in parquet.iter_batches(1, [group], use_threads=False):
-                check_expansion(index.path, packed, copy.tell() + batch.nbytes, share)
+                check_expansion(path, packed, copy.tell() + batch.nbytes, rows / parquet.metadata.num_rows)
                 writer.write_batch(batch)
                 fitting = 16 * _CHUNK * batch.num_rows // max(batch.nbytes, 1)
                 parquet.reader.set_batch_size(max(1, min(most, fitting, 2 * batch.num_rows)))
+
+
+def unmap_tables() -> None:
+    _table.cache_clear()
 
 
 def _opened(content: bytes | AnyPath) -> Any:
@@ -157,7 +166,7 @@ def _scan_parquet(path: AnyPath, copy: IO[bytes], summary: Summary) -> Iterator[
 
 
 @contextlib.contextmanager
-def _naming(path: AnyPath) -> Iterator[None]:
+def naming_damage(path: AnyPath) -> Iterator[None]:
     try:
         yield
     except (MemoryError, pa.ArrowCapacityError):

@@ -27,10 +27,10 @@ _decode_at = json.JSONDecoder().raw_decode
 
 
 class JsonRows:
-    def __init__(self, path: AnyPath, cache: Path, is_text: bool) -> None:
-        """With `is_text`, each line is a document."""
+    def __init__(self, path: AnyPath, cache: Path, is_text: bool, by_lines: bool = False) -> None:
+        """With `is_text`, each line is a document. `by_lines` says that each is a row, whatever the first is like."""
         self._path, self._is_text = path, is_text
-        self._index = Index(path, functools.partial(_scan, is_text), cache)
+        self._index = Index(path, functools.partial(_scan, is_text, by_lines), cache)
         self.name, self.digest = path.name, self._index.digest
 
     def __len__(self) -> int:
@@ -51,7 +51,7 @@ class JsonRows:
         return f"{self._path}, {place}"
 
 
-def _scan(is_text: bool, path: AnyPath, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
+def _scan(is_text: bool, by_lines: bool, path: AnyPath, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
     with open_unpacked(path) as file:
         encoding = json.detect_encoding(file.read(4))
         file.seek(0)
@@ -68,7 +68,7 @@ def _scan(is_text: bool, path: AnyPath, copy: IO[bytes], summary: Summary) -> It
         readable.seek(0)
         start = len(_BOM) if readable.read(len(_BOM)) == _BOM else 0
         readable.seek(start)
-        by_lines = is_text or _has_a_row_a_line(path, readable)
+        by_lines = by_lines or is_text or _has_a_row_a_line(path, readable)
         readable.seek(start)
         yield from _scan_lines(readable, is_text) if by_lines else _Document(path, readable).scan()
 

@@ -55,6 +55,16 @@ class TarRows:
             return f"{self._shard.path}, sample {location.row} ({next(iter(tar)).name})"
 
 
+def sample_ends(tar: tarfile.TarFile) -> Iterator[int]:
+    """Yields the byte at which each sample ends."""
+    return (_extent(infos)[1] for _, infos in _samples(tar))
+
+
+def _extent(infos: dict[str, tarfile.TarInfo]) -> tuple[int, int]:
+    first, last = next(iter(infos.values())), next(reversed(infos.values()))
+    return first.offset, last.offset_data + last.size + -last.size % tarfile.BLOCKSIZE
+
+
 def _samples(tar: tarfile.TarFile) -> Iterator[tuple[str, dict[str, tarfile.TarInfo]]]:
     def files() -> Iterator[dict[str, Any]]:
         while info := tar.next():
@@ -88,9 +98,7 @@ def _scan(excluded: set[str], path: AnyPath, copy: IO[bytes], summary: Summary) 
                             summary.skips_media = True
                         else:
                             summary.update(_content(tar, info, limits.ROW_BYTES))
-                    first, last = next(iter(infos.values())), info
-                    stop = last.offset_data + last.size + -last.size % tarfile.BLOCKSIZE
-                    yield RowLocation(first.offset, stop, row=row)
+                    yield RowLocation(*_extent(infos), row=row)
                 tar.fileobj.seek(tar.offset)
                 if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile would just stop
                     raise tarfile.ReadError("it has no end marker")

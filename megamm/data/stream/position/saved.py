@@ -30,14 +30,14 @@ class SavedPosition(NamedTuple):
                 "packs": one.packs,
                 "number": one.number,
                 "packed_from": list(one.packed_from),
-                "remaining": _as_text(one.remaining),
+                "remaining": as_text(one.remaining),
             }
             for one in self.streams
         ]
         sources = [
             {
                 "weight": source.weight,
-                "files": [{**file._asdict(), "fingerprints": _as_text(file.fingerprints)} for file in source.files],
+                "files": [{**file._asdict(), "fingerprints": as_text(file.fingerprints)} for file in source.files],
             }
             for source in self.sources
         ]
@@ -52,9 +52,7 @@ class SavedPosition(NamedTuple):
         if state.get("version") != _VERSION:
             raise UserError("the saved data position is from another release of megamm. Resume with that release.")
         streams = [
-            Progress(
-                one["number"], _position(one), one["packs"], tuple(one["packed_from"]), _as_bytes(one["remaining"])
-            )
+            Progress(one["number"], _position(one), one["packs"], tuple(one["packed_from"]), as_bytes(one["remaining"]))
             for one in state["streams"]
         ]
         sources = [SourceContent(one["weight"], tuple(map(_file, one["files"]))) for one in state["sources"]]
@@ -75,12 +73,12 @@ def _options(fields: dict[str, Any]) -> StreamOptions:
 
 
 def _file(fields: dict[str, Any]) -> FileContent:
-    return FileContent(fields["name"], fields["rows"], fields["digest"], _as_bytes(fields["fingerprints"]))
+    return FileContent(fields["name"], fields["rows"], fields["digest"], as_bytes(fields["fingerprints"]))
 
 
-def _as_text(content: bytes) -> str:
+def as_text(content: bytes) -> str:
     return base64.b64encode(zlib.compress(content)).decode() if content else ""
 
 
-def _as_bytes(text: str) -> bytes:
+def as_bytes(text: str) -> bytes:
     return zlib.decompress(base64.b64decode(text)) if text else b""
