@@ -8,8 +8,8 @@ from megamm.config.section import Section, flag, megatron
 from megamm.storage import AnyPath, as_path
 
 _ONE_SET = excludes("--data-path", "cannot be combined with --data-path. Use one or the other")
-_SKIPS = Condition("needs --on-bad-sample skip, or --on-long-sample skip or truncate", lambda c: c.data.skips_rows)
 _SHUFFLED = Condition("cannot be combined with --no-shuffle", lambda c: c.data.shuffle)
+_SKIPS = Condition("needs --on-bad-sample skip, or --on-long-sample other than error", lambda c: c.data.skips_rows)
 
 
 # fmt: off
@@ -49,7 +49,7 @@ class DataFlags(RowFlags, topic="data", reach=ANY_MODEL):
     num_workers: int = megatron("* --num-workers N", "Processes that read and decode, for each rank. Default: 2.",
         NOT_NEGATIVE, default=2)
     on_bad_sample: Literal["error", "skip"] = flag("--on-bad-sample", "For a row that cannot be read.", default="error")
-    on_long_sample: Literal["error", "skip", "truncate"] = flag("--on-long-sample",
+    on_long_sample: Literal["error", "skip", "truncate", "split"] = flag("--on-long-sample",
         "For a row of more than --seq-length tokens.", default="error")
     skipped_file: Path | None = flag("--skipped-file FILE",
         "Lists skipped and truncated rows. Default: by the metrics.", _SKIPS)

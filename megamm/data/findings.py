@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-Kind = Literal["bad", "long", "truncated", "notice", "changed"]
+from megamm.data.segments import Length, segment_of
+
+Kind = Literal["bad", "long", "truncated", "notice", "changed", "empty"]
 MOST_NOTICES = 100  # that are shown. Rows may each have fields of their own.
 
 
 class Finding(NamedTuple):
     row: int
-    kind: Kind  # "changed": it is no longer as long as it was measured
+    kind: Kind  # "changed": it is no longer as long as it was measured. "empty": it is skipped with no flag.
     where: str
     cause: str
 
@@ -34,3 +36,14 @@ class Measure(NamedTuple):
     length: int = 0
     cost: float = 0
     kinds: int = 0  # bit i: it has media of KINDS[i]
+    segments: tuple["Measure", ...] = ()  # of a row that is split
+
+    @property
+    def lengths(self) -> Length:
+        return tuple(segment.length for segment in self.segments) or self.length
+
+    def of(self, key: int) -> "Measure":
+        """Returns that of one of the row's samples. It is empty if the row has since been measured with fewer."""
+        if not (segment := segment_of(key)):
+            return self
+        return self.segments[segment - 1] if segment <= len(self.segments) else Measure()

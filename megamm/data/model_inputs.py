@@ -43,6 +43,9 @@ class ProcessingPart(BatchPart):
         processed: list[ModelInputs] = []
         for row, group in zip(inputs.request.rows, inputs.groups, strict=True):
             try:
+                if group.targets is not None:  # Only a document without media is split.
+                    processed.append(self.encoder.text_inputs(group.sequences[0].input_ids))
+                    continue
                 samples = self.encoder.read(self.datasets[inputs.request.dataset], row)
                 processed += [_inputs_of(self.encoder, *pair) for pair in zip(samples, group.sequences, strict=True)]
             except BadSample as error:

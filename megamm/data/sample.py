@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from megamm.storage import RemotePath, redact
@@ -89,6 +90,20 @@ class Objects:
 
 
 @dataclass(frozen=True)
+class TokenIds:
+    """A document that was tokenised beforehand."""
+
+    content: bytes
+    dtype: str
+
+    def __len__(self) -> int:
+        return len(self.content) // np.dtype(self.dtype).itemsize
+
+    def array(self) -> np.ndarray:
+        return np.frombuffer(self.content, self.dtype).astype(np.int64)
+
+
+@dataclass(frozen=True)
 class Sample:
     turns: tuple[Turn, ...]
     tools: tuple[Mapping[str, Any], ...] = ()
@@ -97,6 +112,11 @@ class Sample:
     objects: Objects | None = None
     unread: tuple[str, ...] = field(default=(), compare=False)  # the row's fields that nothing read
     lacking: tuple[str, ...] = field(default=(), compare=False)  # the columns of --data-columns that it is without
+    tokens: TokenIds | None = None  # in place of the text of a document, whose one turn is then empty
+
+    @property
+    def is_document(self) -> bool:
+        return self.turns[0].role == "document"
 
     @property
     def media(self) -> list[Media]:

@@ -32,6 +32,7 @@ class DataSetup:
     towers: TowerOptions = TowerOptions()  # noqa: RUF009
     parts: tuple[BatchPart, ...] = ()
     reference: Encoder | None = None  # of a reference model that takes a batch of its own
+    splits: bool = False  # A long document goes on in further samples.
     videos: VideoSharing = VideoSharing()  # noqa: RUF009
 
     @property

@@ -1,5 +1,6 @@
 """Runs loaders without a model, on real ranks."""
 
+import functools
 import json
 import os
 import random
@@ -26,6 +27,11 @@ from tests.support.shards import listed
 STEPS, SEQ_LENGTH = 12, 64
 
 
+def long_documents():
+    """For a case with "split" in its name. Every segment has numbers of its own."""
+    return [{"text": " ".join(f"#{100 * row + n}#" for n in range(8 * row))} for row in range(2, 7)]
+
+
 def read_steps(loader, tokenizer, steps, layout):
     """The numbers, written as #12#, in this rank's samples of each step."""
     loader.begin(layout, steps, loader.position)
@@ -44,7 +50,8 @@ def read_in_changing_layouts(model, cases, folder, open_set=open_dataset):
     source = open_source(str(model))
     encoder = Encoder(load_processor(source), source.family, source.skeleton)
     datasets = {name: open_set("", words) for name, words in cases.items()}
-    pools = [Workers(DataSetup(datasets, encoder, SEQ_LENGTH, "token", torch.float32), count) for count in (0, 2)]
+    setup = functools.partial(DataSetup, datasets, encoder, SEQ_LENGTH, "token", torch.float32)
+    all_pools = [[Workers(setup(splits=splits), count) for count in (0, 2)] for splits in (False, True)]
     dist.init_process_group("gloo")
     rank, groups = dist.get_rank(), [dist.new_group(list(range(size))) for size in (1, 2, 3)]
 
@@ -63,6 +70,7 @@ def read_in_changing_layouts(model, cases, folder, open_set=open_dataset):
 
     results = {}
     for name in cases:
+        pools = all_pools["split" in name]
         chance, results[name] = random.Random(name), [read(name, pools[0], 1, 1, STEPS)]
         for _ in range(3):
             at, layouts = chance.randrange(1, STEPS), [(1, 2), (2, 1), (2, 3), (3, 1), (3, 2)]
@@ -70,7 +78,8 @@ def read_in_changing_layouts(model, cases, folder, open_set=open_dataset):
             after, state = read(name, chance.choice(pools), *chance.choice(layouts), STEPS - at, state)
             results[name].append((before + after, state))
     (folder / f"results{rank}.json").write_text(json.dumps(results))
-    pools[1].close()
+    for _, workers in all_pools:
+        workers.close()
 
 
 def stream_in_changing_layouts(model, cases, folder):

@@ -71,6 +71,8 @@ def run(argv: Sequence[str]) -> None:
     own.output.write_text(page, encoding="utf-8", errors="replace")
     for survey in surveys:
         counts = ", ".join(f"{count:,} {kind}" for kind, count in survey.problem_counts.items())
+        if survey.segments:
+            counts += f", {len(survey.segments):,} split into {sum(map(len, survey.segments.values())):,} samples"
         print(f"{survey.name}: {survey.examined:,} of {len(survey.dataset):,} rows examined; {counts}")
         for notice in survey.notices.values():
             print(f"notice: {notice.cause} (first at {notice.where})".encode(errors="backslashreplace").decode())

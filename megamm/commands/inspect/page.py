@@ -29,6 +29,7 @@ def render_page(config: Config, surveys: Sequence[Survey], template: ChatTemplat
         "bad": "skipped" if config.data.on_bad_sample == "skip" else "ends the run",
         "long": "ends the run" if config.data.on_long_sample == "error" else "skipped",
         "truncated": "truncated",
+        "empty": "skipped",
     }
     sets = [_figures(survey, config.data.seq_length) for survey in surveys]
     ends = bool(template.end_token)

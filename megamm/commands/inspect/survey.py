@@ -13,9 +13,10 @@ import numpy as np
 from tqdm import tqdm
 
 from megamm.commands.inspect.view import SampleView, view_row
-from megamm.data.encoding.rows import encode_group
+from megamm.data.encoding.rows import encode_groups
 from megamm.data.findings import MOST_NOTICES, Finding, without_repeats
 from megamm.data.loader.workers import Workers
+from megamm.data.segments import Length, row_of, segment_of
 from megamm.data.setup import DataSetup
 from megamm.data.sources.dataset import Dataset
 from megamm.data.stream.mixture import source_streams
@@ -37,6 +38,7 @@ class Survey:
     problems: dict[int, Finding] = field(default_factory=dict)
     notices: dict[str, Finding] = field(default_factory=dict)  # the first row of each
     samples: list[SampleView] = field(default_factory=list)
+    segments: dict[int, tuple[int, ...]] = field(default_factory=dict)  # the lengths of each row that is split
 
     @property
     def examined(self) -> int:
@@ -45,7 +47,11 @@ class Survey:
     @property
     def problem_counts(self) -> dict[str, int]:
         kinds = Counter(finding.kind for finding in self.problems.values())
-        return {"bad": kinds["bad"], "over-long": kinds["long"] + kinds["truncated"]}
+        counts = {"bad": kinds["bad"], "over-long": kinds["long"] + kinds["truncated"]}
+        return counts | ({"empty": kinds["empty"]} if kinds["empty"] else {})
+
+    def length_of(self, key: int) -> int:
+        return self.segments[row_of(key)][segment_of(key) - 1] if segment_of(key) else int(self.records["length"][key])
 
 
 def survey_set(name: str, workers: Workers, options: StreamOptions, whole: bool, titles: Sequence[str]) -> Survey:
@@ -53,9 +59,9 @@ def survey_set(name: str, workers: Workers, options: StreamOptions, whole: bool,
     dataset = workers.setup.datasets[name]
     survey = Survey(name, dataset, np.zeros(len(dataset), _RECORD))
 
-    def lengths(rows: np.ndarray) -> list[int]:
+    def lengths(rows: np.ndarray) -> list[Length]:
         _examine_all(survey, workers, rows[~survey.records["seen"][rows]], decode=whole)
-        return survey.records["length"][rows].tolist()
+        return [survey.segments.get(row) or survey.length_of(row) for row in rows.tolist()]
 
     if whole:
         lengths(np.arange(len(dataset)))
@@ -66,10 +72,10 @@ def survey_set(name: str, workers: Workers, options: StreamOptions, whole: bool,
             while stream.position.epoch == 0 and (whole or stream.position.window == 0):
                 (pack,) = stream.take(1, stop_at_epoch_end=True)
                 stream.entered.clear()
-                survey.pack_tokens.append(int(survey.records["length"][list(pack)].sum()))
-                for row in pack:
-                    if len(rows := shown[bisect.bisect_right(starts, row) - 1]) < each:
-                        rows.append(row)
+                survey.pack_tokens.append(sum(map(survey.length_of, pack)))
+                for key in pack:
+                    if len(keys := shown[bisect.bisect_right(starts, row_of(key)) - 1]) < each:
+                        keys.append(key)
     for task in [workers.submit(view_row, name, row, titles) for row in itertools.chain(*shown)]:
         if isinstance(view := task.result(), Finding):
             survey.problems[view.row] = view
@@ -83,7 +89,8 @@ def _examine_all(survey: Survey, workers: Workers, rows: np.ndarray, decode: boo
     tasks = (workers.submit(_examine, survey.name, part.tolist(), decode) for part in parts)
     with tqdm(total=len(rows), desc=f"examining {survey.name} rows", delay=2) as progress:
         for part, task in zip(parts, _ahead(tasks, 2 * workers.count), strict=True):
-            survey.records[part], findings = task.result()
+            survey.records[part], findings, segments = task.result()
+            survey.segments |= segments
             for finding in findings:
                 if finding.kind != "notice":
                     survey.problems[finding.row] = finding
@@ -100,21 +107,25 @@ def _ahead(tasks: Iterator[Future], count: int) -> Iterator[Future]:
     yield from started
 
 
-def _examine(setup: DataSetup, name: str, rows: Sequence[int], decode: bool) -> tuple[np.ndarray, list[Finding]]:
-    records, findings = np.zeros(len(rows), _RECORD), []
+def _examine(
+    setup: DataSetup, name: str, rows: Sequence[int], decode: bool
+) -> tuple[np.ndarray, list[Finding], dict[int, tuple[int, ...]]]:
+    records, findings, segments = np.zeros(len(rows), _RECORD), [], {}
     records["seen"] = True
     for place, row in enumerate(rows):
-        packed, found = encode_group(setup, name, row)
+        packed, found = encode_groups(setup, name, row)
         findings += found
         whole = packed
-        if any(finding.kind in ("long", "truncated") for finding in found):
-            whole, _ = encode_group(replace(setup, seq_length=sys.maxsize), name, row)
+        if len(packed) > 1:
+            segments[row] = tuple(map(len, packed))
+        if len(packed) > 1 or any(finding.kind in ("long", "truncated") for finding in found):
+            whole, _ = encode_groups(replace(setup, seq_length=sys.maxsize), name, row)
         if whole:
-            counts = [(len(x), int(x.supervised.sum()), x.media_tokens) for x in whole.sequences]
-            records[place] = len(packed or ()), *map(sum, zip(*counts, strict=True)), True
+            counts = [(len(x), int(x.supervised.sum()), x.media_tokens) for x in whole[0].sequences]
+            records[place] = sum(map(len, packed)), *map(sum, zip(*counts, strict=True)), True
         try:
-            for item in packed.media if packed and decode else ():
+            for item in (item for group in packed if decode for item in group.media):
                 setup.encoder.tower_inputs(item.media)
         except BadSample as error:
             findings.append(setup.finding(name, row, "bad", error))
-    return records, without_repeats(findings)
+    return records, without_repeats(findings), segments

@@ -1,6 +1,7 @@
 """One sample as the page shows it: its tokens, and thumbnails of its decoded media."""
 
 import base64
+import functools
 import io
 import itertools
 from collections.abc import Sequence
@@ -12,12 +13,13 @@ from tokenizers.decoders import DecodeStream
 
 from megamm.data.encoding.encoder import EncodedSample, PlacedMedia
 from megamm.data.encoding.grounding.regions import ImageRegion, regions_of
-from megamm.data.encoding.rows import encode_group
+from megamm.data.encoding.rows import encode_groups
 from megamm.data.encoding.whole_sample import WholeSample
 from megamm.data.findings import Finding
 from megamm.data.media.images import decode_image
 from megamm.data.media.kinds import READERS
 from megamm.data.sample import Media, Sample
+from megamm.data.segments import row_of, segment_of
 from megamm.data.setup import DataSetup
 from megamm.errors import BadSample
 
@@ -44,21 +46,24 @@ class SampleView(NamedTuple):
     media: list[MediaView]
 
 
-def view_row(setup: DataSetup, name: str, row: int, titles: Sequence[str]) -> list[SampleView] | Finding:
-    """Returns a view of each of the row's sequences, which `titles` name."""
-    group, findings = encode_group(setup, name, row)
-    if group is None:
+def view_row(setup: DataSetup, name: str, key: int, titles: Sequence[str]) -> list[SampleView] | Finding:
+    """Returns a view of each of the sequences of a row or a segment, which `titles` name."""
+    groups, findings = encode_groups(setup, name, row_of(key))
+    if not groups:
         return findings[-1]
+    group = groups[max(segment_of(key) - 1, 0)]
     dataset, processor = setup.datasets[name], setup.encoder.processor
     try:
         parts = zip(titles, group.samples, group.sequences, strict=True)
-        return [_view_sample(processor, f"{dataset.where(row)} {title}".rstrip(), x, y) for title, x, y in parts]
+        view = functools.partial(_view_sample, processor, first_item=group.first_item)
+        return [view(f"{dataset.where(key)} {title}".rstrip(), x, y) for title, x, y in parts]
     except BadSample as error:
-        return setup.finding(name, row, "bad", error)
+        return setup.finding(name, row_of(key), "bad", error)
 
 
-def _view_sample(processor: Any, where: str, parsed: Sample, sample: EncodedSample) -> SampleView:
-    regions, numbers, media = regions_of(parsed), itertools.count(), []
+def _view_sample(processor: Any, where: str, parsed: Sample, sample: EncodedSample, first_item: int) -> SampleView:
+    earlier_images = sum(item.kind == "image" for item in parsed.media[:first_item])
+    regions, numbers, media = regions_of(parsed), itertools.count(earlier_images), []
     for item in sample.media:
         number = next(numbers) if item.media.kind == "image" else None
         media.append(_view_media(processor, item, [region for region in regions if region.image == number]))

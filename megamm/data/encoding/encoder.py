@@ -2,13 +2,15 @@
 
 import bisect
 import contextlib
+import copy
 import functools
 import itertools
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,7 +21,7 @@ from megamm.data.encoding.tokenizing import Tokenizing, overlapped, within
 from megamm.data.media.audio import sound_track
 from megamm.data.media.kinds import READERS
 from megamm.data.media.video import part_of
-from megamm.data.sample import MaskedText, Media, Sample
+from megamm.data.sample import MaskedText, Media, Sample, TokenIds
 from megamm.data.sources.dataset import Dataset
 from megamm.data.sources.formats.unread import row_notices
 from megamm.errors import BadSample
@@ -100,6 +102,7 @@ class Encoder:
         self._placeholders = {kind: m.placeholder(processor) for kind, m in family.modalities.items()}
         self._filled = {kind: m.feature_token(processor) for kind, m in family.modalities.items()}
         self._filled_ids = {kind: self._tokenizer.convert_tokens_to_ids(token) for kind, token in self._filled.items()}
+        self._special_ids = {*self._tokenizer.all_special_ids, *self._tokenizer.get_added_vocab().values()}
         self._runs = re.compile(f"({'|'.join(map(re.escape, self._filled.values()))})\\1{{3,}}")
         self._openers = {kind: getattr(processor, m.opens) for kind, m in family.modalities.items() if m.opens}
         self._planned_ids = functools.lru_cache(1024)(  # Many items expand to the same text.
@@ -109,6 +112,12 @@ class Encoder:
     def describe(self) -> list[Any]:
         """Returns the settings, besides the processor's, on which a row's tokens and its soundness depend."""
         return [self.train_on_prompt]
+
+    def unlimited(self) -> Self:
+        """Returns an encoder that encodes all of a text, however long."""
+        encoder = copy.copy(self)
+        encoder.seq_length = sys.maxsize
+        return encoder
 
     def read(self, dataset: Dataset, row: int) -> tuple[Sample, ...]:
         """Returns a sample for each sequence that the row trains."""
@@ -125,6 +134,8 @@ class Encoder:
 
     def encode_whole(self, sample: Sample) -> EncodedSample:
         """Encodes a sample, whether or not it has a reply."""
+        if sample.tokens is not None:
+            return self._encode_ids(sample.tokens)
         for item in sample.media:
             if item.kind not in self._placeholders:
                 takes = " and ".join(self._placeholders) or "text"
@@ -224,6 +235,21 @@ class Encoder:
         if names and ahead:
             inputs = inputs | made_ahead(self._backbone, inputs)
         return {k: x for k, x in inputs.items() if k not in names}, {k: x for k, x in inputs.items() if k in names}
+
+    def _encode_ids(self, tokens: TokenIds) -> EncodedSample:
+        """Takes the ids as they are, as Megatron does: with no BOS or end token that they lack."""
+        ids, tokenizer = tokens.array(), self._tokenizer
+        remedy = "Tokenise the text again, with the tokenizer of --hf-model."
+        if (unknown := ids[(ids < 0) | (ids >= min(self._embedding_rows, len(tokenizer)))]).size:
+            raise BadSample(f"has the id {unknown[0]}, which is no token of the {self.role}'s. {remedy}")
+        if (of_media := ids[np.isin(ids, list(self._filled_ids.values()))]).size:
+            raise BadSample(
+                f"has the {self.role}'s {tokenizer.convert_ids_to_tokens(int(of_media[0]))} token. {remedy}"
+            )
+        notice = ""
+        if ids.size and int(ids[-1]) not in self._special_ids:
+            notice = "token ids do not end with a special token. They lack --append-eod, or are another tokenizer's"
+        return EncodedSample(torch.from_numpy(ids), torch.arange(len(ids)) > 0, notice=notice)
 
     def _render(self, sample: Sample) -> tuple[str, list[Range], str]:
         """Returns the text, the ranges of it that are supervised but for media, and a notice."""

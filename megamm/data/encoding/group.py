@@ -12,6 +12,9 @@ class Group:
 
     sequences: tuple[EncodedSample, ...]
     samples: tuple[Sample, ...] = ()  # what they were encoded from; only in the worker that did that
+    # Of a document's segment: the numbers among the document's of its first media item and of its supervised tokens.
+    first_item: int = 0
+    targets: range | None = None
 
     def __len__(self) -> int:
         return sum(map(len, self.sequences))

@@ -13,6 +13,7 @@ from megamm.errors import BadSample, UserError
 _CHARACTERS_AT_ONCE = 2**18
 _CHARACTERS_A_TOKEN = 8  # more than most text has
 _SPARE_TOKENS = 1024  # The last tokens of a part may not be those of the whole.
+_STRETCH, _OVERLAP = 2**20, 2**13  # characters of the parts in which a still longer text is tokenised
 
 
 def has_vocabulary(tokenizer: Any) -> bool:
@@ -36,6 +37,29 @@ class Tokenizing:
     def __call__(self, text: str, add_special_tokens: bool) -> tuple[np.ndarray, np.ndarray]:
         """Token ids [n], and the characters that each stands for [n, 2]."""
         self._check_characters(text)
+        stitched = self._in_stretches(text, add_special_tokens) if len(text) > _STRETCH else None
+        return stitched or self._at_once(text, add_special_tokens)
+
+    def _in_stretches(self, text: str, add_special_tokens: bool) -> tuple[np.ndarray, np.ndarray] | None:
+        """Joins overlapping stretches where both give the same tokens. Returns None if some pair does not."""
+        done, stop = [], _STRETCH
+        left = np.column_stack(self._at_once(text[:stop], add_special_tokens))  # [n, id or start or stop]
+        while stop < len(text):
+            start = int(left[_first_from(left, stop - _OVERLAP) - 1, 1])
+            if start < stop - 2 * _OVERLAP:
+                return None
+            middle, stop = (stop - 2 * _OVERLAP // 3, stop - _OVERLAP // 3), start + _STRETCH
+            right = np.column_stack(self._at_once(text[start:stop], add_special_tokens))
+            right[right[:, 2] > 0, 1:] += start  # A token that the tokenizer adds stands for no character.
+            ours, theirs = (slice(*(_first_from(side, place) for place in middle)) for side in (left, right))
+            if not len(left[ours]) or not np.array_equal(left[ours], right[theirs]):
+                return None
+            done.append(left[: ours.start])
+            left = right[theirs.start :]
+        whole = np.concatenate([*done, left])
+        return whole[:, 0].copy(), whole[:, 1:]
+
+    def _at_once(self, text: str, add_special_tokens: bool) -> tuple[np.ndarray, np.ndarray]:
         tokens = self._tokenizer(
             text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
         )
@@ -69,6 +93,10 @@ class Tokenizing:
                     "tokenizer files, or give it a token with --add-tokens."
                 )
             self._kept.add(character)
+
+
+def _first_from(tokens: np.ndarray, character: int) -> int:
+    return int(np.maximum.accumulate(tokens[:, 1]).searchsorted(character))
 
 
 def overlapped(offsets: np.ndarray, ranges: Sequence[Range]) -> np.ndarray:

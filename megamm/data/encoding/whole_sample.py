@@ -17,7 +17,7 @@ from megamm.data.encoding.encoder import EncodedSample, Encoder
 from megamm.data.encoding.grounding.writing import write_objects
 from megamm.data.encoding.tokenizing import overlapped
 from megamm.data.media.kinds import READERS
-from megamm.data.sample import KINDS, Media, Sample
+from megamm.data.sample import KINDS, Media, Sample, Turn
 from megamm.errors import BadSample
 
 type ModelInputs = dict[str, Any]  # the arguments of the model's `forward`
@@ -87,6 +87,10 @@ class WholeSampleEncoder(Encoder):
 
     def process(self, sample: Sample) -> tuple[WholeSample, ModelInputs]:
         self._check_media(sample)
+        if sample.tokens is not None:
+            encoded = self._encode_ids(sample.tokens)
+            self._check_predictable(encoded.input_ids[1:].numpy())
+            return WholeSample(**vars(encoded)), self.text_inputs(encoded.input_ids)
         sample, about_boxes = write_objects(sample, self.family.boxes, self._resized)
         text, spans, notice = self._render(sample)
         # Of a text that is far too long, only the start is encoded. The processor needs every placeholder.
@@ -119,6 +123,16 @@ class WholeSampleEncoder(Encoder):
         marks = torch.from_numpy(supervised)
         runs = tuple((start, stop) for start, stop in edges)
         return WholeSample(input_ids, marks, notice=notice, is_partial=is_partial, inserted=runs), inputs
+
+    def text_inputs(self, input_ids: torch.Tensor) -> ModelInputs:
+        """Returns what the processor would make of a document that has these tokens and no media."""
+        example, inputs = self.process(Sample((Turn("document", ("Some words of text.",)),)))
+        for name, value in inputs.items():
+            if name != "input_ids" and isinstance(value, torch.Tensor) and value.shape[:2] == (1, len(example)):
+                if not value[:, -1].equal(value[:, -2]):
+                    raise BadSample(f"needs the processor's {name}, which it makes only of a whole text.")
+                inputs[name] = value[:, -1:].repeat_interleave(len(input_ids), 1)
+        return inputs | {"input_ids": input_ids[None]}
 
     def _check_media(self, sample: Sample) -> None:
         for kind, count in (Counter(item.kind for item in sample.media) or {TEXT: 1}).items():

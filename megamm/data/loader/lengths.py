@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +14,10 @@ from tqdm import tqdm
 
 from megamm.data.cache import cache_file
 from megamm.data.encoding.rows import EncodedRow, encode_rows, measure_rows
-from megamm.data.findings import Finding
+from megamm.data.findings import Finding, Measure
 from megamm.data.loader.skipped_rows import SkippedRows
 from megamm.data.loader.workers import Workers, run_now
+from megamm.data.segments import Length, row_of, sample_keys, segment_of
 from megamm.errors import UserError
 from megamm.parallel.agreement import errors_shared, gather_lists
 
@@ -29,8 +30,13 @@ _ROWS_A_ROUND = 1024  # per rank, between two updates of the progress bar
 _SPOT_CHECKS = 256
 
 
+def as_records(measures: Iterable[Measure]) -> np.ndarray:
+    return np.array([(one.length, one.cost, one.kinds, _KNOWN) for one in measures], dtype=RECORD)
+
+
 class _Request(NamedTuple):
     rows: np.ndarray
+    keeps_segments: bool  # whatever their length, or each would need its whole document tokenised again
     longest_kept: int  # Rows of up to so many tokens are kept for their step.
     parts: list[tuple[int, ...]]  # of this rank's share
     tasks: list[Future]  # for the parts that have been started
@@ -49,18 +55,24 @@ class Lengths:
         self.findings: dict[int, Finding] = {}  # why a row is left out or cut
         self._noticed: dict[str, int] = {}  # the first row of each notice
         self._requests: list[_Request] = []
-        self._kept: dict[int, EncodedRow | Finding | None] = {}  # None where another rank has the row
+        self._kept: dict[int, EncodedRow | Finding | None] = {}  # None where another rank has the sample
+        self._split: dict[int, Measure] = {}  # the rows that have segments
         self.rows_are_shared = False  # by the ranks of a replica. Only then do ranks send each other rows.
 
-    def __call__(self, rows: np.ndarray, keep: bool = True) -> list[int]:
+    def __call__(self, rows: np.ndarray, keep: bool = True) -> list[Length]:
         """Returns the rows' lengths, with 0 for one that is left out. Raises if the policy is to stop at such a row."""
         self._measure(rows, keep)
         lengths = self.records["length"][rows]
         self._skipped_rows.refuse([self.findings[row] for row in rows[lengths == 0].tolist()])
-        return lengths.tolist()
+        pairs = zip(rows.tolist(), lengths.tolist(), strict=True)
+        return [self._split[row].lengths if row in self._split else length for row, length in pairs]
 
-    def records_of(self, rows: Iterable[int]) -> np.ndarray:
-        return self.records[list(rows)]
+    def records_of(self, keys: Sequence[int]) -> np.ndarray:
+        records = self.records[list(map(row_of, keys))]
+        for place, key in enumerate(keys):
+            if segment_of(key):
+                (records[place],) = as_records([self._split.get(row_of(key), Measure()).of(key)])
+        return records
 
     def encode(self, rows: Iterable[int], of_replica: set[int]) -> list[Future]:
         """Returns tasks that give the `EncodedRows` that this rank is to provide, of all ranks' `rows` of a step."""
@@ -72,7 +84,7 @@ class Lengths:
             missing = [row for row in of_replica if kept.get(row) is None]
         tasks = [run_now(dict, {row: encoded for row, encoded in kept.items() if encoded})]
         for part in itertools.batched(missing, _ROWS_A_STEP_TASK):
-            lengths = {row: int(self.records["length"][row]) for row in part}
+            lengths = dict(zip(part, self.records_of(part)["length"].tolist(), strict=True))
             tasks.append(self._workers.submit(encode_rows, self._name, lengths))
         return tasks
 
@@ -81,6 +93,13 @@ class Lengths:
         self.records["state"][[row for row in rows if self.records["state"][row] == _KNOWN]] = _UNKNOWN
         for row in rows:
             self._kept.pop(row, None)
+
+    def keep_segments(self, rows: Iterable[int] = ()) -> None:
+        """Forgets every other row that is split, or memory would grow with them. It is kept when next measured."""
+        gone = list(self._split.keys() - set(rows))
+        self.forget(gone)
+        for row in gone:
+            self._drop_segments(row)
 
     def work_ahead(self, rows: np.ndarray, pace: int) -> None:
         """Notes rows that will be needed, and has all ranks start on about `pace` of those noted.
@@ -98,16 +117,17 @@ class Lengths:
             return
         # A cached item is known by its bytes, which may change until its step.
         if keep and (self.rows_are_shared or self._group.size() == 1) and not setup.towers.cached:
-            taken = self.records["length"][list(self._kept)].sum()
+            taken = self.records_of(list(self._kept))["length"].sum()
             taken += sum(len(request.rows) * request.longest_kept for request in self._requests)
             longest_kept = min(setup.seq_length, (_KEPT_TOKENS * self._group.size() - int(taken)) // len(rows))
         self.records["state"][rows] = _REQUESTED
         share = np.array_split(rows, self._group.size())[self._group.rank()].tolist()
-        self._requests.append(_Request(rows, longest_kept, list(itertools.batched(share, _ROWS_A_TASK)), []))
+        self._requests.append(_Request(rows, keep, longest_kept, list(itertools.batched(share, _ROWS_A_TASK)), []))
 
     def _start(self, request: _Request, most: int | None = None) -> int:
         parts = request.parts[len(request.tasks) :][:most]
-        request.tasks.extend(self._workers.submit(measure_rows, self._name, x, request.longest_kept) for x in parts)
+        keeping = request.longest_kept, request.keeps_segments
+        request.tasks.extend(self._workers.submit(measure_rows, self._name, part, *keeping) for part in parts)
         return len(parts)
 
     def measure_all(self) -> None:
@@ -121,6 +141,7 @@ class Lengths:
             records = self.records.copy()
             records["state"][list(self.findings)] = _UNKNOWN  # They may be mended before the next run.
             records["state"][list(self._noticed.values())] = _UNKNOWN  # So the next run gives the notices too.
+            records["state"][list(self._split)] = _UNKNOWN  # The file has no room for segments.
             with contextlib.suppress(UserError, OSError), cache_file(self._stored) as file:
                 file.write(records.data)
 
@@ -157,18 +178,28 @@ class Lengths:
 
     def _collect(self, request: _Request) -> None:
         self._start(request)
-        rows, longest_kept, _, tasks = request
+        rows, keeps_segments, longest_kept, parts, tasks = request
         measures = np.zeros((len(rows), 3))
         with errors_shared(self._group):
             results = [task.result() for task in tasks]
         share = np.array_split(measures, self._group.size())[self._group.rank()]
-        share[:] = np.reshape([measure for measured, _, _ in results for measure in measured], (-1, 3))
+        measured = [measure for of_task, _, _ in results for measure in of_task]
+        share[:] = np.reshape([measure[:3] for measure in measured], (-1, 3))
         dist.all_reduce(torch.from_numpy(measures), group=self._group)
         for field, column in zip(("length", "cost", "kinds"), measures.T, strict=True):
             self.records[field][rows] = column
         self.records["state"][rows] = _KNOWN
         own, lengths = {row: one for _, _, kept in results for row, one in kept.items()}, measures[:, 0]
-        self._kept |= {row: own.get(row) for row in rows[(lengths > 0) & (lengths <= longest_kept)].tolist()}
+        if self._workers.setup.splits:
+            for row in self._split.keys() & set(rows.tolist()):
+                self._drop_segments(row)
+            split = [pair for pair in zip(itertools.chain(*parts), measured, strict=True) if pair[1].segments]
+            for row, measure in gather_lists(split, self._group):
+                self._split[row] = measure
+                if keeps_segments:
+                    self._kept |= {key: own.get(key) for key in sample_keys(row, len(measure.segments))}
+        short = rows[(lengths > 0) & (lengths <= longest_kept)].tolist()
+        self._kept |= {row: own.get(row) for row in short if row not in self._split}
         for row in self.findings.keys() & set(rows.tolist()):
             del self.findings[row]
         for finding in gather_lists([finding for _, found, _ in results for finding in found], self._group):
@@ -177,3 +208,7 @@ class Lengths:
                 self._noticed.setdefault(finding.cause, finding.row)
             else:
                 self.findings[finding.row] = finding
+
+    def _drop_segments(self, row: int) -> None:
+        for key in sample_keys(row, len(self._split.pop(row).segments)):
+            self._kept.pop(key, None)

@@ -20,6 +20,7 @@ from megamm.data.loader.skipped_rows import Counts, Policy, SkippedRows
 from megamm.data.loader.staging import Stager, copied_ahead, without_media
 from megamm.data.loader.workers import Workers
 from megamm.data.sample import KINDS
+from megamm.data.segments import row_of
 from megamm.data.stream.mixture import Mixture, Progress, Step, StepShape
 from megamm.data.stream.packing import assign_by_cost
 from megamm.data.stream.packs import NothingUsable, Pack, StreamOptions
@@ -120,7 +121,8 @@ class Loader:
         self.position = self._mixture.progress
         self._replicas = gather_objects(layout.dp.rank, self._group)  # of each rank
         if isinstance(self._lengths, Lengths):
-            self._lengths.rows_are_shared = layout.dp.size < self._group.size()
+            self._lengths.rows_are_shared = layout.dp.size < self._group.size() or self._workers.setup.splits
+            self._lengths.keep_segments()
         self._pending: deque[PendingStep | AgreedError] = deque()
         self._prepared: tuple[PendingStep, list[Report]] | None = None
 
@@ -193,7 +195,7 @@ class Loader:
             if changed and isinstance(self._lengths, Lengths):
                 self._lengths.forget_stored()
             self.skipped_rows.refuse(sorted(found))
-            self._forget(changed)
+            self._forget(list(map(row_of, changed)))
             pending.build(found)
 
     def _read_ahead(self, current: PendingStep) -> None:
@@ -236,6 +238,8 @@ class Loader:
         shared = self._workers, self._stager, self._cache, self._layout, self._group
         self._pending.append(PendingStep(*shared, step, left_out, requests, wanted, kinds, encoding, delivery))
         self._forget([finding.row for finding in left_out if finding.kind == "bad"])
+        if isinstance(self._lengths, Lengths) and self._workers.setup.splits and len(step.entered):
+            self._lengths.keep_segments(self._mixture.rows_in_reach().tolist())
 
     def _mixture_at(self, position: tuple[Progress, ...]) -> Mixture:
         if isinstance(self._lengths, Lengths):

@@ -17,6 +17,7 @@ from megamm.data.encoding.rows import EncodedRow
 from megamm.data.findings import Finding
 from megamm.data.loader.staging import Stager
 from megamm.data.loader.workers import Workers
+from megamm.data.segments import row_of
 from megamm.data.stream.mixture import Step
 from megamm.data.streaming.delivery import Delivery
 from megamm.data.towers.decoding import decode_media
@@ -69,7 +70,8 @@ class PendingStep:
         if self.batches is None:
             results = (task.result().items() for task in self.encoding if not task.exception())
             self._rows = {row: one for row, one in itertools.chain(*results) if isinstance(one, EncodedRow)}
-            has_own_rows = self.group.size() == (1 if self.delivery else self.layout.dp.size)
+            stay_where_measured = self.delivery or self.workers.setup.splits
+            has_own_rows = self.group.size() == (1 if stay_where_measured else self.layout.dp.size)
             if not has_own_rows:
                 outgoing = [{row: self._rows[row] for row in self._rows.keys() & rows} for rows in self.wanted]
                 self._rows = dict(ChainMap(*exchange_objects(outgoing, self.group)))
@@ -87,7 +89,7 @@ class PendingStep:
         self._needed = dict.fromkeys(item for one in rounds for held in one.to_decode.values() for item in held)
         reads_rows = any(part.reads_rows for part in setup.parts) and not layout.pp.rank
         if self.delivery:
-            self.delivery.ask_for(_rows_of(self._needed) | (usable if reads_rows else set()))
+            self.delivery.ask_for(_rows_of(self._needed) | set(map(row_of, usable if reads_rows else ())))
         self._collating = []
         for number, request in enumerate(requests):
             rows = [self._rows[row] for row in request.rows]
@@ -127,7 +129,7 @@ class PendingStep:
 
     def _submit(self, rows: Iterable[int], job: Callable[..., Any], *args: Any) -> Future:
         """Starts a job that reads `rows` from their set."""
-        return self.delivery.submit(rows, job, *args) if self.delivery else self.workers.submit(job, *args)
+        return self.delivery.submit(map(row_of, rows), job, *args) if self.delivery else self.workers.submit(job, *args)
 
     def _complete(self, rounds: list[TowerRound], collating: list[Future], needed: list[Item]) -> list[Batch]:
         batches = [task.result() for task in collating]
@@ -147,4 +149,4 @@ class PendingStep:
 
 
 def _rows_of(items: Iterable[Item]) -> set[int]:
-    return {item.row for item in items if item.row >= 0}
+    return {row_of(item.row) for item in items if item.row >= 0}

@@ -46,9 +46,9 @@ class SkippedRows:
     def refuse(self, findings: Sequence[Finding]) -> None:
         for finding in findings:
             if finding.kind == "long" and not self._policy.skip_long:
-                choices = "skip or truncate" if self._policy.can_truncate else "skip"
+                choices = "skip, truncate or, for a document, split" if self._policy.can_truncate else "skip"
                 raise AgreedError(f"{finding} To go on without it, pass --on-long-sample {choices}.")
-            if finding.kind != "long" and not self._policy.skip_bad:
+            if finding.kind not in ("long", "empty") and not self._policy.skip_bad:
                 raise AgreedError(f"{finding} To go on without it, pass --on-bad-sample skip.")
 
     def notice(self, finding: Finding) -> None:

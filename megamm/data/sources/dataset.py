@@ -13,6 +13,7 @@ import numpy as np
 
 from megamm.data.cache import name_for
 from megamm.data.sample import Sample
+from megamm.data.segments import row_of, with_segment
 from megamm.data.sources.containers import Rows
 from megamm.data.sources.containers.chosen_rows import ChosenRows
 from megamm.data.sources.formats.columns import Columns
@@ -49,7 +50,7 @@ class Source:
 
 
 class Dataset:
-    """The samples of several sources, one after the other."""
+    """The samples of several sources, one after the other. A segment's key may stand for its row's number."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self.sources = [source for source in sources if len(source)]
@@ -71,7 +72,7 @@ class Dataset:
 
     def where(self, index: int) -> str:
         file, row = self._locate(index)
-        return file.rows.where(row)
+        return with_segment(file.rows.where(row), index)
 
     @property
     def weights(self) -> list[float] | None:
@@ -98,8 +99,8 @@ class Dataset:
         return type(self)(sources)
 
     def _locate(self, index: int) -> tuple[File, int]:
-        number = bisect.bisect_right(self._starts, index) - 1
-        file, row = self._files[number], index - self._starts[number]
+        number = bisect.bisect_right(self._starts, row_of(index)) - 1
+        file, row = self._files[number], row_of(index) - self._starts[number]
         return file, row if file.selected is None else int(file.selected[row])
 
 

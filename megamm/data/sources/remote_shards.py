@@ -39,6 +39,7 @@ def _glob(pattern: RemotePath) -> list[RemotePath]:
 
 def check_indexable(flag: str, paths: Sequence[AnyPath], notices: list[str]) -> None:
     """Refuses URLs that each node would take hours to read through. A local set of that size gets a notice."""
+    paths = [path for path in paths if path.suffix != ".bin"]  # Token ids bring their index.
     remote = [path for path in paths if isinstance(path, RemotePath)]
     if size := _excess(len(remote), sum(path.known.size for path in remote if path.known)):
         raise UserError(

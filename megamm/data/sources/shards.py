@@ -11,6 +11,7 @@ from pathlib import Path
 from megamm.data.sources.containers.energon import Shard, energon_shards, is_energon
 from megamm.data.sources.containers.folders import Folder, read_folder
 from megamm.data.sources.containers.split_names import is_only_split, split_of
+from megamm.data.sources.containers.token_rows import without_indexes
 from megamm.data.sources.hub_sets import HubSet, data_path, hub_set
 from megamm.data.sources.local_paths import expand_braces
 from megamm.data.sources.mixture_files import is_metadataset
@@ -31,8 +32,8 @@ class NoData(UserError):
 
     def __str__(self) -> str:
         return (
-            f"{self.flag}: no data file at {self.pattern}. Give a JSON, Parquet, Arrow, tar, CSV or xlsx file, a "
-            "folder of them or a glob."
+            f"{self.flag}: no data file at {self.pattern}. Give a JSON, Parquet, Arrow, tar, CSV, xlsx or .bin file, "
+            "a folder of them or a glob."
         )
 
 
@@ -57,15 +58,25 @@ def find_shards(flag: str, part: Part, notices: list[str]) -> list[Shard]:
         if named := hub_set(pattern):
             shards += map(Shard, _on_hub(flag, named, part.split, notices))
         elif (path := looked_up(pattern)).is_file():
-            shards.append(Shard(path))
+            shards += map(Shard, without_indexes([path]))
+        elif tokens := _with_prefix(path):
+            shards.append(Shard(tokens))
         elif path.is_dir() and is_energon(path):
             shards += energon_shards(path, part.split, part.dataset_config, part.split_config)
         else:
             files = _in_folder(flag, path, part.split, notices) if path.is_dir() else _matches(flag, str(path))
             if not files:
                 raise NoData(flag, pattern)
-            shards += map(Shard, files)
+            shards += map(Shard, without_indexes(files))
     return shards
+
+
+def _with_prefix(path: AnyPath) -> AnyPath | None:
+    """Megatron's users name a `.bin` and its `.idx` by what comes before the suffix."""
+    if path.is_dir() or re.search(r"[*{]", str(path)):
+        return None
+    tokens = path.with_name(f"{path.name}.bin")
+    return tokens if tokens.is_file() else None
 
 
 def looked_up(pattern: str) -> AnyPath:

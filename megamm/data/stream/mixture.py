@@ -1,14 +1,15 @@
 """Makes steps out of the pack streams of a dataset's sources."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from megamm.data.segments import Length
 from megamm.data.sources.dataset import Dataset
-from megamm.data.stream.packs import Pack, PackStream, Position, StreamOptions
+from megamm.data.stream.packs import Measuring, Pack, PackStream, Position, StreamOptions
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Progress(NamedTuple):
     number: int  # It seeds the stream, and stays with a source when others are added or removed.
     position: Position = Position()
     packs: int = 0  # since the weights last changed; rows, where the weights are shares of those
-    packed_from: tuple[int, ...] = ()
+    packed_from: tuple[Length, ...] = ()
     remaining: bytes = b""
     reading: Any = None  # under --streaming, a `Reading`
 
@@ -41,7 +42,7 @@ class Stream(Protocol):
     """What a mixture needs of a `PackStream`."""
 
     position: Position
-    packed_from: tuple[int, ...]
+    packed_from: tuple[Length, ...]
     remaining: bytes
     reading: Any
     entered: list[np.ndarray]
@@ -59,7 +60,7 @@ class Mixture:
     def __init__(
         self,
         dataset: Dataset,
-        lengths: Callable[[np.ndarray], Sequence[int]],
+        lengths: Measuring,
         options: StreamOptions,
         shape: StepShape,
         progress: Sequence[Progress] = (),
@@ -67,6 +68,7 @@ class Mixture:
         ranges = stream_ranges(dataset, shape.by_source)
         progress = progress or [Progress(number) for number in range(len(ranges))]
         streams = [stream_at(rows, lengths, options, one) for rows, one in zip(ranges, progress, strict=True)]
+        self._pack_streams = streams
         self._mix(dataset, shape, streams, progress)
 
     def _mix(self, dataset: Dataset, shape: StepShape, streams: Sequence[Stream], progress: Sequence[Progress]) -> None:
@@ -109,10 +111,11 @@ class Mixture:
     def upcoming_rows(self) -> np.ndarray:
         return np.concatenate([stream.upcoming_rows() for stream in self._streams])
 
+    def rows_in_reach(self) -> np.ndarray:
+        return np.concatenate([stream.rows_in_reach() for stream in self._pack_streams])
 
-def source_streams(
-    dataset: Dataset, lengths: Callable[[np.ndarray], Sequence[int]], options: StreamOptions, by_source: bool
-) -> list[PackStream]:
+
+def source_streams(dataset: Dataset, lengths: Measuring, options: StreamOptions, by_source: bool) -> list[PackStream]:
     ranges = stream_ranges(dataset, by_source)
     return [stream_at(rows, lengths, options, Progress(number)) for number, rows in enumerate(ranges)]
 
@@ -121,9 +124,7 @@ def stream_ranges(dataset: Dataset, by_source: bool) -> list[range]:
     return dataset.ranges if by_source or dataset.weights else [range(len(dataset))]
 
 
-def stream_at(
-    rows: range, lengths: Callable[[np.ndarray], Sequence[int]], options: StreamOptions, progress: Progress
-) -> PackStream:
+def stream_at(rows: range, lengths: Measuring, options: StreamOptions, progress: Progress) -> PackStream:
     seed = options.seed + (progress.number << 32)  # or sources of equal size would shuffle alike
     seeded = dataclasses.replace(options, seed=seed)
     return PackStream(rows, lengths, seeded, progress.position, progress.packed_from, progress.remaining)

@@ -12,12 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megamm.data.segments import Length
 from megamm.data.stream.packing import pack_in_order, pack_tightly
 from megamm.data.stream.shuffle import permutation, permuted
+from megamm.data.stream.window import WindowLengths
 
-Pack = tuple[int, ...]  # row numbers
+Pack = tuple[int, ...]  # the keys of samples
+type Measuring = Callable[[np.ndarray], Sequence[Length]]  # gives the lengths of rows
 EMPTY_WINDOWS = 8  # so many in a row end the search for a usable row
-_TRAINED = -1  # in place of a length: the row trained before its window was packed anew
 
 
 class Position(NamedTuple):
@@ -56,10 +58,10 @@ class PackStream:
     def __init__(
         self,
         rows: range,
-        lengths: Callable[[np.ndarray], Sequence[int]],
+        lengths: Measuring,
         options: StreamOptions,
         position: Position = Position(),  # noqa: B008
-        packed_from: tuple[int, ...] = (),
+        packed_from: tuple[Length, ...] = (),
         remaining: bytes = b"",
     ) -> None:
         self.position, self.packed_from, self.remaining = position, packed_from, remaining
@@ -68,7 +70,7 @@ class PackStream:
         self._partial_epoch = position.epoch if remaining else None
         self._partial_rows = np.flatnonzero(np.unpackbits(np.frombuffer(remaining, np.uint8)))
         self._packs: dict[tuple[int, int], list[Pack]] = {}  # the latest window's
-        self._latest_lengths: tuple[int, ...] = ()
+        self._latest_lengths: tuple[Length, ...] = ()
         self._window_rows = functools.lru_cache(maxsize=2)(self._find_window_rows)
 
     def take(self, count: int, stop_at_epoch_end: bool = False) -> list[Pack]:
@@ -117,16 +119,20 @@ class PackStream:
     def current_rows(self) -> np.ndarray:
         return self._window_rows(self.position.epoch, self.position.window)
 
+    def rows_in_reach(self) -> np.ndarray:
+        """Returns the rows of the current window and of the next."""
+        return np.concatenate([self.current_rows(), self._window_rows(*self._after(*self.position[:2]))])
+
     def passed(self) -> np.ndarray:
-        """Returns a flag for each row: whether this epoch has read it."""
+        """Returns a flag for each row: whether this epoch has read all of it."""
         epoch, window, offset = self.position
         flags = np.ones(len(self._rows), dtype=bool)
         ahead = np.arange(min(window * self._options.window_rows, self._count(epoch)), self._count(epoch))
         flags[self._rows_at(ahead, epoch) - self._rows.start] = False
         if offset and len(ahead):
             rows = self._window_rows(epoch, window)
-            lengths = np.array(self.packed_from or self._lengths(rows))
-            flags[rows[self._trained_places(lengths)] - self._rows.start] = True
+            lengths = WindowLengths(self.packed_from or self._lengths(rows))
+            flags[rows[lengths.whole_rows(self._trained_samples(lengths))] - self._rows.start] = True
         return flags
 
     def _count(self, epoch: int) -> int:
@@ -150,33 +156,32 @@ class PackStream:
     def _resume_window(self) -> None:
         """Packs what is left of the window anew, if any of those rows is no longer as it was measured."""
         epoch, window, _ = self.position
-        before, rows = np.array(self.packed_from), self._window_rows(epoch, window)
-        left = ~self._trained_places(before)
-        now = np.where(left, self._lengths(rows), _TRAINED)
-        is_unchanged = (now[left] == before[left]).all()
-        self._keep_packs(epoch, window, before if is_unchanged else now)
-        if not is_unchanged:
+        before, now = WindowLengths(self.packed_from), WindowLengths(self._lengths(self._window_rows(epoch, window)))
+        left = before.left_of(self._trained_samples(before), now)
+        self._keep_packs(epoch, window, left or before)
+        if left:
             self.position = Position(epoch, window)
 
-    def _trained_places(self, lengths: np.ndarray) -> np.ndarray:
-        """Returns a flag for each row of the current window, which was packed from `lengths`."""
+    def _trained_samples(self, lengths: WindowLengths) -> np.ndarray:
+        """Returns a flag for each sample of the current window, which was packed from `lengths`."""
         epoch, window, offset = self.position
-        flags = lengths == _TRAINED
-        for pack in self._packed_places(epoch, window, lengths)[:offset]:
+        flags = lengths.samples < 0
+        for pack in self._packed_samples(epoch, window, lengths.samples)[:offset]:
             flags[pack] = True
         return flags
 
     def _pack_window(self, epoch: int, window: int) -> list[Pack]:
         if (epoch, window) not in self._packs:
-            self._keep_packs(epoch, window, np.asarray(self._lengths(self._window_rows(epoch, window))))
+            self._keep_packs(epoch, window, WindowLengths(self._lengths(self._window_rows(epoch, window))))
         return self._packs[epoch, window]
 
-    def _keep_packs(self, epoch: int, window: int, lengths: np.ndarray) -> None:
-        rows, packs = self._window_rows(epoch, window), self._packed_places(epoch, window, lengths)
-        self._packs = {(epoch, window): [tuple(rows[pack].tolist()) for pack in packs]}
-        self._latest_lengths = tuple(lengths.tolist())
+    def _keep_packs(self, epoch: int, window: int, lengths: WindowLengths) -> None:
+        keys = lengths.keys(self._window_rows(epoch, window))
+        packs = self._packed_samples(epoch, window, lengths.samples)
+        self._packs = {(epoch, window): [tuple(keys[sample] for sample in pack.tolist()) for pack in packs]}
+        self._latest_lengths = lengths.rows
 
-    def _packed_places(self, epoch: int, window: int, lengths: np.ndarray) -> list[np.ndarray]:
+    def _packed_samples(self, epoch: int, window: int, lengths: np.ndarray) -> list[np.ndarray]:
         options, usable = self._options, np.flatnonzero(lengths > 0)
         if not options.packing:
             packs = [[index] for index in range(len(usable))]

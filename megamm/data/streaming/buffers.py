@@ -5,7 +5,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from megamm.data.stream.packs import PackStream, Position, StreamOptions
+from megamm.data.segments import Length, key_of, row_of, segment_of
+from megamm.data.stream.packs import Measuring, Pack, PackStream, Position, StreamOptions
 from megamm.data.streaming.shard_list import StreamedSet
 from megamm.data.streaming.shard_order import Cursor, Frontier, Piece, ShardOrder
 
@@ -56,11 +57,11 @@ class Buffer:
     def __init__(
         self,
         reading: Reading,
-        lengths: Callable[[np.ndarray], Sequence[int]],
+        lengths: Measuring,
         options: StreamOptions,
         remaining: bytes,
         place: tuple[int, int] = (0, 0),
-        packed_from: tuple[int, ...] = (),
+        packed_from: tuple[Length, ...] = (),
     ) -> None:
         """`remaining` has a bit for each row of the pieces, set for those to take. `place` is a window and a pack."""
         self.reading, self.is_empty = reading, not any(remaining)
@@ -72,6 +73,11 @@ class Buffer:
     @property
     def has_ended(self) -> bool:
         return self.is_empty or self.packs.position.epoch > self.reading.turn
+
+    def keys_of(self, pack: Pack) -> Pack:
+        """Returns a pack of its `PackStream` with the keys that its samples have in the set."""
+        rows = self.rows_at(np.array([row_of(key) for key in pack])).tolist()
+        return tuple(key_of(row, segment_of(key)) for row, key in zip(rows, pack, strict=True))
 
     def rows_at(self, places: np.ndarray) -> np.ndarray:
         pieces = np.searchsorted(self._starts, places, side="right") - 1

@@ -10,9 +10,10 @@ import torch.distributed as dist
 
 from megamm.data.encoding.rows import EncodedRows, measure_rows
 from megamm.data.findings import Finding, Measure
-from megamm.data.loader.lengths import RECORD
+from megamm.data.loader.lengths import as_records
 from megamm.data.loader.skipped_rows import SkippedRows
 from megamm.data.loader.workers import Workers, run_now
+from megamm.data.segments import Length, row_of, sample_keys
 from megamm.data.streaming.delivery import Delivery, Fetcher
 from megamm.parallel.agreement import errors_shared, gather_objects
 
@@ -38,32 +39,34 @@ class StreamedLengths:
         self._asked: set[int] = set()  # measured, or about to be
         self._requests: list[_Request] = []
 
-    def __call__(self, rows: np.ndarray) -> list[int]:
+    def __call__(self, rows: np.ndarray) -> list[Length]:
         """Returns the rows' lengths, with 0 for one that is left out. Raises if the policy is to stop at such a row."""
         wanted = rows.tolist()
         self._request([row for row in wanted if row not in self._asked])
         needed = set(wanted)
         self._collect([request for request in self._requests if not needed.isdisjoint(request.rows)])
         self._skipped_rows.refuse([self.findings[row] for row in wanted if not self._measures[row].length])
-        return [self._measures[row].length for row in wanted]
+        return [self._measures[row].lengths for row in wanted]
 
-    def records_of(self, rows: Iterable[int]) -> np.ndarray:
-        return np.array([(*self._measures[row], 0) for row in rows], dtype=RECORD)
+    def records_of(self, keys: Iterable[int]) -> np.ndarray:
+        return as_records(map(self._measure_of, keys))
 
-    def encode(self, rows: Iterable[int]) -> list[Future]:
-        """Returns a task that gives the `EncodedRows` that this rank is to provide, of all ranks' `rows` of a step."""
-        rows = list(rows)
-        provided = {row: self._kept[row] for row in rows if row in self._kept}
-        # A small set's row may have been measured for the next epoch already, and have failed there.
-        provided |= {row: self.findings[row]._replace(kind="changed") for row in rows if not self._measures[row].length}
+    def encode(self, keys: Sequence[int]) -> list[Future]:
+        """Returns a task that gives the `EncodedRows` that this rank is to provide, of all ranks' samples of a step."""
+        provided = {key: self._kept[key] for key in keys if key in self._kept}
+        # A small set's row may have been measured for the next epoch already, and have failed or changed there.
+        for key in keys:
+            if not (measure := self._measure_of(key)).length or measure.segments:
+                other = self._setup.finding(self._name, key, "changed", "has changed. Start the run again.")
+                provided[key] = self.findings.get(row_of(key), other)._replace(row=key, kind="changed")
         if self._setup.towers.cached:  # A cached item is known by its bytes, which may change until the next epoch.
-            self.forget(rows)
+            self.forget(list(map(row_of, keys)))
         return [run_now(dict, provided)]
 
-    def read_again(self, rows: Iterable[int]) -> Delivery:
+    def read_again(self, keys: Iterable[int]) -> Delivery:
         """Starts to read those of a step's rows that some worker needs besides their tokens."""
         needs_all = any(part.reads_rows for part in self._setup.parts)
-        return self.fetcher.read({row: None for row in rows if needs_all or self._measures[row].kinds})
+        return self.fetcher.read({row_of(key): None for key in keys if needs_all or self._measure_of(key).kinds})
 
     def forget(self, rows: list[int]) -> None:
         """Has the rows measured again when they are next asked for."""
@@ -80,6 +83,9 @@ class StreamedLengths:
         fill = _ROWS_A_TASK * self._group.size()
         self._request([row for row in rows.tolist() if row not in self._asked][: -(-pace // fill) * fill])
 
+    def _measure_of(self, key: int) -> Measure:
+        return self._measures[row_of(key)].of(key)
+
     def _request(self, rows: list[int]) -> None:
         if rows:
             self._asked.update(rows)
@@ -91,7 +97,8 @@ class StreamedLengths:
                 shares = self._shares(request)
                 delivery.send(shares)
                 for part in itertools.batched(shares[self._group.rank()], _ROWS_A_TASK):
-                    request.tasks.append(delivery.submit(part, measure_rows, self._name, part, self._setup.seq_length))
+                    task = delivery.submit(part, measure_rows, self._name, part, self._setup.seq_length, True)
+                    request.tasks.append(task)
                 request.delivery = None
 
     def _shares(self, request: _Request) -> list[list[int]]:
@@ -120,6 +127,6 @@ class StreamedLengths:
                     self.findings[finding.row] = finding
 
     def _drop(self, row: int) -> None:
-        self._measures.pop(row, None)
-        self._kept.pop(row, None)
+        for key in sample_keys(row, len(self._measures.pop(row, Measure()).segments) or 1):
+            self._kept.pop(key, None)
         self.findings.pop(row, None)

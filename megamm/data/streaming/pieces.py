@@ -24,11 +24,12 @@ from megamm.data.streaming.shard_bytes import GrowingCopy, ShardBytes
 from megamm.data.streaming.shard_cache import Facts, size_of
 from megamm.data.streaming.shard_list import ROWS_A_SHARD, SentRow, StreamedSet
 from megamm.data.streaming.shard_order import Cursor, Piece
+from megamm.data.streaming.token_runs import TokenRuns, token_runs
 from megamm.errors import BadSample, UserError
 
 _SMALL = 2**14  # Up to this many bytes, a shard is one piece.
 _HEAD = 512  # bytes that tell a shard's kind
-_PLACE = re.compile(r"(, (?:line|sample|row) )(\d+)")
+_PLACE = re.compile(r"(, (?:line|sample|row|document) )(\d+)")
 
 
 def fetch_piece(dataset: StreamedSet, cursor: Cursor) -> tuple[Piece, list[str]]:
@@ -78,15 +79,19 @@ class PieceFile:
                 "continue."
             )
         self._kind, self._head = "whole", b""
-        if self._bytes.size > _SMALL:
+        self._runs: list[Run] | TokenRuns = token_runs(self._bytes, cursor.piece_rows) or []
+        if self._runs:
+            self._kind = "tokens"
+        elif self._bytes.size > _SMALL:
             with self._cache.entry(f"head-{self._bytes.identity}", self._read_head) as (folder, facts):
                 self._kind, self._head = facts["kind"], (folder / "head").read_bytes()
-        self._runs = runs_of(self._bytes, self._head, cursor.piece_rows) if self._kind == "parquet" else []
+        if self._kind == "parquet":
+            self._runs = runs_of(self._bytes, self._head, cursor.piece_rows)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator["PieceFile"]:
         cursor, shard = self._cursor, self._shard
-        extent = {"whole": (), "parquet": self._runs and self._run}.get(self._kind, (cursor.offset, cursor.piece_rows))
+        extent = self._run if self._runs else () if self._kind == "whole" else (cursor.offset, cursor.piece_rows)
         name = name_for(self._bytes.identity, extent, shard.file.excluded, shard.options.columns.describe())
         with self._cache.entry(f"piece-{name}", self._fill) as (folder, facts), self._opened_rows(folder) as self._rows:
             first, after = self._first_row, None
@@ -131,7 +136,10 @@ class PieceFile:
         copy.parent.mkdir()
         if self._runs:
             self._cache.check_fits(f"a piece of {self.path}", size := self._run.stop - self._run.start)
-            unpack_run(shard, self._head, self._run, copy)
+            if isinstance(self._runs, TokenRuns):
+                self._runs.copy(shard, self._run, copy)
+            else:
+                unpack_run(shard, self._head, self._run, copy)
         else:
             with copy.open("w+b") as file:
                 file.write(b"" if cursor.offset else self._head)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from megamm.data.loader.skipped_rows import Counts
 from megamm.data.stream.mixture import Progress
 from megamm.data.stream.packs import Position, StreamOptions
-from megamm.data.stream.position.saved import as_bytes, as_text
+from megamm.data.stream.position.saved import as_bytes, as_text, packed_from
 from megamm.data.streaming.buffers import Reading
 from megamm.data.streaming.shard_list import StreamedSet, StreamedSource
 from megamm.data.streaming.shard_order import Cursor, Frontier, Piece, SourcePlace, source_order
@@ -117,6 +117,5 @@ def _stream(fields: dict[str, Any]) -> Progress:
         Piece(Cursor(**one["cursor"]), range(*one["rows"]), one["size"], one["after"] and Cursor(**one["after"]))
         for one in fields["pieces"]
     )
-    packed_from, remaining = tuple(fields["packed_from"]), as_bytes(fields["remaining"])
-    reading = Reading(frontier, fields["turn"], pieces)
-    return Progress(fields["number"], position, fields["packs"], packed_from, remaining, reading)
+    reading, remaining = Reading(frontier, fields["turn"], pieces), as_bytes(fields["remaining"])
+    return Progress(fields["number"], position, fields["packs"], packed_from(fields), remaining, reading)

@@ -16,7 +16,7 @@ _TAIL = 8  # bytes: the footer's length, and the magic
 
 
 class Run(NamedTuple):
-    groups: range
+    groups: range  # or documents, of token ids
     first_row: int
     start: int  # in bytes
     stop: int

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from megamm.data.cache import name_for
+from megamm.data.segments import row_of, with_segment
 from megamm.data.sources.containers.energon import Shard
 from megamm.data.sources.dataset import Dataset, Source, file_phase, in_share
 from megamm.data.sources.formats.columns import Columns
@@ -27,7 +28,7 @@ ROWS_A_SHARD = 2**32  # at most
 
 
 def shard_of(row: int) -> int:
-    return row // ROWS_A_SHARD
+    return row_of(row) // ROWS_A_SHARD
 
 
 class Mixing(NamedTuple):
@@ -122,7 +123,7 @@ class StreamedSet(Dataset):
             self._sent = {}
 
     def unparsed(self, index: int) -> tuple[Any, Locator, Columns]:
-        sent, shard = self._sent[index], self.shards[shard_of(index)]
+        sent, shard = self._sent[row_of(index)], self.shards[shard_of(index)]
         if sent.error:
             raise UserError(sent.error)
         if sent.fault:
@@ -130,9 +131,9 @@ class StreamedSet(Dataset):
         return pickle.loads(sent.content), shard.options.locator(shard.path.parent), shard.options.columns
 
     def where(self, index: int) -> str:
-        if index in self._sent:
-            return self._sent[index].where
-        return f"{self.shards[shard_of(index)].path}, row {index % ROWS_A_SHARD + 1}"
+        if sent := self._sent.get(row_of(index)):
+            return with_segment(sent.where, index)
+        return with_segment(f"{self.shards[shard_of(index)].path}, row {index % ROWS_A_SHARD + 1}", index)
 
     def describe(self) -> list[dict[str, Any]]:
         return [

@@ -1,12 +1,13 @@
 """The packs of a streamed set, one buffer after the other. No layout changes their order."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from megamm.data.segments import Length
 from megamm.data.stream.mixture import Progress
-from megamm.data.stream.packs import EMPTY_WINDOWS, NothingUsable, Pack, Position, StreamOptions
+from megamm.data.stream.packs import EMPTY_WINDOWS, Measuring, NothingUsable, Pack, Position, StreamOptions
 from megamm.data.streaming.buffers import Buffer, Fetch, Filling, Reading, in_split
 from megamm.data.streaming.shard_list import StreamedSet
 from megamm.data.streaming.shard_order import Frontier, Piece, ShardOrder
@@ -33,7 +34,7 @@ class ShardStream:
         dataset: StreamedSet,
         sources: Sequence[int],
         fetch: Fetch,
-        lengths: Callable[[np.ndarray], Sequence[int]],
+        lengths: Measuring,
         options: StreamOptions,
         progress: Progress,
     ) -> None:
@@ -86,7 +87,7 @@ class ShardStream:
         if buffer.is_empty:
             return []
         stream = buffer.packs
-        packs = [tuple(buffer.rows_at(np.array(x)).tolist()) for x in stream.take(count, stop_at_epoch_end=True) if x]
+        packs = [buffer.keys_of(pack) for pack in stream.take(count, stop_at_epoch_end=True) if pack]
         entered = list(map(buffer.rows_at, stream.entered))
         stream.entered.clear()
         self.entered += entered
@@ -149,6 +150,6 @@ class ShardStream:
                     "saved. Restore it, or rename it and pass --on-changed-data continue."
                 )
 
-    def _measure(self, rows: np.ndarray) -> Sequence[int]:
+    def _measure(self, rows: np.ndarray) -> Sequence[Length]:
         self._window = rows
         return self._lengths(rows)

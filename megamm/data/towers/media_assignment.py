@@ -34,7 +34,7 @@ class Item(NamedTuple):
 
     kind: str
     model: int  # whose tower is to encode it; see `DataSetup.encoders`
-    row: int = -1  # -1: a blank, for a rank that must run a tower and has nothing for it
+    row: int = -1  # its sample's key. -1: a blank, for a rank that must run a tower and has nothing for it
     place: tuple[int, int] = (0, 0)  # a sequence of the row, and the item's number among its media
     features: int = 0  # rows that it gives the decoder
     cost: float = 0

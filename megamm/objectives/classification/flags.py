@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from megamm.config import Config
 from megamm.config.rules import CHECKED
 from megamm.config.section import Changes, Section, flag
 
@@ -16,7 +17,9 @@ class ClassificationFlags(Section, topic="objective", check=CHECKED):
         "--label-names NAME", "The classes in order, for rows whose `label` is a name."
     )
 
-    def problems(self, config: object) -> Iterator[str]:
+    def problems(self, config: Config) -> Iterator[str]:
+        if config.data.on_long_sample == "split":
+            yield "--on-long-sample split does not apply to --task classification: a label is the whole row's."
         names, count = self.names or (), self.count
         if (count is not None and count < 2) or len(names) == 1:
             yield "--num-labels and --label-names need two classes or more. Regression is not supported."

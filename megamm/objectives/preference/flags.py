@@ -36,6 +36,6 @@ class PreferenceFlags(Section, topic="preference tuning", check=CHECKED):
         return self.loss != "simpo"
 
     def problems(self, config: Config) -> Iterator[str]:
-        if config.data.on_long_sample == "truncate":
-            yield ("--on-long-sample truncate does not apply to --task preference: a cut reply is not the one that "
-                "was judged. Use --on-long-sample skip, or raise --seq-length.")
+        if config.data.on_long_sample in ("truncate", "split"):
+            yield (f"--on-long-sample {config.data.on_long_sample} does not apply to --task preference: a cut reply is "
+                "not the one that was judged. Use --on-long-sample skip, or raise --seq-length.")

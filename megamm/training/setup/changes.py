@@ -19,7 +19,16 @@ from megamm.objectives.stored import additions_of, describe_model
 from megamm.training.setup.datasets import columns_from
 
 _WRITER_FIELDS = ("transformers_version", "_name_or_path")
-_OF_A_STAGE = {"sources", "seq_length", "packing", "truncate", "global_batch_size", "max_pixels", "processor_kwargs"}
+_OF_A_STAGE = {
+    "sources",
+    "seq_length",
+    "packing",
+    "truncate",
+    "splits",
+    "global_batch_size",
+    "max_pixels",
+    "processor_kwargs",
+}
 
 
 def check_same_model(config: Config, source: HFSource, architecture: Architecture, resumed: Checkpoint) -> None:
@@ -72,6 +81,7 @@ def describe_data(config: Config, dataset: Dataset, loader: Loader, processor: A
     description = {
         "sources": dataset.describe(),
         **dataclasses.asdict(loader.options),
+        "splits": config.data.on_long_sample == "split",
         "global_batch_size": config.global_batch_size,
         "step_batch_size_schedule": config.steps.batch_size_schedule,
         "train_on_prompt": config.loss.train_on_prompt,
@@ -89,7 +99,7 @@ def keeps_position(config: Config, data: dict[str, Any], resumed: Checkpoint) ->
     """Says whether the run goes on from the checkpoint's place in the data."""
     # A checkpoint from before these flags had no mapping and no prompt, and ignored columns without being told to.
     ignored = {flag: value for flag, value in data["columns"].items() if flag == "--ignore-columns"}
-    earlier = {"columns": ignored, "train_on_prompt": False, "streaming": False}
+    earlier = {"columns": ignored, "train_on_prompt": False, "splits": False, "streaming": False}
     saved, now = _by_name(earlier | resumed.manifest["data"]), _by_name(data)
     if saved["streaming"] != now["streaming"] and config.checkpoints.on_changed_data != "restart":
         raise UserError(

@@ -42,6 +42,7 @@ def build_data_setup(config: Config, objective: Objective, datasets: Mapping[str
         cost=objective.flops(objective.architecture, config.optimizer.freeze),
         towers=towers,
         parts=objective.parts,
+        splits=config.data.on_long_sample == "split",
         videos=video_sharing(config, towers),
     )
 
@@ -102,7 +103,7 @@ def stored_lengths(config: Config, setup: DataSetup, name: str) -> Path | None:
     if config.data.streaming or not all(digests := [source["digest"] for source in dataset.describe()]):
         return None
     facts: list[Any] = [
-        [__version__, transformers.__version__, setup.seq_length, setup.truncate, config.task],
+        [__version__, transformers.__version__, setup.seq_length, setup.truncate, setup.splits, config.task],
         digests,
         sorted({str(file.locator) for source in dataset.sources for file in source.files}),
         [file.columns.describe() for source in dataset.sources for file in source.files],

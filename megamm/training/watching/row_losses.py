@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from megamm.data.batch import Batch
+from megamm.data.segments import row_of
 from megamm.data.sources.dataset import Dataset
 from megamm.models.outputs import Scores
 from megamm.models.stage import Stage
@@ -41,7 +42,9 @@ class RowLosses(Callback):
         """Returns this rank's part of the sources' losses, from its `sums` on the host."""
         if len(self._dataset.sources) == 1:
             return {}
-        numbers = np.searchsorted([rows.stop for rows in self._dataset.ranges], self._rows, side="right")
+        numbers = np.searchsorted(
+            [rows.stop for rows in self._dataset.ranges], list(map(row_of, self._rows)), side="right"
+        )
         return _added(zip(numbers.tolist(), sums.tolist(), strict=True))
 
     def by_source(self, ranks: Iterable[SourceSums]) -> dict[str, float | None]:

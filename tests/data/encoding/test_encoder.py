@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from megamm.commands.check.reference import decoded
 from megamm.data.encoding import tokenizing
 from megamm.data.encoding.encoder import Encoder
-from megamm.data.encoding.rows import encode_group
+from megamm.data.encoding.rows import encode_groups
 from megamm.data.encoding.tokenizing import Tokenizing
 from megamm.data.sample import Media, Sample, Turn
 from megamm.data.setup import DataSetup
@@ -229,8 +229,8 @@ class TestFarTooLong:
         texts = ["what", "a cat"]
         texts[long_turn] = "the cat " * 5_000_000
         rows = {"train": dataset_of_rows([dialogue(*texts)], "rows", Locator())}
-        sample, (finding,) = encode_group(DataSetup(rows, encoder(seq_length=64), 64, "token", None), "train", 0)
-        assert (sample, finding.kind) == (None, "long") and finding.cause.startswith("has over ")
+        sample, (finding,) = encode_groups(DataSetup(rows, encoder(seq_length=64), 64, "token", None), "train", 0)
+        assert (sample, finding.kind) == ([], "long") and finding.cause.startswith("has over ")
         assert sum(tokenized) < 10**6
 
     def test_without_a_seq_length_the_models_context_is_the_limit(self, encoder, tokenized):

@@ -12,7 +12,7 @@ from collections import Counter
 import pytest
 import torch
 
-from megamm.data.encoding.rows import encode_group, encode_rows
+from megamm.data.encoding.rows import encode_groups, encode_rows
 from megamm.data.loader import lengths
 from megamm.data.loader.loader import Loader
 from megamm.data.loader.skipped_rows import Policy
@@ -27,7 +27,7 @@ from megamm.parallel.layout import Axis, Layout
 from tests.support.conversations import noise_image, write_rows
 from tests.support.labels import dialogue
 from tests.support.launch import launch, train
-from tests.support.loading import main_counting_encodings, read_in_changing_layouts
+from tests.support.loading import long_documents, main_counting_encodings, read_in_changing_layouts
 
 
 def test_no_ranks_workers_or_resume_point_lose_or_repeat_a_sample(tmp_path, tiny):
@@ -36,7 +36,8 @@ def test_no_ranks_workers_or_resume_point_lose_or_repeat_a_sample(tmp_path, tiny
     rows = [{"text": f"#{row}#" + " cat" * chance.randint(0, 40)} for row in range(130)]
     rows[3], rows[50]["image"], rows[70]["text"] = {"unknown": 1}, "half.jpg", "#70#" + " cat" * 99
     a, b = (str(write_rows(tmp_path / name, part)) for name, part in (("a", rows[:120]), ("b", rows[120:])))
-    cases = {"epochs": [a, b], "iterations": [a, b], "mixture": ["2", a, "1", b]}
+    long = str(write_rows(tmp_path / "long", long_documents()))
+    cases = {"epochs": [a, b], "iterations": [a, b], "mixture": ["2", a, "1", b], "split": [b, long]}
     run = launch(functools.partial(read_in_changing_layouts, tiny("llava"), cases), tmp_path, ranks=3).succeeded()
     results = json.loads((run.folder / "results0.json").read_text())
     for name, (alone, *others) in results.items():
@@ -105,7 +106,7 @@ def test_rows_beyond_the_bound_on_memory_are_encoded_again_for_their_step(load, 
 def test_an_encoded_row_travels_without_its_inline_media(tmp_path, load):
     content = noise_image(tmp_path / "a.png", (112, 112)).read_bytes()
     setup = load([{"image": content, "caption": "the cat"}])._workers.setup
-    encoded = encode_rows(setup, "train", {0: len(encode_group(setup, "train", 0)[0])})[0]
+    encoded = encode_rows(setup, "train", {0: len(encode_groups(setup, "train", 0)[0][0])})[0]
     assert len(pickle.dumps(encoded)) + len(zlib.decompress(encoded.content)) < len(content) / 5
 
 
@@ -158,7 +159,7 @@ def test_ranks_get_packs_of_equal_cost(load):
         loader = load(rows, packs=4, shuffle=False, packing=False)
         loader.begin(Layout(dp=Axis(rank, 2)), 1)
         loader.start_step(True)
-        assert loader.work.tokens == len(encode_group(loader._workers.setup, "train", 0)[0]) * 2 - 39
+        assert loader.work.tokens == len(encode_groups(loader._workers.setup, "train", 0)[0][0]) * 2 - 39
 
 
 def test_a_pass_over_lengths_is_kept_until_the_media_changes(tmp_path, load):

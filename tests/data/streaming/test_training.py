@@ -22,7 +22,7 @@ from megamm.training.setup import datasets
 from tests.support.hub import Hub, use_hub
 from tests.support.launch import command, launch, train, words
 from tests.support.layouts import pp, tp
-from tests.support.loading import stream_in_changing_layouts
+from tests.support.loading import long_documents, stream_in_changing_layouts
 from tests.support.parity import assert_parity
 from tests.support.shards import write_shard
 
@@ -51,7 +51,8 @@ def write_set(folder, counts, first=0, changed=()):
 def test_no_ranks_workers_or_resume_point_lose_or_repeat_a_sample(tmp_path, tiny):
     faults = {3: {"image": b"no image"}, 50: {"image": png(0)[:900]}, 70: {"caption": "#70#" + " cat" * 99}}
     a, b = write_set(tmp_path / "a", (40, 21, 30, 5), changed=faults), write_set(tmp_path / "b", (10,), first=96)
-    cases = {"epochs": [a, b], "mixture": ["2", a, "1", b]}
+    long = write_shard(tmp_path / "long.jsonl", long_documents())
+    cases = {"epochs": [a, b], "mixture": ["2", a, "1", b], "split": [b, long]}
     run = launch(functools.partial(stream_in_changing_layouts, tiny("llava"), cases), tmp_path, ranks=3).succeeded()
     results = json.loads((run.folder / "results0.json").read_text())
     for name, (alone, *others) in results.items():

@@ -24,6 +24,7 @@ from tests.support.preferences import BASE, write_pairs
         ("--loss-normalization sample", "--loss-normalization does not apply"),
         ("--train-on-prompt", "--train-on-prompt does not apply"),
         ("--on-long-sample truncate", "--on-long-sample truncate does not apply"),
+        ("--on-long-sample split", "--on-long-sample split does not apply"),
         ("--lora-rank 2 --lora-dropout 0.1", "--lora-dropout does not apply"),
         ("--num-labels 2", "--num-labels needs --task classification"),
         ("--preference-loss simpo --reference-model other", "--reference-model does not apply to --preference-loss"),

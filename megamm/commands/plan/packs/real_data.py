@@ -13,9 +13,11 @@ from megamm.commands.plan.flags import MADE_UP, PlanFlags
 from megamm.commands.plan.packs.micro_batch import SHORTEST_SAMPLE, MicroBatch
 from megamm.commands.plan.packs.pack import MediaItem, Pack, Steps, joined, steps_to_time
 from megamm.config import Config
-from megamm.data.encoding.rows import encode_group
+from megamm.data.encoding.group import Group
+from megamm.data.encoding.rows import encode_groups
 from megamm.data.findings import Finding
 from megamm.data.loader.skipped_rows import SkippedRows
+from megamm.data.segments import Length, row_of, segment_of
 from megamm.data.setup import DataSetup, tower_work
 from megamm.data.sources.dataset import Dataset
 from megamm.data.sources.shards import NoData
@@ -66,7 +68,9 @@ def real_steps(config: Config, objective: Objective, dataset: Dataset) -> Steps:
             packs = mixture.step().packs
         except NothingUsable:
             raise UserError(f"every train row that was tried is skipped, such as {sample.left_out[-1]}") from None
-        return [joined(sample.rows[row] for row in pack) for pack in packs], sum(map(len, packs))
+        return [joined(map(sample.of, pack)) for pack in packs], sum(
+            segment_of(key) < 2 for key in itertools.chain(*packs)
+        )
 
     first, packed = next_step()
     steps, timed, first_rows = [first], steps_to_time(config.global_batch_size), len(sample.rows)
@@ -97,18 +101,21 @@ class _Sample:
         self._starts = [rows.start for rows in stream_ranges(dataset, by_source=False)]
         in_all = config.of(PlanFlags).sample_rows
         self._most = max(min(in_all, _FEWEST_ROWS), in_all // len(self._starts))
-        self._encoded: list[list[Pack]] = [[] for _ in self._starts]
+        self._encoded: list[list[list[Pack]]] = [[] for _ in self._starts]
         self._stand_ins = np.random.default_rng(0)
         policy = skip_policy(config, rank=1, say=functools.partial(print, file=sys.stderr))  # Only rank 0 writes files.
         self._skipped_rows = SkippedRows("train", len(dataset), policy)
-        self.rows: dict[int, Pack] = {}  # One that is left out has no tokens.
+        self.rows: dict[int, list[Pack]] = {}  # each row's samples
         self.left_out: list[Finding] = []  # or cut
 
     @property
     def read(self) -> int:
         return sum(map(len, self._encoded))
 
-    def lengths(self, rows: np.ndarray) -> list[int]:
+    def of(self, key: int) -> Pack:
+        return self.rows[row_of(key)][max(segment_of(key) - 1, 0)]
+
+    def lengths(self, rows: np.ndarray) -> list[Length]:
         read, found = self.read, len(self.left_out)
         for row in rows.tolist():
             if row in self.rows:
@@ -120,13 +127,16 @@ class _Sample:
             else:
                 self.rows[row] = encoded[self._stand_ins.integers(len(encoded))]
         self._skipped_rows.add_step(self.read - read, self.left_out[found:], is_empty=False)
-        return [int(self.rows[row].work.tokens) for row in rows.tolist()]
+        lengths = (tuple(int(sample.work.tokens) for sample in self.rows[row]) for row in rows.tolist())
+        return [each if len(each) > 1 else sum(each) for each in lengths]
 
-    def _encode(self, row: int) -> Pack:
-        group, findings = encode_group(self._setup, "train", row)
+    def _encode(self, row: int) -> list[Pack]:
+        groups, findings = encode_groups(self._setup, "train", row)
         self.left_out += [finding for finding in findings if finding.kind != "notice"]
-        if group is None:
+        if not groups:
             self._skipped_rows.refuse(findings[-1:])
-            return joined(())
+        return [self._pack_of(group) for group in groups]
+
+    def _pack_of(self, group: Group) -> Pack:
         media = (MediaItem(tower_work([item]), item.plan.slices, self._setup.seq_length) for item in group.media)
         return Pack(self._setup.work(group), tuple(media))

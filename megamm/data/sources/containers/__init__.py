@@ -13,6 +13,7 @@ from megamm.data.sources.containers.energon import Shard
 from megamm.data.sources.containers.expansion import GZIP
 from megamm.data.sources.containers.json_rows import JsonRows
 from megamm.data.sources.containers.sheet_rows import SheetRows
+from megamm.data.sources.containers.token_rows import MAGIC, TokenRows, has_index
 from megamm.data.sources.formats.columns import Columns
 from megamm.data.sources.remote_shards import with_local_copy
 from megamm.errors import UserError
@@ -26,6 +27,7 @@ _UNSUPPORTED = {
     b"\xfd7zXZ": "compressed with xz. Unpack it",
     b"BZh": "compressed with bzip2. Unpack it",
     b"\x80": "a pickle, which could run code. Save it as JSON Lines or Parquet",
+    MAGIC: "an index of Megatron's token ids. Give it the suffix .idx, and put the .bin of the same name beside it",
 }
 _HEAD = 1024  # bytes that tell the kind of a file
 _PARQUET = b"PAR1"
@@ -46,6 +48,8 @@ class Rows(Protocol):
 def open_rows(shard: Shard, cache: Path, columns: Columns) -> Rows:
     """Opens the file with the reader that its content calls for. `columns` helps to find a sheet's header."""
     path = shard.path.pinned() if isinstance(shard.path, RemotePath) else shard.path
+    if has_index(path):
+        return TokenRows(path, cache)
     with path.open("rb") as file:
         stored = head = file.read(_HEAD)
     if isinstance(path, RemotePath):
@@ -71,6 +75,8 @@ def open_rows(shard: Shard, cache: Path, columns: Columns) -> Rows:
             from megamm.data.sources.containers.arrow_rows import ArrowRows
 
             return ArrowRows(path, cache, is_parquet=stored.startswith(_PARQUET))
+        if path.suffix == ".bin" and not re.match(rb'\s*[{["]', head.replace(b"\0", b"")):
+            raise UserError(f"{path} has no .idx file of the same name. Megatron's token ids need it beside them.")
         # Nearly any text is valid CSV or plain text, a broken JSON file too, so for those the name must say so.
         name, text = path.name.lower().removesuffix(".gz"), head.decode(json.detect_encoding(head), errors="replace")
         has_objects, has_lists = re.match(r'[\s[]*{\s*"', text), re.match(r"\s*\[\s*\[", text)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megamm.data.sources.containers.split_names import is_only_split, split_of
+from megamm.data.sources.containers.token_rows import token_files
 from megamm.data.sources.yaml_text import load_front_matter
 from megamm.errors import UserError
 from megamm.storage import AnyPath, RemotePath
@@ -46,18 +47,21 @@ def read_folder(folder: AnyPath, subset: str | None = None) -> Folder:
         return declared
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     files, sheets = _data_files(entries, _SUFFIXES), _data_files(entries, _SHEETS)
+    tokens = token_files(entries)
     if files:
-        return _by_file_names(files, unread=sheets)
+        return _by_file_names(files, unread=sheets + tokens)
     if (folder / "data").is_dir() and ((inner := _files_below(folder / "data", _SUFFIXES)) or not sheets):
-        return _by_paths(folder / "data", inner or _files_below(folder / "data", _SHEETS), unread=sheets)
+        return _by_paths(folder / "data", inner or _files_below(folder / "data", _SHEETS), unread=sheets + tokens)
     if sheets:
-        return _by_file_names(sheets, unread=[])
+        return _by_file_names(sheets, unread=tokens)
     subfolders = [entry for entry in entries if entry.is_dir()]
     if named := [entry for entry in subfolders if split_of(entry.name)]:
         found = (file for entry in named for file in _files_below(entry, _SUFFIXES) or _files_below(entry, _SHEETS))
         others = [entry for entry in subfolders if entry not in named and _files_below(entry, _SUFFIXES)]
-        return _by_paths(folder, list(found), unread=others)
-    return Folder(_data_files(sorted(folder.glob("*/metadata.*")), _SUFFIXES + _SHEETS))
+        return _by_paths(folder, list(found), unread=others + tokens)
+    if described := _data_files(sorted(folder.glob("*/metadata.*")), _SUFFIXES + _SHEETS):
+        return Folder(described, unread=tokens)
+    return _by_file_names(tokens, unread=[])
 
 
 def _data_files(entries: Iterable[AnyPath], suffixes: tuple[str, ...]) -> list[AnyPath]:

@@ -46,13 +46,13 @@ class Summary:
         return {"digest": self._digest.hexdigest(), "skips_media": self.skips_media, "notices": self.notices}
 
 
-class _Stamp(NamedTuple):
+class Stamp(NamedTuple):
     size: int
     modified: int | str  # or an object's version
     changed: int  # No tool can set this back, as `cp -p` and `rsync -t` do with the other time.
 
     @classmethod
-    def of(cls, path: AnyPath) -> "_Stamp":
+    def of(cls, path: AnyPath) -> "Stamp":
         if isinstance(path, RemotePath):  # It is pinned, so this asks nothing, and each read checks the version.
             return cls(path.status().size, version_of(path), 0)
         status = path.stat()
@@ -67,14 +67,14 @@ class Index:
     def __init__(self, path: AnyPath, scan: Scan, cache: Path, variant: Any = None) -> None:
         """`variant` is whatever else the scan depends on."""
         self.path, self._scan, self._cache, self._variant = path, scan, cache, variant
-        self._stamp = _Stamp.of(path)
+        self._stamp = Stamp.of(path)
         self.folder: Path | None = None
         self._table: bytes | Path
         self.content: bytes | AnyPath
         if self._stamp.size <= _SMALL:
             table, copy = io.BytesIO(), io.BytesIO()
             facts = self._build(table, copy)
-            self._table, self.content = table.getvalue(), copy.getvalue() or _read(path, 0, _SMALL)
+            self._table, self.content = table.getvalue(), copy.getvalue() or read_at(path, 0, _SMALL)
         else:
             self.folder = cache / "indexes" / name_for(_identity(path), variant) / name_for(*self._stamp)
             facts = _read_facts(self.folder) or self._store(self.folder)
@@ -91,18 +91,18 @@ class Index:
         if not 0 <= index < self._count:
             raise IndexError(index)
         with self.reading() if self.folder else contextlib.nullcontext():
-            return RowLocation(*_LOCATION.unpack(_read(self._table, index * _LOCATION.size, _LOCATION.size)))
+            return RowLocation(*_LOCATION.unpack(read_at(self._table, index * _LOCATION.size, _LOCATION.size)))
 
     def read(self, location: RowLocation) -> bytes:
         with self.reading():
-            return _read(self.content, location.start, location.stop - location.start)
+            return read_at(self.content, location.start, location.stop - location.start)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         """Guards a read against a changed or lost file. That is no fault of one sample, so it is never skipped."""
         try:
             is_held = self.folder is None and not self.path.exists()  # A small file is in memory.
-            if not is_held and (stamp := _Stamp.of(self.path)) != self._stamp:
+            if not is_held and (stamp := Stamp.of(self.path)) != self._stamp:
                 if not self._has_same_content(stamp):
                     raise UserError(f"{self.path} changed while it was in use. Start the run again.")
                 self._stamp = stamp
@@ -110,7 +110,7 @@ class Index:
         except OSError as error:
             raise UserError(f"{self.path} or its index can no longer be read ({error}). Restore it.") from None
 
-    def _has_same_content(self, stamp: _Stamp) -> bool:
+    def _has_same_content(self, stamp: Stamp) -> bool:
         """Scans the file again, as `touch`, `chmod` and a new hard link move its times too."""
         if stamp.size != self._stamp.size:
             return False
@@ -152,7 +152,7 @@ def _reader_of(path: RemotePath, version: str) -> ReadAhead:
     return ReadAhead(path.read_range, least=0, most=2**22, gap=2**12)
 
 
-def _read(source: bytes | AnyPath, start: int, size: int) -> bytes:
+def read_at(source: bytes | AnyPath, start: int, size: int) -> bytes:
     if isinstance(source, bytes):
         return source[start : start + size]
     if isinstance(source, RemotePath) and source.status().size > _SMALL:

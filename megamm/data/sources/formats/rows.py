@@ -6,7 +6,7 @@ from typing import Any
 
 from megamm.data import limits
 from megamm.data.encoding.grounding.objects import declares_objects, with_objects
-from megamm.data.sample import KINDS, Media, Sample
+from megamm.data.sample import KINDS, Media, Sample, TokenIds, Turn
 from megamm.data.sources.formats import names
 from megamm.data.sources.formats.calls import parse_tools
 from megamm.data.sources.formats.columns import Columns, DescribedRow
@@ -30,6 +30,8 @@ _PROCESSOR_OPTIONS = ("_pixels", "_frames", "nframes", "resized_height", "resize
 
 def parse_row(row: Any, locator: Locator, columns: Columns = _AS_NAMED) -> Sample:
     """Returns the row's sample. Every field is read, is harmless, is named in its `unread`, or has the row refused."""
+    if isinstance(row, TokenIds):
+        return Sample((Turn("document", ()),), tokens=row)
     described = row if isinstance(row, DescribedRow) else DescribedRow(_as_object(row))
     reading = Reading(locator, frozenset(map(normal, columns.ignored)))
     with Fields(described, reading) as fields:

@@ -7,22 +7,21 @@ the rows that it has not read.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from megamm.data.segments import Length
 from megamm.data.sources.dataset import Dataset, File
 from megamm.data.stream.mixture import Progress, stream_at
-from megamm.data.stream.packs import Position, StreamOptions
+from megamm.data.stream.packs import Measuring, Position, StreamOptions
 from megamm.data.stream.position.contents import FileContent, SourceContent, describe_sources, whole_sources
 from megamm.data.stream.position.matching import NEW, match_files, match_repaired, match_rows, match_sources
 from megamm.data.stream.position.saved import SavedPosition
 
-Lengths = Callable[[np.ndarray], Sequence[int]]
-
 
 def carry_over(
-    saved: SavedPosition, dataset: Dataset, lengths: Lengths, options: StreamOptions
+    saved: SavedPosition, dataset: Dataset, lengths: Measuring, options: StreamOptions
 ) -> tuple[tuple[Progress, ...], list[str]]:
     """Returns the progress of each of today's streams, and notices. Every rank must call it."""
     carrier = _Carrier(saved, dataset, lengths, options)
@@ -30,7 +29,7 @@ def carry_over(
 
 
 class _Carrier:
-    def __init__(self, saved: SavedPosition, dataset: Dataset, lengths: Lengths, options: StreamOptions) -> None:
+    def __init__(self, saved: SavedPosition, dataset: Dataset, lengths: Measuring, options: StreamOptions) -> None:
         self._saved, self._dataset, self._lengths, self._options = saved, dataset, lengths, options
         if saved.lists_files:
             self._sources = describe_sources(dataset, with_fingerprints=False)
@@ -93,16 +92,16 @@ class _Carrier:
         rows = range(self._saved_starts[members[0]], self._saved_starts[members[-1] + 1])
         return stream_at(rows, self._lengths_today, self._saved.options, self._saved.streams[stream]).passed()
 
-    def _lengths_today(self, saved_rows: np.ndarray) -> list[int]:
+    def _lengths_today(self, saved_rows: np.ndarray) -> list[Length]:
         """Measures saved rows anew. A position of version 1 lacks the lengths that its window was packed from."""
         today = np.full(self._saved_starts[-1], NEW)
         for number, was in self._was.items():
             rows = self._rows_were(number)
             kept = np.flatnonzero(rows != NEW)
             today[self._saved_starts[was] + rows[kept]] = self._dataset.ranges[number].start + kept
-        rows, lengths = today[saved_rows], np.zeros(len(saved_rows), dtype=np.int64)
-        lengths[rows != NEW] = self._lengths(rows[rows != NEW])
-        return lengths.tolist()
+        rows = today[saved_rows]
+        lengths = iter(self._lengths(rows[rows != NEW]))
+        return [0 if row == NEW else next(lengths) for row in rows]
 
     def _find_rows(self, number: int) -> np.ndarray:
         """Returns for each row of one of today's sources the number that it had within that source, or NEW."""

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from megamm.data.loader.skipped_rows import Counts
+from megamm.data.segments import Length
 from megamm.data.stream.mixture import Progress
 from megamm.data.stream.packs import Position, StreamOptions
 from megamm.data.stream.position.contents import FileContent, SourceContent, whole_sources
+from megamm.data.stream.window import WindowLengths
 from megamm.errors import UserError
 
 _VERSION = 2
@@ -52,7 +54,7 @@ class SavedPosition(NamedTuple):
         if state.get("version") != _VERSION:
             raise UserError("the saved data position is from another release of megamm. Resume with that release.")
         streams = [
-            Progress(one["number"], _position(one), one["packs"], tuple(one["packed_from"]), as_bytes(one["remaining"]))
+            Progress(one["number"], _position(one), one["packs"], packed_from(one), as_bytes(one["remaining"]))
             for one in state["streams"]
         ]
         sources = [SourceContent(one["weight"], tuple(map(_file, one["files"]))) for one in state["sources"]]
@@ -62,6 +64,10 @@ class SavedPosition(NamedTuple):
     def _from_version_1(cls, state: dict[str, Any], data: dict[str, Any]) -> "SavedPosition":
         streams = [Progress(number, _position(one), one["packs"]) for number, one in enumerate(state["streams"])]
         return cls(streams, _options(data), whole_sources(data["sources"]), Counts(**state["rows"]), lists_files=False)
+
+
+def packed_from(stream: dict[str, Any]) -> tuple[Length, ...]:
+    return WindowLengths(stream["packed_from"]).rows
 
 
 def _position(stream: dict[str, Any]) -> Position:

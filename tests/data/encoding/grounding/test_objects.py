@@ -179,7 +179,7 @@ def test_an_online_teacher_may_differ_in_a_prompts_boxes_and_not_in_a_replys(tin
     student, teacher = (limited(tiny, "qwen2_5_vl", pixels) for pixels in (10_000, 40_000))
 
     def for_the_teacher(sample):
-        return encode_for_reference(Group((student.encode(sample),), (sample,)), student, teacher, truncate=False)
+        return encode_for_reference([Group((student.encode(sample),), (sample,))], student, teacher, truncate=False)[0]
 
     asked = parsed(row("<ref-object>", question="what is at <bbox>"))
     assert len(for_the_teacher(asked)) > len(student.encode(asked))
