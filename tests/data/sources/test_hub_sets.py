@@ -80,6 +80,13 @@ def test_a_name_gives_the_rows_that_datasets_loads(hub, tmp_path):
     assert [has_split(name, "valid") for name in ("org/carded", "org/carded:de", "org/bare")] == [True, False, False]
 
 
+def test_rows_cost_the_hub_no_request_each(hub, tmp_path):
+    hub.push("org/long", {"train.jsonl": "".join(f'{{"text": "{n:09000}"}}\n' for n in range(20))})
+    dataset = open_data("org/long", cache=tmp_path / "cache")
+    hub.gated.add("org/long")
+    assert texts(dataset) == [f"{n:09000}" for n in range(20)]
+
+
 def test_each_mistake_in_a_name_is_named(hub, tmp_path):
     hub.gated.add("org/plain")
     for name, message in {

@@ -55,7 +55,9 @@ def open_rows(shard: Shard, cache: Path, columns: Columns) -> Rows:
     if isinstance(path, RemotePath):
         if _WEB_PAGE.match(stored):
             raise UserError(f"{path} is a web page. Give the URLs of the files, as in shard-{{000..127}}.tar.")
-        if stored.startswith(_ARROW) or not path.status().has_ranges:  # Arrow is read by mapping it.
+        # Arrow is read by mapping it, and the Hub allows too few requests for one a row.
+        is_rationed = path.scheme == "hf" and not stored.startswith(_PARQUET)
+        if stored.startswith(_ARROW) or is_rationed or not path.status().has_ranges:
             path = with_local_copy(path, cache)
     if stored.startswith(b"PK") and _is_workbook(path):
         return SheetRows(path, cache, columns, is_workbook=True)
