@@ -34,7 +34,7 @@ def random_copy(config: Any) -> Any:
             if name == "weight" and isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
                 parameter.normal_(std=0.5 * parameter[0].numel() ** -0.5)
             elif parameter.is_floating_point():
-                parameter += 0.05 * torch.randn_like(parameter)
+                parameter += torch.randn_like(parameter).mul_(0.05)
     for name, parameter in model.named_parameters():
         if name.endswith("q_norm.weight"):  # Some leave the scores' scale to it, and would saturate their softmax.
             parameter *= 0.25

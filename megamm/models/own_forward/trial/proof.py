@@ -141,6 +141,9 @@ class _Trial:
         for name, parameter in self._small.named_parameters():  # A tower's backward pass does not differ.
             if self._model.family.component_of(name) in ("vision", "audio"):
                 parameter.requires_grad_(False)
+        for module in self._small.modules():
+            if isinstance(module, nn.Embedding):  # The vocabulary is not narrowed, so a whole gradient would be large.
+                module.sparse = True
         with torch.enable_grad():
             wanted = self._with_gradients(list(map(self._hidden, samples)))
             try:
@@ -164,7 +167,8 @@ class _Trial:
         total = sum((x * torch.arange(x.numel()).view_as(x).sin()).sum() for x in outputs)
         trained = [parameter for parameter in self._small.parameters() if parameter.requires_grad]
         gradients = torch.autograd.grad(total, trained, materialize_grads=True)  # type: ignore[arg-type]
-        return [*(x.detach() for x in outputs), torch.cat([x.flatten() for x in gradients])]
+        values = [x.coalesce().values() if x.is_sparse else x for x in gradients]
+        return [*(x.detach() for x in outputs), torch.cat([x.flatten() for x in values])]
 
 
 def _uneven_experts(seen: Sequence[Seen], samples: int) -> str | None:
