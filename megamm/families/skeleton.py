@@ -21,6 +21,7 @@ EXPERTS_PER_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "top_k_expe
 _LARGE, _HUGE = 2**20, 2**26  # values. Few buffers have as many as the first, and none as the second.
 # By name: to run Megatron without a GPU, these are wrapped, and a mode is handed the functions inside the wrappers.
 _FACTORIES = ("empty", "zeros", "ones", "randn")
+_RANDOM_FILLS = ("normal_", "uniform_", "kaiming_uniform_")  # Their meta kernels take half of a skeleton's time.
 
 
 def auto_class(config: Any) -> Any:
@@ -84,8 +85,10 @@ class _LargeOnMeta(TorchFunctionMode):
         self.limit = limit
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(function, "__name__", "") in _FACTORIES and args:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name in _RANDOM_FILLS and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+            return tensor
+        if name in _FACTORIES and args:
             shape = args[0] if isinstance(args[0], tuple | list) else args
             if math.prod(shape) >= self.limit:
                 kwargs = {**kwargs, "device": "meta"}

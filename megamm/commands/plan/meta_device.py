@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import io
 import os
 import sys
@@ -22,10 +23,12 @@ from megamm.compat.output import hidden_import_warnings
 from megamm.kernels.choice import active, use_kernels
 
 from megatron.core import parallel_state
+from megatron.core.parallel_state import RankGenerator
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.training.global_vars import unset_global_variables
 
 META = torch.device("meta")
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # A rank's modules are made and dropped without being scanned in between.
 _without_a_gpu = functools.cache(run_megatron_on_cpu)
 
 
@@ -39,12 +42,16 @@ def megatron_on_meta(ranks: int) -> Iterator[None]:
         mock.patch.object(sys, "excepthook", sys.excepthook),  # Each process group would wrap it once more.
         mock.patch.object(torch.cuda, "current_device", lambda: META),
         mock.patch.object(dist, "all_gather_object", _gather_own),
+        mock.patch.object(parallel_state, "create_group", functools.partial(_own_group, parallel_state.create_group)),
+        mock.patch.object(RankGenerator, "get_ranks", _remembering(RankGenerator.get_ranks)),
         mock.patch.object(torch, "zeros_like", functools.partial(_zeros_like, torch.zeros_like)),
         mock.patch.object(F, "scaled_dot_product_attention", _flash_attention),
         mock.patch.object(F, "grouped_mm", functools.partial(_grouped_mm, F.grouped_mm)),
         mock.patch.object(torch.Tensor, "__bool__", lambda x: not x.is_meta and torch._C.TensorBase.__bool__(x)),
     )
     with contextlib.ExitStack() as stack:
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         stack.callback(unset_global_variables)
         stack.callback(use_kernels, active())
         use_kernels(dataclasses.replace(active(), grouped_matmul=True))
@@ -75,6 +82,24 @@ def fake_rank(rank: int, ranks: int, config: Any) -> Iterator[ProcessGroupCollec
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def _own_group(stock: Any, ranks: list[int] | None = None, *args: Any, **kwargs: Any) -> Any:
+    """Makes only the groups that this rank is in. No other rank waits for it to take part in the rest."""
+    is_member = ranks is None or dist.get_rank() in ranks
+    return stock(ranks, *args, **kwargs) if is_member else dist.GroupMember.NON_GROUP_MEMBER
+
+
+def _remembering(stock: Any) -> Any:
+    """Has Megatron list a layout's groups once, and not again for each rank."""
+    known: dict[tuple[str, str], list[list[int]]] = {}
+
+    def get_ranks(generator: Any, token: str) -> list[list[int]]:
+        if (key := (repr(vars(generator)), token)) not in known:
+            known[key] = stock(generator, token)
+        return [ranks.copy() for ranks in known[key]]
+
+    return get_ranks
 
 
 def _zeros_like(stock: Any, tensor: torch.Tensor, **options: Any) -> torch.Tensor:
