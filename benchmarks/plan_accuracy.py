@@ -56,6 +56,8 @@ RUNS = {  # model, ranks, flags
     "MoE, EP 2": ("experts", 2, f"{EP} {SHARDED}"),
     "MoE, TP 2, EP 2, PP 2, recomputed": ("experts", 4, f"{TP} {EP} {PP} {SHARDED} {FULL}"),
     "linear attention, MTP": ("hybrid", 1, "--mtp-num-layers 1"),
+    "own forward, TP 2": ("dense", 2, f"--own-forward {TP}"),
+    "own forward, CP 2, recomputed": ("dense", 2, f"--own-forward {CP} {FULL}"),
     # These were chosen after the plan's formulas were written, and differ in family, sizes, pack and layout.
     "Qwen2.5-VL, TP 3, bf16": ("windows", 3, "--tensor-model-parallel-size 3 --sequence-parallel --bf16"),
     "SmolVLM, PP 2, CP 2, selective": ("tiles", 4, f"{PP} {CP} --cp-comm-type a2a --recompute-granularity selective"),
@@ -76,6 +78,7 @@ class Watcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.peak, self.sent, self._live, self._sizes = 0, 0.0, 0, dict[int, int]()
+        gc.collect()  # The start's trial leaves the layers of a copy in cycles.
         self._note(x for x in gc.get_objects() if issubclass(type(x), torch.Tensor))
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -165,7 +168,8 @@ class _AsPlanned(Callback):
 
     def _check(self, stage: Any, args: Any) -> None:
         work = args[0].work
-        if (found := (work.tokens / work.samples, work.media_tokens / work.samples)) != self._planned:
+        around = 2 if stage.architecture.family.own_forward else 0  # There an image's start and end count as media.
+        if (found := (work.tokens / work.samples, work.media_tokens / work.samples - around)) != self._planned:
             raise ValueError(f"a sample has {found} tokens and media tokens, not {self._planned}")
 
 

@@ -53,7 +53,9 @@ ANSWERED = {
     "overlap": ("qwen3_vl_moe", f"--gpus 2 --gpu-memory 80 {TP} {EP} {TP_OVERLAP} {HALVES} {OFFLOAD} --dry-run"),
     "no shared experts": ("qwen3_vl_moe", f"--gpus 2 --gpu-memory 80 {EP} --moe-shared-expert-overlap"),
     "no TP": ("olmo2", "--gpus 2 --gpu-memory 80 --top 1000 --json"),
-    "TP refused": ("olmo2", f"--gpus 2 --gpu-memory 80 {TP}"),
+    "own TP": ("olmo2", f"--gpus 2 --gpu-memory 80 --json {TP}"),
+    "own forward": ("qwen3_vl_moe", "--own-forward --gpus 4 --gpu-memory 80 --seq-length 2048 --top 1000 --json"),
+    "reference": ("qwen3_vl", f"--gpus 1 --gpu-memory 80 --task preference {ONLY}"),
     "inferred": ("mistral3", "--gpus 1 --dry-run"),
     "narrow projector": ("narrow projector", "--gpus 1 --dry-run"),
     "odd heads": ("odd heads", "--gpus 1 --dry-run"),
@@ -200,6 +202,17 @@ def test_the_state_and_the_traffic_of_sharded_experts_are_those_of_real_ranks(tm
     assert sum(plan["sent_bytes"].values()) == pytest.approx(real["sent"], rel=0.01)
 
 
+def test_a_models_own_forward_holds_and_sends_what_is_planned_under_tp_and_cp(tmp_path):
+    model = MODELS["experts"]
+    text = model.text | {"num_hidden_layers": 3, "vocab_size": 64}
+    model = model._replace(text=text, tower=model.tower | {"depth": 2}, samples=2, media=32, image=(128, 256))
+    layout = f"--own-forward {TP} {CP} {SHARDED} --global-batch-size 1"
+    plan, (real,) = planned_and_measured(tmp_path, model, 4, layout)
+    assert {key: plan["memory_bytes"][key] for key in LASTING} == {key: real[key] for key in LASTING}
+    assert plan["memory_bytes"]["total"] == pytest.approx(real["total"], rel=0.15)
+    assert sum(plan["sent_bytes"].values()) == pytest.approx(real["sent"], rel=0.01)
+
+
 def accept_all(layouts, config, folder):
     for layout in layouts:
         with megatron_on_meta(4):
@@ -283,7 +296,19 @@ def test_a_model_that_takes_no_tensor_parallelism_is_planned_without_it(answers)
     plan = plan_of(answers, "no TP")
     assert {(one["tp"], one["pp"]) for one in plan["layouts"]} == {(1, 1), (1, 2)}
     assert len(plan["layouts"]) == plan["considered"]
-    assert "no estimate of tensor or context parallelism" in answers["TP refused"][1]
+    assert plan_of(answers, "own TP")["given"]["tp"] == 2, "as given, it trains through its own forward"
+
+
+def test_a_models_own_forward_is_planned_in_the_layouts_that_it_takes(answers):
+    layouts = plan_of(answers, "own forward")["layouts"]
+    cuts = {tuple(axis for axis in ("tp", "cp", "ep") if one[axis] > 1) for one in layouts}
+    assert cuts == {(), ("tp",), ("cp",), ("ep",), ("tp", "cp"), ("tp", "ep"), ("cp", "ep"), ("tp", "cp", "ep")}
+    assert not any("--sequence-parallel" in one["flags"] for one in layouts)
+
+
+def test_the_table_calls_a_reference_model_by_its_name(answers):
+    output, ending = answers["reference"]
+    assert ending is None and output.count("optimizer reference decoder") == 2 and "teacher" not in output
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -103,7 +103,7 @@ def _shapes(config: Config, sizes: DecoderSizes, gpus_per_node: int) -> Iterator
         shape: Settings = {name: size for name, size in zip(free, chosen, strict=True) if size > 1}
         tp, pp, cp = (shape.get(name, config.value_of(flag_for(name))) for name in _SIZES)
         if ranks % math.prod((tp, pp, cp)) == 0:
-            yield shape | ({"sequence_parallel": True} if tp > 1 else {})
+            yield shape | ({"sequence_parallel": True} if tp > 1 and sizes.splits_sequence else {})
 
 
 def _shardings(config: Config, sizes: DecoderSizes) -> list[Settings]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from megamm.commands.plan.layouts import Candidate
-from megamm.commands.plan.probe import Footprint, Probed, probe
+from megamm.commands.plan.probe import Cut, Footprint, Probed, probe, probed_context
 from megamm.commands.plan.state import Inventory, State
 from megamm.commands.plan.towers import Share, TowerBytes, share_bytes, tower_bytes
 from megamm.commands.plan.workload import Workload
@@ -36,7 +36,7 @@ class MemoryModel:
     def __init__(self, workload: Workload) -> None:
         config, reference = workload.config, workload.objective.reference
         self._workload = workload
-        self._probes: dict[tuple[int, bool, bool], list[Probed]] = {}
+        self._probes: dict[tuple[int, int, bool, bool], list[Probed]] = {}
         self._tower_round = config.towers.micro_batches  # None for a whole step
         tower_options(config, workload.objective)  # for its refusals
         towers = functools.partial(tower_bytes, width=2 if config.bf16 else 4)
@@ -45,6 +45,16 @@ class MemoryModel:
 
     def states(self, layout: Candidate, exact: bool) -> list[State]:
         return self._inventory(layout, 0).states(layout, exact)
+
+    def cut(self, layout: Candidate) -> Cut | None:
+        """Returns a rank's share of a layer's work, and its traffic, where those follow no formula and are measured."""
+        if not self._workload.model.family.own_forward or layout.tp * layout.cp == 1:
+            return None
+        uncut = Candidate(
+            layout.config.with_values(tensor_model_parallel_size=1, context_parallel_size=1), layout.stages
+        )
+        own, whole = (self._probed(one, recomputed=False)[0].cut for one in (layout, uncut))
+        return own and whole and own._replace(computed=own.computed / whole.computed)
 
     def __call__(self, layout: Candidate, exact: bool) -> list[Memory]:
         """Returns the memory of each pipeline rank."""
@@ -90,7 +100,8 @@ class MemoryModel:
 
     def _probed(self, layout: Candidate, recomputed: bool | None = None) -> list[Probed]:
         recomputed = layout.recomputes if recomputed is None else recomputed
-        if (key := (layout.tp, layout.config.parallel.sequence_parallel, recomputed)) not in self._probes:
+        key = layout.tp, probed_context(self._workload, layout), layout.config.parallel.sequence_parallel, recomputed
+        if key not in self._probes:
             self._probes[key] = probe(self._workload, layout, recomputed)
         return self._probes[key]
 
@@ -100,7 +111,7 @@ class MemoryModel:
         sizes, tokens, last = model.sizes, workload.micro_batch.tokens, chunk == len(layout.stages) - 1
         layers = layout.layers_of(chunk, sizes.layers)
         keys = 0  # and values, of the whole context in place of this rank's own
-        if config.parallel.cp_comm_type == "all_gather" and not model.is_frozen:
+        if config.parallel.cp_comm_type == "all_gather" and not model.is_frozen and not model.family.own_forward:
             keys = 2 * -(-sizes.kv_heads // layout.tp) * sizes.head_dim * layout.value_bytes * (layout.cp - 1)
         in_ring = 0  # Other ranks' keys and values, and in fp32 the gradients of those, its own and its queries.
         if config.parallel.has_ring:
@@ -119,7 +130,8 @@ class MemoryModel:
                 runs += [[index] for index in range(sizes.layers, layers.stop)]
         stack = _stack(layers, runs, footprint)
         around = self._around_layers(layout, chunk, model, workload.objective.needs)
-        kept = stack.kept * tokens / layout.cp + around * tokens / layout.token_parts
+        parts = 1 if model.family.own_forward else layout.token_parts
+        kept = stack.kept * tokens / layout.cp + around * tokens / parts
         if not last or (slot := self._probed(layout)[0].slot) is None:
             return Footprint(kept, stack.working * tokens / layout.cp)
         # Context parallelism divides the slots, and not the context, whose cost the probe has put down to them.
@@ -140,7 +152,7 @@ class MemoryModel:
         """Returns their activations. Towers take a round's micro-batches at once, and keep them to its end."""
         at_once = min(self._tower_round or layout.micro_batches, layout.micro_batches)
         held = min(layout.micro_batches, -(-(in_flight + at_once - 1) // at_once) * at_once)
-        tokens = self._workload.busiest_media(layout.tp * layout.cp)
+        tokens = self._workload.busiest_media(1 if self._workload.model.family.own_forward else layout.tp * layout.cp)
         # A GPU is sent one round ahead. A CPU holds the whole step's.
         is_cpu = self._workload.flags.device_type == "cpu"
         inputs = layout.micro_batches if is_cpu else min(layout.micro_batches, held + at_once)
@@ -169,7 +181,7 @@ class MemoryModel:
     def _loss(self, layout: Candidate) -> float:
         workload, model = self._workload, self._workload.model
         tokens = (workload.slots or int(workload.most.supervised_tokens)) // layout.cp
-        rows = model.sizes.vocabulary // layout.tp
+        rows = model.sizes.vocabulary // (1 if model.family.own_forward else layout.tp)
         budget = layout.config.kernels.loss_memory and layout.config.kernels.loss_memory * 2**20
         return workload.objective.loss_bytes(tokens, rows, model.sizes.hidden, workload.flags.device_type, budget)
 

@@ -10,9 +10,11 @@ from torch import nn
 
 from megamm.commands.plan.layouts import Candidate
 from megamm.commands.plan.meta_device import META, fake_rank
+from megamm.commands.plan.own_forward import run_one_layer_of_each_kind
 from megamm.commands.plan.workload import Workload
 from megamm.models.architecture import Architecture
 from megamm.models.own_forward.architecture import OwnForwardArchitecture
+from megamm.models.own_forward.stage import OwnForwardStage
 from megamm.models.stage import Stage
 from megamm.parallel.pipeline import drop_modules
 from megamm.training.setup.megatron_config import configure_megatron, set_connection_limit
@@ -49,8 +51,11 @@ def prepare_to_run(stage: Stage) -> list[dict[int, int]]:
 
     Returns, for each of `with_reference(stage)`, the layer that stands for each of its layers.
     """
-    whole = stage.architecture.family.own_forward  # Its layers may hand each other keys and values.
-    kept = [] if whole else list(map(_keep_one_layer_of_each_kind, with_reference(stage)))
+    kept = []
+    if not isinstance(stage, OwnForwardStage):
+        kept = list(map(_keep_one_layer_of_each_kind, with_reference(stage)))
+    elif stage.architecture.proven.defers_layers:  # Its `forward` counts on all of them.
+        run_one_layer_of_each_kind(stage.hf_layers)
     for parameter in stage.parameters():
         if parameter.requires_grad:
             vars(parameter)["main_grad"] = torch.empty(parameter.shape, device=META)

@@ -2,10 +2,14 @@
 
 import itertools
 import math
+import statistics
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,7 +19,7 @@ from megamm.commands.plan.layouts import Candidate
 from megamm.commands.plan.meta_batch import batch_for
 from megamm.commands.plan.meta_device import META, megatron_on_meta, tensors_in
 from megamm.commands.plan.meta_stages import fake_stage, megatron_config, prepare_to_run, with_reference
-from megamm.commands.plan.own_forward import needing_no_values
+from megamm.commands.plan.own_forward import kind_of_layer, needing_no_values
 from megamm.commands.plan.packs.micro_batch import SHORTEST_SAMPLE, MicroBatch
 from megamm.commands.plan.state import Inventory
 from megamm.commands.plan.workload import Workload
@@ -23,7 +27,7 @@ from megamm.errors import UserError
 from megamm.models.layers.residual import summed
 from megamm.models.own_forward.lockstep import run_layers
 from megamm.models.own_forward.stage import OwnForwardStage
-from megamm.models.own_forward.trace import hidden_of, trace_forward, with_hidden
+from megamm.models.own_forward.trace import Trace, hidden_of, trace_forward, with_hidden
 from megamm.models.stage import Stage
 from megamm.training.setup.layout_rules import without_stage_flags
 
@@ -37,28 +41,43 @@ class Footprint(NamedTuple):
     working: float = 0  # at most, on top of that, while they are being made or used
 
 
+class Cut(NamedTuple):
+    """What tensor and context parallelism leave a rank of an average layer that keeps its own code, for each token."""
+
+    computed: float  # the multiplications of the forward pass, or their share of the whole layer's
+    tensor: float  # the bytes that it sends in a pass, forward or backward
+    context: float
+
+
 class Probed(NamedTuple):
     """One tensor-parallel rank's part of a whole model, with all its experts."""
 
     inventory: Inventory
     layers: list[Footprint]  # for each token of a context-parallel rank
     slot: Footprint | None  # of the objective's own layers, for each of their slots
+    cut: Cut | None = None  # of a model that trains through its own `forward`
+
+
+def probed_context(workload: Workload, layout: Candidate) -> int:
+    """Returns the context parallelism to probe at. In a layer that keeps its own code, it does not divide all."""
+    return layout.cp if workload.model.family.own_forward else 1
 
 
 def probe(workload: Workload, like: Candidate, recomputed: bool) -> list[Probed]:
     """Probes the model and any reference at that layout's tensor parallelism. Other axes only divide the result."""
-    config = replace(without_stage_flags(like.config), world_size=like.tp)
-    alone = ("pipeline_model_parallel_size", "context_parallel_size", "expert_model_parallel_size")
+    cp = probed_context(workload, like)
+    config = replace(without_stage_flags(like.config), world_size=like.tp * cp).with_values(context_parallel_size=cp)
+    alone = ("pipeline_model_parallel_size", "expert_model_parallel_size")
     ones = dict.fromkeys((*alone, "num_distributed_optimizer_instances", "recompute_num_layers"), 1)
     config = config.with_values(**ones, use_torch_fsdp2=False, recompute_method="uniform")
     config = config.with_values(fixed_shapes=False, fp8=None)  # They would pad the probe's short batch.
     if config.recompute.granularity == "full" and not recomputed:
         config = config.with_values(recompute_granularity=None)
-    layout = Candidate(config, [workload.sizes.layers])
-    with megatron_on_meta(like.tp), fake_stage(workload, layout, megatron_config(workload, layout), 0, 0) as stage:
+    layout, ranks = Candidate(config, [workload.sizes.layers]), config.world_size
+    with megatron_on_meta(ranks), fake_stage(workload, layout, megatron_config(workload, layout), 0, 0) as stage:
         if isinstance(stage, OwnForwardStage):
             with needing_no_values(workload.name):
-                return [_probe_own_forward(stage, _short_batch(workload, stage).length)]
+                return [_probe_own_forward(stage, _sample_length(workload, stage))]
         return _probe_stages(workload, stage, _short_batch(workload, stage))
 
 
@@ -71,6 +90,15 @@ def _short_batch(workload: Workload, stage: Stage) -> MicroBatch:
     # A prompt takes the image's place, so that the share of the reply, on which slots lie, stays.
     prompt = min(real.media * length // real.length, length - SHORTEST_SAMPLE)
     return MicroBatch(samples, length, 0, real.group, prompt)
+
+
+def _sample_length(workload: Workload, stage: OwnForwardStage) -> int:
+    """Returns a length that no weight has. Eager attention keeps each pair's score, so it gets about a sample's."""
+    cp, chosen = stage.layout.cp.size, max(1, workload.model.sizes.experts_per_token)
+    is_eager = stage.hf.config.get_text_config()._attn_implementation == "eager"
+    step, taken = math.lcm(_CHUNK, cp), {size for x in stage.parameters() for size in x.shape}
+    lengths = itertools.count(max(3, -(-workload.micro_batch.length // step) if is_eager else 0) * step, step)
+    return next(n for n in lengths if taken.isdisjoint((n, n // cp, n // cp * chosen)))
 
 
 def _probe_stages(workload: Workload, trained: Stage, shape: MicroBatch) -> list[Probed]:
@@ -98,25 +126,44 @@ def _probe_stages(workload: Workload, trained: Stage, shape: MicroBatch) -> list
 
 
 def _probe_own_forward(stage: OwnForwardStage, length: int) -> Probed:
-    """Runs each layer on one sample of text. A layer that text does not reach counts as the one before."""
-    inventory, model, layers, found = Inventory(stage), stage.architecture, list(stage.hf_layers), [Footprint()]
+    """Runs a layer of each kind on one sample of text. A layer that text does not reach counts as the one before."""
+    inventory, model, layers = Inventory(stage), stage.architecture, list(stage.hf_layers)
     if isinstance(tuples := model.proven.tuples, str):
         raise UserError(f"megamm plan cannot measure this model's layers apart: {tuples}. Measure a short run.")
     prepare_to_run(stage)
     inputs = {"input_ids": torch.zeros(1, length, dtype=torch.long, device=META)}
-    trace = trace_forward(stage.hf, inputs, stage.hf.get_submodule(model.head), layers, tuples)
+    with _LiveBytes(stage.hf) as live:
+        trace = trace_forward(stage.hf, inputs, stage.hf.get_submodule(model.head), layers, tuples)
+        side_inputs = max(0, live.count() - length * model.sizes.hidden * stage.config.params_dtype.itemsize)
+    kinds, found = dict[Hashable, tuple[Footprint, Cut]](), [(Footprint(), Cut(0, 0, 0))]
     for number, layer in enumerate(layers):
         if not (step := trace.run_to_layer()) or step.action != number:
             found.append(found[-1])
             continue
-        hidden = hidden_of(step.arguments()).detach().requires_grad_()
-        step.call = with_hidden(step.call, hidden)
-        with _LiveBytes(layer) as live:
+        if (kind := kind_of_layer(layer)) in kinds:
             run_layers([trace], layers, [number], torch.zeros(()))
-            kept, output = live.count(), step.results[0].value
-            torch.autograd.grad(output, hidden, torch.empty_like(output))
-        found.append(Footprint(kept / length, (live.peak - kept) / length))
-    return Probed(inventory, found[1:], None)
+        else:
+            kinds[kind] = _run_layer(stage, trace, number, length)
+        found.append(kinds[kind])
+    (first, *others), cuts = zip(*found[1:], strict=True)
+    first = first._replace(kept=first.kept + side_inputs * stage.layout.cp.size / length)
+    return Probed(inventory, [first, *others], None, Cut(*map(statistics.fmean, zip(*cuts, strict=True))))
+
+
+def _run_layer(stage: OwnForwardStage, trace: Trace, number: int, length: int) -> tuple[Footprint, Cut]:
+    """Runs the trace's next step, which is that layer, forward and backward."""
+    step, cp, groups = trace.steps[0], stage.layout.cp.size, stage.pg_collection
+    hidden = hidden_of(step.arguments()).detach().requires_grad_()
+    step.call = with_hidden(step.call, hidden)
+    with _Work() as work, _LiveBytes(stage.hf_layers[number]) as live:
+        run_layers([trace], stage.hf_layers, [number], torch.zeros(()))
+        kept, output, multiplications = live.count(), step.results[0].value, work.multiplications
+        torch.autograd.grad(output, hidden, torch.empty_like(output))
+    if cp > 1:  # The next layer keeps a copy of this rank's tokens, as this one has.
+        kept -= output.nbytes
+    tensor, context = (work.sent[group.group_name] / 2 / length for group in (groups.tp, groups.cp))
+    footprint = Footprint(kept * cp / length, (live.peak - kept) * cp / length)
+    return footprint, Cut(multiplications / length, tensor, context)
 
 
 def _replay(module: nn.Module, call: tuple[Any, Any, bool], rows: int) -> Footprint:
@@ -153,3 +200,25 @@ class _LiveBytes(TorchDispatchMode):
         """Returns the bytes that are live. Sizes are read anew, as --tp-regather empties a storage in place."""
         self._storages = {storage for storage in self._storages if not storage.expired()}
         return sum(torch.UntypedStorage._new_with_weak_ptr(one.cdata).nbytes() for one in self._storages)
+
+
+class _Work(TorchDispatchMode):
+    """Counts the multiplications of matrices and of causal attention, and the bytes that a ring sends in each group."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.multiplications, self.sent = 0, defaultdict[str, float](float)
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operation.overloadpacket.__name__
+        if name in ("mm", "bmm", "_grouped_mm"):
+            self.multiplications += args[0].numel() * args[1].shape[-1]
+        elif name in ("addmm", "baddbmm"):
+            self.multiplications += args[1].numel() * args[2].shape[-1]
+        elif name == "_scaled_dot_product_flash_attention_for_cpu":
+            self.multiplications += args[0].numel() * args[1].shape[-2]
+        elif operation.namespace == "c10d":
+            group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
+            away = max(x.nbytes for x in tensors_in(args)) * (group.size() - 1) / group.size()
+            self.sent[group.group_name] += 2 * away if "allreduce" in name else away
+        return operation(*args, **(kwargs or {}))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from megamm.commands.plan.layouts import Candidate, candidates
 from megamm.commands.plan.memory import Memory, MemoryModel
-from megamm.commands.plan.own_forward import check_estimated, is_estimated
+from megamm.commands.plan.own_forward import takes
 from megamm.commands.plan.timing import TimeModel, Timing
 from megamm.commands.plan.workload import Workload
 from megamm.errors import UserError
@@ -42,13 +42,12 @@ class Planner:
         return Candidate(*plan_stages(self._workload.config, self._workload.sizes))
 
     def estimate(self, layout: Candidate) -> Estimate:
-        check_estimated(self._workload.model, layout)
         memories = self._memory(layout, exact=True)
         return Estimate(layout, self._timing(layout), memories, max(memories).total <= self._usable_bytes)
 
     def plan(self) -> Plan:
         layouts = list(candidates(self._workload.config, self._workload.sizes, self._workload.flags.gpus_per_node))
-        layouts = [layout for layout in layouts if is_estimated(self._workload.model, layout)]
+        layouts = [layout for layout in layouts if takes(self._workload.model, layout)]
         one_for = {layout.tp: layout for layout in layouts}
         shardable = {tp for tp, layout in one_for.items() if tp == 1 or self._builds(layout)}
         layouts = [layout for layout in layouts if layout.tp in shardable]
@@ -73,4 +72,4 @@ class Planner:
         return True
 
     def _timing(self, layout: Candidate) -> Timing:
-        return self._time(layout, self._memory.states(layout, exact=False))
+        return self._time(layout, self._memory.states(layout, exact=False), self._memory.cut(layout))

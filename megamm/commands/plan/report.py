@@ -14,15 +14,17 @@ from megamm.training.watching.summary import describe_layout
 
 def as_text(plan: Plan, workload: Workload) -> str:
     flags, parameters = workload.flags, sum(x.numel() for x in workload.model.skeleton.parameters())
-    lines = [f"{workload.name}: {parameters / 1e9:.3g}B parameters on {flags.gpus:,} x {flags.gpu_memory:g} GB"]
+    billions = float(f"{parameters / 1e9:.3g}")
+    lines = [f"{workload.name}: {billions:,g}B parameters on {flags.gpus:,} x {flags.gpu_memory:g} GB"]
     lines += [f"  {topic:<7} {text}" for topic, text in _assumptions(workload).items()]
+    role = reference.role.removesuffix(" model") if (reference := workload.objective.reference) else ""
     if plan.given:
         verdict = "fits" if plan.given.fits else "does not fit"
-        lines += ["", f"As given, it {verdict}: {_described(plan.given.layout)}", *_by_stage(plan.given)]
+        lines += ["", f"As given, it {verdict}: {_described(plan.given.layout)}", *_by_stage(plan.given, role)]
     if plan.smallest:
-        lines += ["", f"Of {plan.considered:,} layout(s), none fits. The smallest:", *_ranked([plan.smallest])]
+        lines += ["", f"Of {plan.considered:,} layout(s), none fits. The smallest:", *_ranked([plan.smallest], role)]
     else:
-        lines += ["", f"Of {plan.considered:,} layout(s), the fastest that fit:", *_ranked(plan.fitting)]
+        lines += ["", f"Of {plan.considered:,} layout(s), the fastest that fit:", *_ranked(plan.fitting, role)]
     return "\n".join(lines)
 
 
@@ -48,7 +50,7 @@ def dry_run_as_text(result: DryRun, layout: Candidate) -> str:
         *(f"  Stage {number} sends {list(shape)}, as the next expects." for number, shape in enumerate(result.sent)),
         "  Every stage ran forward and backward."
         if len(result.sent) == len(layout.stages) - 1
-        else "  All layers ran forward and backward, as one stage.",
+        else "  A layer of each kind ran forward and backward, all as one stage.",
     ]
     for tower, ran in result.towers.items():
         not_run = "were built, and NOT run: they need the processor's inputs, or real values."
@@ -75,16 +77,16 @@ def _described(layout: Candidate) -> str:
     return describe_layout(layout.config, layout.stages) + (", recomputed" if layout.recomputes else "")
 
 
-def _by_stage(estimate: Estimate) -> list[str]:
-    columns = _columns([estimate])
+def _by_stage(estimate: Estimate, role: str) -> list[str]:
+    columns = _columns([estimate], role)
     rows = [[str(rank), *_gib(memory, columns)] for rank, memory in enumerate(estimate.memories)]
     sent = ", ".join(f"{axis} {size / GIB:.4g}" for axis, size in estimate.timing.traffic._asdict().items() if size)
     step = f"{estimate.timing.seconds:.3g} s a step; bubble {estimate.timing.bubble:.0%}; GiB sent: {sent or 0}"
-    return [*_table(["GiB, stage", *columns], rows), f"  {step}"]
+    return [*_table(["GiB, stage", *columns.values()], rows), f"  {step}"]
 
 
-def _ranked(estimates: list[Estimate]) -> list[str]:
-    columns, rows = _columns(estimates), []
+def _ranked(estimates: list[Estimate], role: str) -> list[str]:
+    columns, rows = _columns(estimates, role), []
     for number, one in enumerate(estimates, 1):
         layout, (seconds, bubble, traffic) = one.layout, one.timing
         sharding = "FSDP" if layout.config.sharding.fsdp else layout.dp
@@ -92,7 +94,7 @@ def _ranked(estimates: list[Estimate]) -> list[str]:
         shape = [number, layout.tp, stages, layout.cp, layout.ep, sharding, "yes" if layout.recomputes else "no"]
         figures = [*_gib(one.fullest, columns), f"{sum(traffic) / GIB:.1f}", f"{bubble:.0%}", f"{seconds:.3g}"]
         rows.append([*map(str, shape), *figures])
-    heading = ["#", "TP", "PP", "CP", "EP", "DP", "recomputed", *columns, "sent", "bubble", "seconds"]
+    heading = ["#", "TP", "PP", "CP", "EP", "DP", "recomputed", *columns.values(), "sent", "bubble", "seconds"]
     return [
         *_table(heading, rows),
         "  GiB on the fullest rank, and sent in a step. The total adds only the peaks that come together.",
@@ -102,11 +104,13 @@ def _ranked(estimates: list[Estimate]) -> list[str]:
     ]
 
 
-def _columns(estimates: list[Estimate]) -> list[str]:
-    return [name for name in Memory._fields if name != "teacher" or estimates[0].fullest.teacher]
+def _columns(estimates: list[Estimate], role: str) -> dict[str, str]:
+    """Returns the headings, by the fields of `Memory`. `role` says what the reference model is, if there is one."""
+    fields = (name for name in Memory._fields if name != "teacher" or estimates[0].fullest.teacher)
+    return {name: role if name == "teacher" else name for name in fields}
 
 
-def _gib(memory: Memory, columns: list[str]) -> list[str]:
+def _gib(memory: Memory, columns: dict[str, str]) -> list[str]:
     return [f"{getattr(memory, name) / GIB:.{1 if memory.total > 4 * GIB else 3}f}" for name in columns]
 
 

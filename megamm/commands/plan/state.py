@@ -49,6 +49,7 @@ class _Tensor(NamedTuple):
     expert_dim: int | None  # the one that expert parallelism cuts
     is_embedding: bool
     is_summed: bool
+    late_gradients: int  # how many whole ones it has at the end of the backward pass, outside the buffer
     unit: int  # under FSDP: 0 for the root, and another number for each layer
     in_decoder: bool
 
@@ -76,6 +77,10 @@ class Inventory:
         self.head_gradient = head.weight.nbytes if stage.head_parameter.requires_grad else 0
 
         experts = tuple(f"{mixture.path}." for mixture in find_mixtures(stage.hf))
+        late = {embedding: 1}
+        if own_forward:  # Each sample makes a gradient of each table, which is added to that of the others.
+            tables = (name for name, x in stage.hf.named_modules() if isinstance(x, torch.nn.Embedding))
+            late = {f"{name}.weight": 2 for name in tables}
 
         def place(name: str) -> int | str:
             if name.startswith(in_decoder):
@@ -92,9 +97,9 @@ class Inventory:
             expert_dim = None
             if name.startswith(experts) and is_language and x.ndim > 1:
                 expert_dim = 1 if name.endswith("_lora.B") else 0
-            is_summed = stage.layout.tp.size > 1 and x.sum_gradients_across_tp_domain
-            shape, is_embedding = tuple(x.shape), name == embedding
-            return _Tensor(shape, x.numel(), x.requires_grad, expert_dim, is_embedding, is_summed, unit, is_language)
+            is_reduced = x.sum_gradients_across_tp_domain or getattr(x, "average_gradients_across_tp_domain", False)
+            roles = name == embedding, is_reduced and stage.layout.tp.size > 1, late.get(name, 0)
+            return _Tensor(tuple(x.shape), x.numel(), x.requires_grad, expert_dim, *roles, unit, is_language)
 
         in_towers = [x for name, x in parameters.items() if model.family.component_of(name) != "language"]
         self.tower_values = sum(x.numel() for x in in_towers)
@@ -145,7 +150,7 @@ def _replicated(layout: Candidate, rank: int, chunks: list[list[_Tensor]], tied:
         summed_gradients=summed,
         gathered=0,
         in_layer=max((x.values for x in trained if x.unit), default=0) * width,
-        after_layers=sum(x.values for x in trained if x.is_embedding) * width if rank == 0 else 0,
+        after_layers=sum(x.values * x.late_gradients for x in trained) * width if rank == 0 else 0,
         in_step=max(updated * 4 if config.sharding.reduce_in_bf16 else 0, summed),
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from megamm.commands.plan.layouts import Candidate
+from megamm.commands.plan.probe import Cut
 from megamm.commands.plan.state import State
 from megamm.commands.plan.towers import patches_per_token
 from megamm.commands.plan.workload import Workload
@@ -53,14 +54,14 @@ class TimeModel:
             flops = flops._replace(towers=0) if reference.shares_inputs else flops
             self._models.append((reference.architecture, flops, False))
 
-    def __call__(self, layout: Candidate, states: list[State]) -> Timing:
+    def __call__(self, layout: Candidate, states: list[State], cut: Cut | None) -> Timing:
         count, waits = layout.micro_batches, (layout.pp - 1) / layout.chunks_a_rank
         sharding = layout.config.sharding
         spans = (layout.tp, layout.tp * layout.cp, layout.ep, layout.config.world_size, layout.ranks_a_stage)
         speeds = [WITHIN_NODE if span <= self._node else ACROSS_NODES for span in spans]
         slowest, reducing, traffics = 0.0, 0.0, []
         for rank, state in enumerate(states):
-            computing, sent = self._micro_batch(layout, rank)
+            computing, sent = self._micro_batch(layout, rank, cut)
             once = Traffic(
                 tensor=2 * state.summed_gradients * _away(layout.tp),
                 pipeline=state.tied_gradients if layout.pp > 1 else 0,
@@ -75,17 +76,17 @@ class TimeModel:
         seconds = (count + waits) * slowest + reducing - min(reducing, overlapped * slowest) / 2
         return Timing(seconds, waits / (count + waits), Traffic(*map(max, zip(*traffics, strict=True))))
 
-    def _micro_batch(self, layout: Candidate, rank: int) -> tuple[float, Traffic]:
+    def _micro_batch(self, layout: Candidate, rank: int, cut: Cut | None) -> tuple[float, Traffic]:
         """Returns the seconds that a rank computes for one micro-batch, and what it sends."""
         batch, speed, seconds, sent = self._workload.micro_batch, FLOPS[layout.value_bytes], 0.0, []
-        first, last, sharing = rank == 0, rank == layout.pp - 1, layout.tp * layout.cp
+        first, last, sharing = rank == 0, rank == layout.pp - 1, 1 if cut else layout.tp * layout.cp
         for model, flops, trains in self._models:
             held = [layout.layers_of(chunk, model.sizes.layers) for chunk in layout.chunks_of(rank)]
             layers = sum(map(len, held)) + (model.added_layers if last else 0)
             again = sum(len(run) for part in held for run in layout.recomputed(part)) if trains else 0
             passes = 2 * layers + again if trains else layers
             share = -(-model.sizes.heads // layout.tp) / model.sizes.heads / layout.cp  # with any padding heads
-            in_layers = (layers * flops.layer + again * flops.layer_forward) * share / speed
+            in_layers = (layers * flops.layer + again * flops.layer_forward) * (cut.computed if cut else share) / speed
             seconds += max(in_layers, passes * LEAST_LAYER_SECONDS)
             sums, sends = float(passes), 2 * layout.chunks_a_rank
             if trains and layout.config.parallel.sequence_parallel and layout.config.kernels.tp_regather:
@@ -97,12 +98,15 @@ class TimeModel:
                 )
                 sums, sends = sums + 1 + (model.sizes.deepstack if batch.media else 0), sends - 1
             if last:
-                seconds += flops.head / sharing / speed
+                seconds += flops.head / (layout.cp if cut else sharing) / speed
                 sums, sends = sums + 1, sends - 1
             attended = layers if trains and layout.recomputes_attention else 0  # again
             if trains and layout.config.parallel.has_ring:  # Its backward pass sends the gradients too, in fp32.
                 attended += layers * 4 // layout.value_bytes
             sent.append(_traffic(layout, model, batch.tokens, passes, attended, sums, sends if trains else sends / 2))
+            if cut:  # Between its layers, such a model has all tokens on every rank.
+                tensor, context = (passes * batch.tokens * part for part in (cut.tensor, cut.context))
+                sent[-1] = sent[-1]._replace(tensor=tensor, context=context, pipeline=sent[-1].pipeline * layout.cp)
         return seconds, Traffic(*map(sum, zip(*sent, strict=True)))
 
     def _flops(self, model: Architecture, count: Callable[[Work], float]) -> _Flops:

@@ -223,8 +223,7 @@ def test_inspect_shows_the_rows_with_their_images(tmp_path, any_type):
 
 def test_plan_estimates_and_runs_it_from_its_config_alone(tmp_path, any_type):
     shutil.copy(any_type("gemma4_text") / "config.json", tmp_path)
-    flags = "plan --gpus 4 --seq-length 256 --dry-run --hf-model", tmp_path, pp(2)
-    output = command(tmp_path, *flags, "--gpu-memory 1").succeeded().outputs[0]
-    assert "As given, it fits" in output and "All layers ran forward and backward" in output
-    assert "exactly once" in command(tmp_path, *flags, tp(2)).succeeded().outputs[0]
-    command(tmp_path, *flags, tp(2), "--gpu-memory 1").refused("no estimate of tensor or context parallelism")
+    flags = "plan --gpus 4 --gpu-memory 1 --seq-length 256 --dry-run --hf-model", tmp_path, pp(2), tp(2)
+    output = command(tmp_path, *flags).succeeded().outputs[0]
+    assert "As given, it fits" in output and "exactly once" in output
+    assert "A layer of each kind ran forward and backward" in output
