@@ -27,6 +27,12 @@ _DECODERS = {
     "tencent/HunyuanOCR": (24, 1024, 3584, 16, 8, 128, 120818),
     "google/gemma-3-4b-it": (34, 2560, 10240, 8, 4, 256, 262208),
     "google/gemma-3-27b-it": (62, 5376, 21504, 32, 16, 128, 262208),
+    "google/gemma-4-E2B-it": (35, 1536, 6144, 8, 1, 256, 262144),
+    "google/gemma-4-E4B-it": (42, 2560, 10240, 8, 2, 256, 262144),
+    "google/gemma-4-12B-it": (48, 3840, 15360, 16, 8, 256, 262144),
+    "google/gemma-4-26B-A4B-it": (30, 2816, 2112, 16, 8, 256, 262144),
+    "google/gemma-4-31B-it": (60, 5376, 21504, 32, 16, 256, 262144),
+    "meta-llama/Llama-4-Scout-17B-16E-Instruct": (48, 5120, 8192, 40, 8, 128, 202048),
     "zai-org/GLM-4.5V": (46, 4096, 10944, 96, 8, 128, 151552),
     "moonshotai/Kimi-K2.5": (61, 7168, 18432, 64, 64, 64, 163840),
 }
@@ -110,6 +116,32 @@ def _gemma3(name: str, text: Sizes) -> tf.PreTrainedConfig:
     return tf.Gemma3Config(text_config={**text, "sliding_window": 1024}, vision_config=tower)
 
 
+def _gemma4(name: str, text: Sizes) -> tf.PreTrainedConfig:
+    """The towers of E2B and E4B are transformers' defaults, and so are the embedders of 12B, which has no towers."""
+    text |= {"final_logit_softcapping": 30.0}
+    if "-E2B" in name:
+        types = [*["sliding_attention"] * 4, "full_attention"] * 7
+        text |= {"num_kv_shared_layers": 20, "use_double_wide_mlp": True, "layer_types": types}
+    if "-E4B" in name:
+        text |= {"num_kv_shared_layers": 18}
+    if "-E" in name:
+        return tf.Gemma4Config(text_config=text, vision_config={"use_clipped_linears": True}, audio_config={})
+    text |= {"sliding_window": 1024, "attention_k_eq_v": True, "use_bidirectional_attention": "vision"}
+    text["num_global_key_value_heads"] = 1 if "-12B" in name else text["num_key_value_heads"] // 4
+    if "-12B" in name:
+        return tf.AutoConfig.for_model("gemma4_unified", text_config=text, vision_config={}, audio_config={})
+    if "-A" in name:
+        text |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+    tower = {**_SIGLIP_400M, "num_key_value_heads": 16, "head_dim": 72, "standardize": True}
+    return tf.Gemma4Config(text_config={**text, "hidden_size_per_layer_input": 0}, vision_config=tower)
+
+
+def _llama4(name: str, text: Sizes) -> tf.PreTrainedConfig:
+    """Its 16 experts are transformers' default."""
+    tower = {"hidden_size": 1408, "image_size": 336, "vision_output_dim": 4096}
+    return tf.Llama4Config(text_config=text, vision_config=tower)
+
+
 def _glm(name: str, text: Sizes) -> tf.PreTrainedConfig:
     text |= {**_rope(8, 12, 12, partial_rotary_factor=0.5), "n_routed_experts": 128, "moe_intermediate_size": 1408}
     return tf.Glm4vMoeConfig(text_config=text, vision_config={"intermediate_size": 10944})
@@ -137,6 +169,8 @@ _SERIES = {
     "Omni": _omni,
     "Hunyuan": _hunyuan,
     "gemma-3": _gemma3,
+    "gemma-4": _gemma4,
+    "Llama-4": _llama4,
     "GLM": _glm,
     "Kimi": _kimi,
 }

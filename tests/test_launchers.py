@@ -61,9 +61,10 @@ def plan_each(commands, folder):
             "pads heads": any(count % layout.tp for count in heads),
             "ranks": max(layout.tp, layout.ep) * layout.pp,
             "stages": len(layout.stages),
-            "inferred": workload.model.family.inferred,
+            "has family": not (workload.model.family.inferred or workload.model.family.own_forward),
+            "own forward": bool(workload.model.family.own_forward),
         }
-        if found["ranks"] > 1:  # Otherwise every rank holds the whole model.
+        if found["ranks"] > 1:  # Otherwise every rank runs the whole model.
             found |= dry_run(workload, layout)._asdict()
         (folder / f"{name}.json").write_text(json.dumps(found))
 
@@ -100,10 +101,11 @@ def test_every_launcher_fits_its_stated_hardware(planned):
 
 def test_every_launcher_that_cuts_its_model_passes_a_dry_run_at_true_size_without_padding_heads(planned):
     for name, found in ((name, found) for name, found in planned.items() if found["ranks"] > 1):
-        assert (found["ranks_built"], len(found["sent"])) == (found["ranks"], found["stages"] - 1), name
+        sends = 0 if found["own forward"] else found["stages"] - 1  # Its layers run as one stage.
+        assert (found["ranks_built"], len(found["sent"])) == (found["ranks"], sends), name
         assert not found["pads heads"], name
         # Without a family, nothing says what a tower's inputs look like.
-        assert set(found["towers"].values()) == {not found["inferred"]}, name
+        assert set(found["towers"].values()) == {found["has family"]}, name
     largest = planned["qwen3_vl-235b-a22b"]
     assert (largest["ranks_built"], largest["values"]) == (128, 235_670_022_896)
     assert largest["sent"] == [[1, 8192 // 2, 4096]] * 7

@@ -1,0 +1,4 @@
+#!/usr/bin/env bash
+# DATA=train.jsonl bash examples/gemma4/26b-a4b.sh [flags]. ../launch.sh lists the other variables.
+here=$(cd "$(dirname "$0")" && pwd)
+exec bash "$here/../launch.sh" "$here/26b-a4b.yaml" "$@"
