@@ -1,19 +1,23 @@
-"""The published SmolVLM-256M gives the numbers of plain Hugging Face."""
+"""The published SmolVLM-256M and SmolVLM2-256M give the numbers of plain Hugging Face."""
 
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.video_utils import load_video
 
 from megamm.hf.hub import fetch_description
 from tests.support import oracle
 from tests.support.conversations import chat, noise_image, write_rows
 from tests.support.launch import train
 from tests.support.parity import assert_same_steps
+from tests.support.recordings import write_video
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 # Tiles of 64 pixels keep this quick. The first image is cut into five.
 SMALL_TILES = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}, "image_seq_len": 1}
 RECIPE = "--no-shuffle --lr 1e-5 --lr-decay-style constant --adam-eps 1e-5 --weight-decay 0.1 --num-workers 0"
@@ -69,3 +73,34 @@ def assert_is_the_validated_model(export, data, valid_loss):
     changed = {"config.json", "preprocessor_config.json", "processor_config.json", "model.safetensors"}
     for path in fetch_description(MODEL).iterdir():
         assert ((export / path.name).read_bytes() != path.read_bytes()) == (path.name in changed), path.name
+
+
+def test_the_real_video_model_matches_plain_hf_on_an_image_a_text_and_an_mp4(tmp_path, monkeypatch):
+    """The oracle's processor gets the file's path, and chooses and decodes 4 of its 40 frames by itself."""
+    frames = np.random.default_rng(0).integers(256, size=(40, 6, 10, 3), dtype=np.uint8).repeat(8, 1).repeat(8, 2)
+    rows = [
+        chat("What is this?", "Coloured noise.", noise_image(tmp_path / "a.png", (90, 80))),
+        chat("Name the capital of France.", "It is Paris."),
+        chat("What happens?", "Coloured squares flicker."),
+    ]
+    video = {"type": "video", "video": str(write_video(tmp_path / "a.mp4", frames))}
+    rows[2]["messages"][0]["content"].insert(0, video)
+    data = write_rows(tmp_path / "train.jsonl", rows)
+
+    # transformers has a decoder for PyAV, but a processor asks only for torchcodec's, which needs the system's FFmpeg.
+    def fetch_videos(paths, sample_indices_fn):
+        decoded = (load_video(path, backend="pyav", sample_indices_fn=sample_indices_fn) for path in paths)
+        return list(zip(*decoded, strict=True))
+
+    processor = AutoProcessor.from_pretrained(VIDEO_MODEL, **SMALL_TILES)
+    monkeypatch.setattr(type(processor.video_processor), "fetch_videos", staticmethod(fetch_videos))
+    samples = [oracle.encode(processor, row["messages"]) for row in rows]
+    assert samples[2]["pixel_values"].shape == (1, 4, 3, 64, 64)
+    expected = oracle.train(VIDEO_MODEL, samples, [3], frozen=("vision", "language"), lr=1e-5)[0]
+
+    settings = SMALL_TILES | {"videos_kwargs": {name: SMALL_TILES[name] for name in ("size", "max_image_size")}}
+    inputs = ("--hf-model", VIDEO_MODEL, "--train-data-path", data, f"--processor-kwargs '{json.dumps(settings)}'")
+    step = "--freeze vision language --global-batch-size 1 --seq-length 180 --train-iters 1"
+    run = train(tmp_path, *inputs, RECIPE, step, record=[1])
+    assert run.succeeded().steps[0]["samples"] == 3
+    assert_same_steps(run, expected)
