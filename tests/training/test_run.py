@@ -73,6 +73,7 @@ def test_reports_are_short_on_the_console_and_whole_in_files(tmp_path, tiny, dat
     console = run.outputs[0].splitlines()
     assert len(console) < 20
     assert "the user's own print" in console
+    assert "  rung     restated by megamm, on text, image; takes packs, DP, FSDP, TP, PP, CP" in console
     assert sum("ETA" in line for line in console) == 3
     assert len((run.folder / "megatron.log").read_text().splitlines()) > 500
     fields = "loss grad_norm lr samples tokens supervised_tokens seconds tokens_per_s mfu peak_memory_bytes"

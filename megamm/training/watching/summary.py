@@ -25,6 +25,7 @@ def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: 
     sizes = ", then ".join(str(size) for _, size in config.batch_sizes.sizes)
     rows = {
         "model": f"{source.name} ({type(architecture.skeleton).__name__})",
+        "rung": _describe_restated(architecture),  # The objective of a model's own `forward` replaces it.
         "start": f"{recipe.start}{recipe.start.dequantization}",
         "parts": _describe_parts(architecture, config.optimizer.freeze),
         "ranks": f"{config.world_size} x {hardware.device_name(device)}; {describe_layout(config, recipe.stages)}",
@@ -56,6 +57,11 @@ def _extent(data: Dataset | Source, of: str = "") -> str:
     if isinstance(data, StreamedSet | StreamedSource):
         return f"{len(data.shards):,} streamed {of}shards"
     return f"{len(data):,} {of}rows"
+
+
+def _describe_restated(architecture: Architecture) -> str:
+    kinds = ", ".join(["text", *architecture.family.modalities])
+    return f"restated by megamm, on {kinds}; takes packs, DP, FSDP, TP, PP, CP{', EP' if architecture.mixtures else ''}"
 
 
 def _describe_parts(architecture: Architecture, frozen: Collection[str]) -> str:
