@@ -96,7 +96,7 @@ def micro_batches(steps: Steps, setting: Setting, folder: Path, images: list[lis
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=9)
-    parser.add_argument("--first-layers", type=int, nargs="*", default=[3, 2], help="Splits to try besides the even.")
+    parser.add_argument("--first-layers", type=int, nargs="*", default=[3], help="Splits to try besides the even.")
     parser.add_argument("--json", type=Path, help="Write the models, each step's contents and times, and the rates.")
     args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -29,6 +29,7 @@ class Setting(NamedTuple):
     def words(self, folder: Path, steps: int) -> list[str]:
         """Returns the whole command line, for inputs in `folder`."""
         flags = f"--seq-length {SEQ_LENGTH} --train-iters {steps} --random-init --lr 1e-5 --num-workers 1 {self.flags}"
+        flags += " --cpu-matmul onednn"  # The runs start together, so their own timings could choose differently.
         flags += f" {_FROZEN}" if self.towers == "frozen" else ""
         return ["--hf-model", str(folder / self.towers), "--train-data-path", str(folder / self.data), *flags.split()]
 

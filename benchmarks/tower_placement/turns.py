@@ -3,9 +3,10 @@
 import functools
 import multiprocessing
 import multiprocessing.connection
+import os
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import pretrain_vlm
 from benchmarks.tower_placement.inputs import RANKS, Setting
 from megamm.commands.check.local_ranks import run_ranks
 from megamm.data.batch import Batch, Work
+from megamm.data.forked_pool import end_with_parent
 from megamm.models.flops import FlopCounter
 
 from megatron.core.utils import unwrap_model
@@ -33,7 +35,8 @@ class Run:
         words = [*self.words, "--megatron-log", str(logs / "megatron.log"), "--data-cache-path", str(logs / "cache")]
         train = functools.partial(pretrain_vlm.main, words, callbacks=[_TakeTurns(of_ranks, frozen)])
         logs.mkdir()
-        self._process = _FORK.Process(target=run_ranks, args=(train, RANKS, logs, _FORK))
+        start_ranks = functools.partial(run_ranks, functools.partial(_never_orphaned, train), RANKS, logs, _FORK)
+        self._process = _FORK.Process(target=_never_orphaned, args=(start_ranks,))
         self._process.start()
 
     def reports(self) -> list[dict[str, Any]]:
@@ -51,6 +54,12 @@ class Run:
         for pipe in self._pipes:
             pipe.send(False)
         self._process.join()
+
+
+def _never_orphaned(job: Callable[[], object]) -> None:
+    """If the benchmark is killed, its ranks would wait for their turn for ever."""
+    end_with_parent(os.getppid())
+    job()
 
 
 class _TakeTurns(Callback):
