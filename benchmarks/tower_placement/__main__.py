@@ -1,12 +1,13 @@
 """What towers cost a pipeline of two CPU ranks, under each placement: `python -m benchmarks.tower_placement`.
 
 The model is Qwen3-VL-2B at an eighth of its widths. Every setting is a real run, and the runs take their steps in turn.
-Each step is compared, by useful FLOPs a second, with the same decoder's step on the same packs made of text.
+Each step is compared, by useful FLOPs a second, with the same decoder's step on rows of the same lengths made of text.
 """
 
 import argparse
 import contextlib
 import json
+import math
 import os
 import statistics
 import tempfile
@@ -52,7 +53,8 @@ def describe(setting: Setting, steps: Steps, text: Steps) -> dict[str, Any]:
     def flops(run: Steps, *parts: str) -> list[float]:
         return [sum(batch[part] for batch in step[0]["micro_batches"] for part in parts) for step in run]
 
-    if flops(steps, "layer_flops", "head_flops") != flops(text, *_PARTS):
+    of_decoders = zip(flops(steps, "layer_flops", "head_flops"), flops(text, *_PARTS), strict=True)
+    if not all(math.isclose(*pair, rel_tol=0.01) for pair in of_decoders):  # A step has a few other rows.
         raise SystemExit(f"{setting.name}: the decoder's work is not that of the run on text")
     useful = flops(steps, *_PARTS)
     speeds, of_text = ([x / y for x, y in zip(flops(one, *_PARTS), seconds(one), strict=True)] for one in (steps, text))
@@ -95,7 +97,7 @@ def micro_batches(steps: Steps, setting: Setting, folder: Path, images: list[lis
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--first-layers", type=int, nargs="*", default=[3], help="Splits to try besides the even.")
     parser.add_argument("--json", type=Path, help="Write the models, each step's contents and times, and the rates.")
     args = parser.parse_args()

@@ -55,7 +55,7 @@ def placements(first_layers: Sequence[int]) -> list[Setting]:
 def write_inputs(folder: Path) -> list[list[int]]:
     """Writes the models and both sets, and returns the tokens of each row's images.
 
-    The set of text has a word in its prompts for each token of an image. So both have the same packs and replies.
+    The set of text has a word in its prompts for each token of an image. So both have the same lengths and replies.
     """
     for towers, depth in TOWER_LAYERS.items():
         config: Any = tf.AutoConfig.from_pretrained(photo_set.write_model(folder / towers, SMALLER))
