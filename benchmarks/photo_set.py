@@ -58,16 +58,19 @@ def write_model(folder: Path, narrower: int = 1, shallower: int = 1, words: Sequ
     return folder
 
 
-def write_set(folder: Path, rows: int, smaller: int = 1, photos: int | None = None) -> Path:
+def write_set(
+    folder: Path, rows: int, smaller: int = 1, photos: int | None = None, size: tuple[int, int] | None = None
+) -> Path:
     """Three rows in four have a JPEG. Its area is log-normal around 640 x 480, and the text around 170 words.
 
-    `smaller` divides both. With fewer `photos` than rows, rows share them.
+    `smaller` divides both. With fewer `photos` than rows, rows share them. A `size` is that of every photo.
     """
     chance, photos = random.Random(0), photos or rows
     for number in range(photos):
         area = min(12e6, 640 * 480 * chance.lognormvariate(0, 1)) / smaller
         aspect = chance.choice((4 / 3, 3 / 2, 3 / 4))
-        (folder / f"{number}.jpg").write_bytes(photo(chance, *(int(math.sqrt(area * x)) for x in (aspect, 1 / aspect))))
+        width, height = size or (int(math.sqrt(area * x)) for x in (aspect, 1 / aspect))
+        (folder / f"{number}.jpg").write_bytes(photo(chance, width, height))
 
     def words(median: int) -> str:
         return " ".join(chance.choices(WORDS, k=1 + min(2000, int(median * chance.lognormvariate(0, 1))) // smaller))

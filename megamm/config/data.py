@@ -3,7 +3,18 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from megamm.config.rules import ANY_MODEL, CHECKED, FRACTION, NOT_NEGATIVE, POSITIVE, Condition, excludes, needs
+from megamm.config.rules import (
+    ANY_MODEL,
+    CHECKED,
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    RESTATED,
+    UNCHECKED,
+    Condition,
+    excludes,
+    needs,
+)
 from megamm.config.section import Section, flag, megatron
 from megamm.storage import AnyPath, as_path
 
@@ -55,6 +66,8 @@ class DataFlags(RowFlags, topic="data", reach=ANY_MODEL):
         "Lists skipped and truncated rows. Default: by the metrics.", _SKIPS)
     max_skipped_fraction: float = flag("--max-skipped-fraction X",
         "End the run when more than this share of the rows read is skipped.", FRACTION, _SKIPS, default=0.1)
+    reduced_decoding: bool = flag("--reduced-decoding", "Decode large JPEGs and videos smaller: faster, and not exact.",
+        UNCHECKED, RESTATED)
     shuffle: bool = flag("--no-shuffle", "Take rows in file order.", dest="shuffle", default=True)
     packing: bool = flag("--no-packing", "One sample a pack.", CHECKED, dest="packing", default=True)
     streaming: bool = flag("--streaming", "Open shards as training reaches them, with no pass over the set.", CHECKED)

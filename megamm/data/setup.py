@@ -34,6 +34,7 @@ class DataSetup:
     reference: Encoder | None = None  # of a reference model that takes a batch of its own
     splits: bool = False  # A long document goes on in further samples.
     videos: VideoSharing = VideoSharing()  # noqa: RUF009
+    reduced_decoding: bool = False
 
     @property
     def encoders(self) -> list[Encoder]:

@@ -36,7 +36,7 @@ def stock_sizes(model, path):
 
 
 def test_the_packs_have_the_stock_processors_sizes_and_no_media_is_decoded(workload, tiny, data, monkeypatch):
-    monkeypatch.delattr(Encoder, "tower_inputs")
+    monkeypatch.delattr(Encoder, "decoded")
     planned = workload("--train-data-path", data, "--no-packing --no-shuffle --global-batch-size 12")
     expected = list(stock_sizes(tiny("qwen3_vl"), data))
     assert [(pack.work.tokens, pack.work.patches) for pack in planned.steps.timed[0]] == expected

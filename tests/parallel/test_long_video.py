@@ -183,7 +183,7 @@ def assert_shared_like_plain_hf(train, folder, model, flags, ranks, options=LARG
 
 def main_counting_frames(*args, **hooks):
     """Prints the frames that each decode of the long video takes, and those that its codec had to give."""
-    stock = video._pictures
+    stock = video._shown
 
     def counted(container, stream, header):
         before = len(decoded)
@@ -191,7 +191,7 @@ def main_counting_frames(*args, **hooks):
         if header.total_num_frames > 20:
             os.write(1, f"took {list(header.frames_indices)} of {len(decoded) - before}\n".encode())
 
-    video._pictures = counted
+    video._shown = counted
     with counting_frames() as decoded:
         pretrain_vlm.main(*args, **hooks)
 

@@ -14,12 +14,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from PIL import Image
 
 from megamm.data.encoding.chat import ChatTemplate, Range
 from megamm.data.encoding.grounding.writing import write_objects
 from megamm.data.encoding.tokenizing import Tokenizing, overlapped, within
 from megamm.data.media.audio import sound_track
 from megamm.data.media.kinds import READERS
+from megamm.data.media.reduction import reduction_for
 from megamm.data.media.video import part_of
 from megamm.data.sample import MaskedText, Media, Sample, TokenIds
 from megamm.data.sources.dataset import Dataset
@@ -28,7 +30,9 @@ from megamm.errors import BadSample
 from megamm.families.conventions import steady_length
 from megamm.families.family import Family, MediaPlan, Modality
 from megamm.families.host_geometry import Tensors, made_ahead, names_on_host
+from megamm.families.patches import StillPatches, can_cut, cut_patches, joined_patches
 
+type Decoded = Mapping[str, torch.Tensor | StillPatches]
 # What an item's placeholder expands to, and the tracks that fill that.
 _Planned = tuple[str, list[tuple[Media, MediaPlan]]]
 
@@ -203,29 +207,33 @@ class Encoder:
 
     def tower_inputs(self, media: Media, dtype: torch.dtype | None = None, planned: Any = None) -> Tensors:
         """Decodes the media and runs the processor, which must do what `plan` said. `planned` is its result."""
-        header, plan = planned or self.plan(media)
-        modality = self._modality(media)
-        content = READERS[media.kind].content(media, header) | modality.options(self.processor, header)
-        with _rejecting(media):
-            text = self._placeholders[media.kind]
-            arguments = {"text": text, **content, "add_special_tokens": False, "return_tensors": "pt"}
-            output = modality.process(self.processor, arguments)
-        if output["input_ids"][0].tolist() != self._planned_ids(plan.text) or not all(
-            torch.equal(torch.as_tensor(output[name]), value) for name, value in plan.geometry.items() if name in output
-        ):
-            raise BadSample(f"{media} is processed to another size than its header gives. Save it again, or cut it.")
-        return _taken(modality, {**plan.geometry, **output}, dtype)  # Only some processors make all that it takes.
+        inputs = self.decoded(media, dtype, planned)
+        return {name: joined_patches([x]) if isinstance(x, StillPatches) else x for name, x in inputs.items()}
 
-    def part_inputs(self, video: Media, slices: range, dtype: torch.dtype | None, planned: Any) -> Tensors:
+    def decoded(self, media: Media, dtype: torch.dtype | None, planned: Any = None, reduces: bool = False) -> Decoded:
+        """Returns `tower_inputs` in the form in which a worker sends them. `reduces` is --reduced-decoding."""
+        header, plan = planned or self.plan(media)
+        reduction = self._reduction(media, header, plan) if reduces else 1
+        content = READERS[media.kind].content(media, header, reduction)
+        if media.kind == "image" and self._cuts_patches:
+            (image,), grid = content["images"], plan.geometry["image_grid_thw"]
+            if image.size in (header, (header.width // reduction, header.height // reduction)):
+                with _rejecting(media):
+                    patches = cut_patches(self.processor.image_processor, image, grid, dtype)
+                return {"pixel_values": patches, "image_grid_thw": grid}
+        return self._processed(media, content, header, plan, dtype)
+
+    def part_inputs(
+        self, video: Media, slices: range, dtype: torch.dtype | None, planned: Any, reduces: bool = False
+    ) -> Tensors:
         """Returns `tower_inputs` for those slices of a video, and decodes only their frames."""
         (header, plan), modality = planned, self._modality(video)
         assert modality.cut is not None
         depth = modality.cut.frames_a_slice(self.processor)
-        content = READERS[video.kind].content(video, part_of(header, slices.start * depth, slices.stop * depth))
-        content |= modality.options(self.processor, header)
+        part = part_of(header, slices.start * depth, slices.stop * depth)
+        content = READERS[video.kind].content(video, part, self._reduction(video, header, plan) if reduces else 1)
         with _rejecting(video):
-            text = self._placeholders[video.kind]
-            arguments = {"text": text, **content, "add_special_tokens": False, "return_tensors": "pt"}
+            arguments = self._arguments(video, content, header)
             output = modality.cut.process(self.processor, arguments, header, plan, slices.stop == plan.slices)
         return _taken(modality, output, dtype)
 
@@ -250,6 +258,46 @@ class Encoder:
         if ids.size and int(ids[-1]) not in self._special_ids:
             notice = "token ids do not end with a special token. They lack --append-eod, or are another tokenizer's"
         return EncodedSample(torch.from_numpy(ids), torch.arange(len(ids)) > 0, notice=notice)
+
+    def _arguments(self, media: Media, content: dict[str, Any], header: Any) -> dict[str, Any]:
+        content, text = content | self._modality(media).options(self.processor, header), self._placeholders[media.kind]
+        return {"text": text, **content, "add_special_tokens": False, "return_tensors": "pt"}
+
+    def _processed(
+        self, media: Media, content: dict[str, Any], header: Any, plan: MediaPlan, dtype: torch.dtype | None
+    ) -> Tensors:
+        modality = self._modality(media)
+        with _rejecting(media):
+            output = modality.process(self.processor, self._arguments(media, content, header))
+        if output["input_ids"][0].tolist() != self._planned_ids(plan.text) or not all(
+            torch.equal(torch.as_tensor(output[name]), value) for name, value in plan.geometry.items() if name in output
+        ):
+            raise BadSample(f"{media} is processed to another size than its header gives. Save it again, or cut it.")
+        return _taken(modality, {**plan.geometry, **output}, dtype)  # Only some processors make all that it takes.
+
+    @functools.cached_property
+    def _cuts_patches(self) -> bool:
+        """Says whether `cut_patches` gives every bit that this processor gives, with its settings, on a trial image."""
+        resizer, inputs = self.processor.image_processor, self.family.modalities["image"].inputs
+        if inputs != ("pixel_values", "image_grid_thw") or self.family.inferred or not can_cut(resizer):
+            return False
+        noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(131, 203, 3), dtype=np.uint8))
+        try:
+            header, plan = self.plan(media := Media("image", noise))
+            stock = self._processed(media, {"images": [noise]}, header, plan, None)["pixel_values"]
+        except BadSample:  # The message should name an image of the user's.
+            return False
+        ours = joined_patches([cut_patches(resizer, noise, plan.geometry["image_grid_thw"], None)])
+        return ours.dtype == stock.dtype and torch.equal(ours, stock)
+
+    def _reduction(self, media: Media, header: Any, plan: MediaPlan) -> int:
+        # An inferred plan may not count patches, and a model that is told an image's size must be told the true one.
+        if media.kind == "audio" or self.family.inferred or "image_sizes" in self._modality(media).inputs:
+            return 1
+        config = self._backbone.config
+        patch_size = int(np.max(config.vision_config.patch_size))  # Some configs give it for each side.
+        plan_of = functools.partial(self._modality(media).plan, self.processor, config)
+        return reduction_for(header, plan, patch_size, plan_of)
 
     def _render(self, sample: Sample) -> tuple[str, list[Range], str]:
         """Returns the text, the ranges of it that are supervised but for media, and a notice."""

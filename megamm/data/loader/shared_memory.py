@@ -24,11 +24,8 @@ class SharedResult:
         skeleton = pickled(content, buffers.append)
         parts = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
         *starts, size = itertools.accumulate((-(-len(x) // _ALIGNMENT) * _ALIGNMENT for x in parts), initial=0)
-        block = np.zeros(size, np.uint8) if size < _PIPED_BYTES else _shared(size)
         places = [slice(start, start + len(part)) for start, part in zip(starts, parts, strict=True)]
-        for place, part in zip(places, parts, strict=True):
-            np.asarray(block)[place] = part
-        self._arguments = skeleton, block, places
+        self._arguments = skeleton, _block(size, list(zip(places, parts, strict=True))), places
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpack, self._arguments
@@ -42,15 +39,23 @@ def pickled(content: Any, take_buffer: Any = None) -> bytes:
     return file.getvalue()
 
 
-def _shared(size: int) -> torch.Tensor:
-    """On Linux the block is an anonymous file. torch's own would be in /dev/shm, which has 64 MB in a container."""
-    if hasattr(os, "memfd_create"):
+def _block(size: int, parts: list[tuple[slice, np.ndarray]]) -> Any:
+    """On Linux a large block is an anonymous file. torch's own would be in /dev/shm, which has 64 MB in a container."""
+    if size >= _PIPED_BYTES and hasattr(os, "memfd_create"):
         with os.fdopen(os.memfd_create("megamm-result"), "wb") as file:
+            for place, part in parts:  # Through a mapping, each page would first fault and be zeroed.
+                file.seek(place.start)
+                file.write(part.data)
             file.truncate(size)
             # torch keeps a duplicate of the descriptor open.
-            storage = torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # type: ignore[attr-defined]
-    else:
-        storage = torch.UntypedStorage._new_shared(size)
+            return _as_tensor(torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size))  # type: ignore[attr-defined]
+    block = np.zeros(size, np.uint8) if size < _PIPED_BYTES else _as_tensor(torch.UntypedStorage._new_shared(size))
+    for place, part in parts:
+        np.asarray(block)[place] = part
+    return block
+
+
+def _as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 

@@ -1,6 +1,7 @@
 """The processes that tokenise and decode, so that the training thread does neither."""
 
 import functools
+import gc
 import os
 import signal
 from collections.abc import Callable
@@ -85,6 +86,7 @@ def _start_worker(setup: DataSetup) -> None:
     _setup = setup
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     torch.set_num_threads(1)
+    gc.freeze()  # A full collection would visit, and so copy, every page of objects that came with the fork.
     reuse_freed_pages(2**28)  # for an image's large temporaries
     # A signal to the whole job is the trainer's to handle: it may want to finish its step and save.
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -46,10 +46,15 @@ def read_orientation(media: Media) -> int:
         return _orientation(image)
 
 
-def decode_image(media: Media) -> Image.Image:
+def decode_image(media: Media, reduction: int = 1) -> Image.Image:
+    """With a `reduction`, a JPEG file's sides are that many times shorter. Other images keep their size."""
     with _opened(media) as image:
         turn = _UPRIGHT.get(_orientation(image))
-        rgb = _to_rgb(image)
+        if reduction > 1 and image is not media.source:
+            image.draft(None, (image.width // reduction, image.height // reduction))
+        image.load()
+        is_ready = image.format == "JPEG" and image.mode == "RGB" and image is not media.source  # which spares a copy
+        rgb = image if is_ready else _to_rgb(image)
         return rgb if turn is None else rgb.transpose(turn)
 
 

@@ -13,7 +13,7 @@ from megamm.data.sample import Media
 
 class MediaReader(NamedTuple):
     header: Callable[[Any, Media], Any]  # (processor, media)
-    content: Callable[[Media, Any], dict[str, Any]]  # (media, header) -> the processor's arguments
+    content: Callable[..., dict[str, Any]]  # (media, header, reduction) -> the processor's arguments
     blank: Media  # the least that a tower can run on
 
 
@@ -22,13 +22,13 @@ _WHITE = Media("image", Image.new("RGB", (56, 56), "white"))
 READERS = {
     "image": MediaReader(
         lambda processor, media: read_image_header(media),
-        lambda media, header: {"images": [decode_image(media)]},
+        lambda media, header, reduction=1: {"images": [decode_image(media, reduction)]},
         _WHITE,
     ),
     "video": MediaReader(
         lambda processor, media: read_video_header(media, processor.video_processor),
-        lambda media, header: {
-            "videos": [[decode_video(media, header)]],
+        lambda media, header, reduction=1: {
+            "videos": [[decode_video(media, header, reduction)]],
             "video_metadata": [header],
             "do_sample_frames": False,
         },
@@ -36,7 +36,7 @@ READERS = {
     ),
     "audio": MediaReader(
         lambda processor, media: read_audio_header(media, processor.feature_extractor.sampling_rate),
-        lambda media, header: {"audio": [decode_audio(media, header)], "sampling_rate": header.rate},
+        lambda media, header, reduction=1: {"audio": [decode_audio(media, header)], "sampling_rate": header.rate},
         Media("audio", silence(seconds=1)),
     ),
 }

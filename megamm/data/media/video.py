@@ -85,13 +85,17 @@ def _sampled(header: VideoHeader, videos: Any) -> Sequence[int]:
     return videos.sample_frames(header, **rate)
 
 
-def decode_video(media: Media, header: VideoMetadata) -> torch.Tensor:
-    """Returns [frames, 3, height, width] of upright RGB bytes."""
+def decode_video(media: Media, header: VideoMetadata, reduction: int = 1) -> torch.Tensor:
+    """Returns [frames, 3, height, width] of upright RGB bytes. A `reduction` divides the sides of a file's frames."""
+    size = header.height, header.width
     if frames := listed_frames(media):
         pictures = [np.asarray(decode_image(frames[index])) for index in header.frames_indices]
     else:
-        pictures = read_stream(media, lambda container, stream: list(_pictures(container, stream, header)))
-    if any(picture.shape[:2] != (header.height, header.width) for picture in pictures):
+        pictures = read_stream(
+            media, lambda file, stream: [_picture(x, reduction) for x in _shown(file, stream, header)]
+        )
+        size = header.height // reduction, header.width // reduction
+    if any(picture.shape[:2] != size for picture in pictures):
         raise BadSample(f"{media} has frames of different sizes. Scale them to one size.")
     return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2).contiguous()
 
@@ -133,7 +137,12 @@ def _probe(media: Media, container: Any, stream: Any) -> tuple[int, float, int, 
     return count, fps, *(size[::-1] if _quarter_turns(first) % 2 else size)
 
 
-def _pictures(container: Any, stream: Any, header: VideoMetadata) -> Iterator[np.ndarray]:
+def _picture(frame: Any, reduction: int) -> np.ndarray:
+    smaller = {"width": frame.width // reduction, "height": frame.height // reduction, "interpolation": "AREA"}
+    return np.rot90(frame.to_ndarray(format="rgb24", **(smaller if reduction > 1 else {})), _quarter_turns(frame))
+
+
+def _shown(container: Any, stream: Any, header: VideoMetadata) -> Iterator[Any]:
     """Yields what is on screen at each chosen time. Counting frames instead would be wrong where their rate varies."""
     frames = container.decode(stream)
     shown, coming = next(frames, None), next(frames, None)
@@ -158,7 +167,7 @@ def _pictures(container: Any, stream: Any, header: VideoMetadata) -> Iterator[np
         if shown.is_corrupt or (coming is None and time > (shown.time or time) + held + 2 * period):
             raise ValueError(f"it is damaged or ends before {time - start:.1f} s")
         if number >= 0:
-            yield np.rot90(shown.to_ndarray(format="rgb24"), _quarter_turns(shown))
+            yield shown
 
 
 def _frames_from(container: Any, stream: Any, time: float, start: float) -> Iterator[Any]:

@@ -3,23 +3,23 @@
 import functools
 from collections.abc import Sequence
 
+from megamm.data.encoding.encoder import Decoded
 from megamm.data.findings import Finding
 from megamm.data.media.identity import content_name
 from megamm.data.media.kinds import READERS
 from megamm.data.setup import DataSetup
 from megamm.data.towers.media_assignment import Item, cache_key, fingerprint
 from megamm.errors import BadSample
-from megamm.families.host_geometry import Tensors
 
 
-def decode_media(setup: DataSetup, name: str, items: Sequence[Item]) -> dict[Item, Tensors | Finding]:
+def decode_media(setup: DataSetup, name: str, items: Sequence[Item]) -> dict[Item, Decoded | Finding]:
     """Returns the tower's inputs for each item, or why its row cannot train."""
     read = functools.cache(functools.partial(setup.encoder.read, setup.datasets[name]))
 
-    def decode(item: Item) -> Tensors | Finding:
+    def decode(item: Item) -> Decoded | Finding:
         encoder = setup.encoders[item.model]
         if item.row < 0:
-            return encoder.tower_inputs(READERS[item.kind].blank, setup.dtype)
+            return encoder.decoded(READERS[item.kind].blank, setup.dtype)
         try:
             sample = read(item.row)[item.place[0]]
             media = dict(enumerate(encoder.tracks(sample))).get(item.place[1])
@@ -29,9 +29,9 @@ def decode_media(setup: DataSetup, name: str, items: Sequence[Item]) -> dict[Ite
             return setup.finding(name, item.row, "changed", error)
         try:
             if item.slices is None:
-                inputs = encoder.tower_inputs(media, setup.dtype, planned)
+                inputs = encoder.decoded(media, setup.dtype, planned, setup.reduced_decoding)
             else:
-                inputs = encoder.part_inputs(media, item.slices, setup.dtype, planned)
+                inputs = encoder.part_inputs(media, item.slices, setup.dtype, planned, setup.reduced_decoding)
             if item.key and item.key != cache_key(item.model, content_name(media), item.slices):
                 raise BadSample(f"{media} changed while it was being read. Start the run again.")
             return inputs

@@ -11,10 +11,12 @@ import torch
 import torch.nn.functional as F
 
 from megamm.data.batch import TowerCall, TowerWork
+from megamm.data.encoding.encoder import Decoded
 from megamm.data.setup import DataSetup
 from megamm.data.towers.feature_cache import FeatureCache
 from megamm.data.towers.media_assignment import Assignment, Item, Owner, Owners
 from megamm.families.host_geometry import Tensors
+from megamm.families.patches import StillPatches, joined_patches
 from megamm.parallel.layout import Layout
 from megamm.parallel.media_spread import route_to_replicas
 
@@ -69,7 +71,7 @@ class TowerRound:
         return {number: held for number, held in owners.items() if held}
 
     def calls(
-        self, decoded: Mapping[Item, Tensors], cache: FeatureCache | None, for_gpu: bool
+        self, decoded: Mapping[Item, Decoded], cache: FeatureCache | None, for_gpu: bool
     ) -> tuple[tuple[TowerCall, ...], list[Assignment]]:
         """Returns the calls of this rank's towers, and what it encodes in the order of their features."""
         options, encoder, calls, computed = self.setup.towers, self.setup.encoders[self.model], [], []
@@ -85,7 +87,7 @@ class TowerRound:
             apart = keeps and options.before_projector and self.model == 0
             for joined in [[item] for item in items] if apart else _within(items, options.rows_a_call):
                 dim, parts = encoder.family.modalities[kind].concat_dim, [decoded[item] for item in joined]
-                inputs = {name: join_padded([part[name] for part in parts], dim) for name in parts[0]}
+                inputs = {name: joined_inputs([part[name] for part in parts], dim) for name in parts[0]}
                 keep = [functools.partial(cache.keep, x.key) for x in joined if cache and keeps and x.key]
                 calls.append(call(joined, inputs, cached=False, keep=keep, before_projector=apart))
         for one in self.owned:
@@ -94,7 +96,7 @@ class TowerRound:
                 calls.append(call([one.item], cache[one.item.key], cached=True))
         return tuple(calls), computed
 
-    def work(self, decoded: Mapping[Item, Tensors], cache: FeatureCache | None, for_gpu: bool) -> TowerWork:
+    def work(self, decoded: Mapping[Item, Decoded], cache: FeatureCache | None, for_gpu: bool) -> TowerWork:
         """Returns the work of a first stage that alone runs the towers."""
         calls, computed = self.calls(decoded, cache, for_gpu)
         # Unless towers are balanced, this replica is the only one of its group.
@@ -127,6 +129,13 @@ def tower_rounds(
             held = [one for one in assignments if one.item.model == model and one.micro_batch in numbers]
             if encoder.family.modalities and (held or layout.fsdp):
                 yield TowerRound(setup, layout, model, numbers, held, kinds)
+
+
+def joined_inputs(inputs: list[Any], dim: int) -> torch.Tensor:
+    """Joins one input of several items, as the workers sent it."""
+    if all(isinstance(x, StillPatches) for x in inputs):
+        return joined_patches(inputs)
+    return join_padded([joined_patches([x]) if isinstance(x, StillPatches) else x for x in inputs], dim)
 
 
 def join_padded(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:

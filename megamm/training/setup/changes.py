@@ -85,6 +85,7 @@ def describe_data(config: Config, dataset: Dataset, loader: Loader, processor: A
         "global_batch_size": config.global_batch_size,
         "step_batch_size_schedule": config.steps.batch_size_schedule,
         "train_on_prompt": config.loss.train_on_prompt,
+        "reduced_decoding": config.data.reduced_decoding,
         **_processor_flags(config),
         "streaming": config.data.streaming,
         "streaming_shards": config.data.streaming_shards,
@@ -99,7 +100,7 @@ def keeps_position(config: Config, data: dict[str, Any], resumed: Checkpoint) ->
     """Says whether the run goes on from the checkpoint's place in the data."""
     # A checkpoint from before these flags had no mapping and no prompt, and ignored columns without being told to.
     ignored = {flag: value for flag, value in data["columns"].items() if flag == "--ignore-columns"}
-    earlier = {"columns": ignored, "train_on_prompt": False, "splits": False, "streaming": False}
+    earlier = {"columns": ignored, "train_on_prompt": False, "splits": False, "streaming": False, "reduced_decoding": False}
     saved, now = _by_name(earlier | resumed.manifest["data"]), _by_name(data)
     if saved["streaming"] != now["streaming"] and config.checkpoints.on_changed_data != "restart":
         raise UserError(

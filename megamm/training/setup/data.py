@@ -20,6 +20,7 @@ from megamm.data.sources.dataset import Dataset
 from megamm.data.stream.mixture import StepShape
 from megamm.data.stream.packs import StreamOptions
 from megamm.data.towers.feature_cache import FeatureCache
+from megamm.errors import UserError
 from megamm.families.remembering import describe_processor
 from megamm.objectives.objective import Objective
 from megamm.training.setup.model import compute_dtype
@@ -31,7 +32,9 @@ _LIST_VERSION = 1
 
 def build_data_setup(config: Config, objective: Objective, datasets: Mapping[str, Dataset]) -> DataSetup:
     """Returns the setup of the model's own rows, with no file of the objective's open."""
-    towers = tower_options(config, objective)
+    towers, family = tower_options(config, objective), objective.architecture.family
+    if config.data.reduced_decoding and (family.inferred or "image" not in family.modalities):
+        raise UserError("--reduced-decoding needs a model whose images megamm has a description of. Leave it out.")
     return DataSetup(
         datasets,
         objective.encoder(),
@@ -44,6 +47,7 @@ def build_data_setup(config: Config, objective: Objective, datasets: Mapping[str
         parts=objective.parts,
         splits=config.data.on_long_sample == "split",
         videos=video_sharing(config, towers),
+        reduced_decoding=config.data.reduced_decoding,
     )
 
 

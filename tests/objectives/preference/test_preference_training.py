@@ -228,8 +228,8 @@ class Costs(Callback):
 
 
 def watched_main(*args, **kwargs):
-    decode, logits = Encoder.tower_inputs, Head.logits
-    Encoder.tower_inputs = lambda *args: note("decoded") or decode(*args)
+    decode, logits = Encoder.decoded, Head.logits
+    Encoder.decoded = lambda *args: note("decoded") or decode(*args)
     Head.logits = lambda *args: (x := logits(*args), note(f"logits of {len(x)} tokens, {x.shape[1]} ids"))[0]
     pretrain_vlm.main(*args, **kwargs)
 
