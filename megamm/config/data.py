@@ -19,6 +19,10 @@ from megamm.config.section import Section, flag, megatron
 from megamm.storage import AnyPath, as_path
 
 _ONE_SET = excludes("--data-path", "cannot be combined with --data-path. Use one or the other")
+_NOT_WITH_MOCK = (
+    *("--data-path", "--train-data-path", "--valid-data-path", "--test-data-path", "--train-epochs", "--streaming"),
+    *("--media-root", "--lmdb-path", "--fetch-urls", "--data-columns", "--prompt", "--ignore-columns"),
+)
 _SHUFFLED = Condition("cannot be combined with --no-shuffle", lambda c: c.data.shuffle)
 _SKIPS = Condition("needs --on-bad-sample skip, or --on-long-sample other than error", lambda c: c.data.skips_rows)
 
@@ -54,7 +58,9 @@ class DataFlags(RowFlags, topic="data", reach=ANY_MODEL):
     to_split: tuple[str, ...] | None = megatron("--data-path PATH",
         "One set that --split divides, in place of the three above.")
     split: str | None = megatron("--split A,B,C", "Shares of train, valid and test. Default: all rows train.",
-        needs("--data-path"))
+        Condition("needs --data-path", lambda c: c.data.to_split or c.data.mock))
+    mock: bool = megatron("--mock-data", "Random words and images in place of any data, to try a cluster.",
+        *map(excludes, _NOT_WITH_MOCK))
     seq_length: int = megatron("* --seq-length N", "The most tokens in a pack of whole samples.", POSITIVE,
         required=True)
     num_workers: int = megatron("* --num-workers N", "Processes that read and decode, for each rank. Default: 2.",

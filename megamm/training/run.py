@@ -35,6 +35,7 @@ from megamm.training.setup import changes
 from megamm.training.setup.data import open_data_setup, skip_policy
 from megamm.training.setup.datasets import checked_datasets
 from megamm.training.setup.megatron_config import configure_megatron, set_connection_limit
+from megamm.training.setup.mock_data import provider_for
 from megamm.training.setup.optimizer_groups import group_overrides
 from megamm.training.setup.outputs import open_outputs
 from megamm.training.setup.recipe import Recipe, read_recipe, sizes_to_lay_out
@@ -97,6 +98,7 @@ class Run:
         output.send_megatron_output_to(log)
         recipe.processor()  # Its errors come before the data is indexed.
         hub_sets.keep_commits(recipe.start.resumed.manifest.get("data_commits", {}) if recipe.start.resumed else {})
+        dataset_provider = provider_for(dataset_provider, recipe.config, recipe.objective)
         with job.sharing_work():
             provided, config = call_provider(dataset_provider, recipe.config)
         recipe = recipe.with_config(config)

@@ -20,6 +20,7 @@ from megamm.objectives.objective import Setup
 from megamm.objectives.registry import objective_for
 from megamm.training.setup.data import build_data_setup, stream_settings
 from megamm.training.setup.datasets import checked_datasets, datasets_from_flags
+from megamm.training.setup.mock_data import mock_datasets
 from megamm.training.setup.model import processor_for
 from megamm.training.setup.outputs import append_text
 from megamm.training.setup.source import open_model
@@ -48,7 +49,8 @@ def run(argv: Sequence[str]) -> None:
     source = open_model(config, model)
     processor = processor_for(config.processor, source)
     objective = objective_for(Setup(config, Start(source, None), lambda: processor))
-    datasets = checked_datasets(datasets_from_flags(config.data), config)
+    provided = mock_datasets(config, objective) if config.data.mock else datasets_from_flags(config.data)
+    datasets = checked_datasets(provided, config)
     for name, dataset in datasets.items():
         if isinstance(dataset, StreamedSet):
             datasets[name] = first_rows(dataset, stream_settings(config, name)[0], name != "train", own.every_row)

@@ -69,7 +69,11 @@ def parse(argv: Sequence[str]) -> Config:
     check_flags(config)
     if plan.gpu_memory is None and not plan.dry_run:
         raise UserError("--gpu-memory is required. Give the GB of one GPU, such as 80.")
-    if plan.sample_rows and "--sample-rows" in config.given and not (config.data.train or config.data.to_split):
+    if (
+        plan.sample_rows
+        and "--sample-rows" in config.given
+        and not (config.data.train or config.data.to_split or config.data.mock)
+    ):
         raise UserError("--sample-rows needs the data. Give --train-data-path or --data-path, or remove it.")
     is_given = steps.global_batch_size or steps.batch_size_schedule  # of which the last size is planned for
     packs = config.global_batch_size if is_given else plan.gpus * steps.micro_batch_size

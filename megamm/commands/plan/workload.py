@@ -20,6 +20,7 @@ from megamm.models.architecture import Architecture
 from megamm.objectives.objective import Objective, Setup
 from megamm.objectives.registry import objective_for
 from megamm.parallel.media_spread import assign_largest_first
+from megamm.training.setup.mock_data import mock_datasets
 from megamm.training.setup.model import processor_for
 from megamm.training.setup.optimizer_groups import check_components
 from megamm.training.setup.recipe import sizes_to_lay_out
@@ -80,7 +81,9 @@ def open_workload(config: Config) -> Workload:
         micro_batch = average_micro_batch(config, objective)
         steps = made_up_steps(config, objective, micro_batch, why=data)
     else:
-        steps = real_steps(config, objective, data)
+        train = mock_datasets(config, objective)[0] if data is None else data
+        assert train is not None
+        steps = real_steps(config, objective, train)
         micro_batch = fullest_micro_batch(config, objective, steps)
     return Workload(config, start.source.name, objective, micro_batch, steps)
 

@@ -10,7 +10,7 @@ _FOR_TOKENS = ("--loss-normalization", "--mtp-num-layers", "--teacher-model", "-
 
 
 class ClassificationFlags(Section, topic="objective", check=CHECKED):
-    CHANGES = Changes(refuses={_FOR_TOKENS: "does not apply to --task classification"})
+    CHANGES = Changes(refuses={(*_FOR_TOKENS, "--mock-data"): "does not apply to --task classification"})
 
     count: int | None = flag("--num-labels N", "Classes, which rows number from 0 in their `label`.")
     names: tuple[str, ...] | None = flag(

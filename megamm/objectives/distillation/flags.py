@@ -19,6 +19,7 @@ class DistillationFlags(Section, topic="distillation", check=CHECKED):
         "Default: the student's settings.", needs("--teacher-model"))
     logits: Path | None = flag("--teacher-logits PATH", "What `megamm label` or EasyDistill stored.",
         excludes("--teacher-model", "cannot be combined with --teacher-model. Use one or the other"),
+        excludes("--mock-data"),
         excludes("--streaming", "needs the whole set's index, which --streaming does not make. Use --teacher-model"),
         excludes("--on-long-sample split", "holds whole rows, which --on-long-sample split cuts. Use --teacher-model"))
     ratio: float = flag("--kd-ratio R", "The divergence's share of the loss. Default: 0.5.", FRACTION, _TEACHER,

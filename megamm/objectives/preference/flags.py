@@ -9,6 +9,7 @@ from megamm.config.section import Changes, Section, flag
 
 _REASONS: dict[tuple[str, ...], str] = {
     ("--teacher-", "--kd-"): "it has no teacher, and --reference-model names the model to stay close to",
+    ("--mock-data",): "mock rows are no pairs",
     ("--mtp-",): "further tokens would be learnt from the rejected reply too",
     ("--loss-normalization",): "each pair counts equally",
     ("--train-on-prompt",): "only the replies are compared",

@@ -100,7 +100,13 @@ def keeps_position(config: Config, data: dict[str, Any], resumed: Checkpoint) ->
     """Says whether the run goes on from the checkpoint's place in the data."""
     # A checkpoint from before these flags had no mapping and no prompt, and ignored columns without being told to.
     ignored = {flag: value for flag, value in data["columns"].items() if flag == "--ignore-columns"}
-    earlier = {"columns": ignored, "train_on_prompt": False, "splits": False, "streaming": False, "reduced_decoding": False}
+    earlier = {
+        "columns": ignored,
+        "train_on_prompt": False,
+        "splits": False,
+        "streaming": False,
+        "reduced_decoding": False,
+    }
     saved, now = _by_name(earlier | resumed.manifest["data"]), _by_name(data)
     if saved["streaming"] != now["streaming"] and config.checkpoints.on_changed_data != "restart":
         raise UserError(

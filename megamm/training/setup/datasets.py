@@ -54,7 +54,7 @@ def _named_sets(data: DataFlags, options: ReadOptions, open_set: Callable[..., D
             given = [path for _, path in weighted_paths("--data-path", data.to_split)]
             own = {name: [path for path in given if has_split(path, name)] for name in SPLITS[1:]}
             return [whole, *(open_set("--data-path", own[name], options, name) or None for name in own)]
-        shares = _shares(data.split)
+        shares = split_shares(data.split)
         train, *held_out = whole.split(shares)
         # The weights are the training mixture's. Validation counts each sample once.
         parts = [train, *(x.with_sources([replace(source, weight=None) for source in x.sources]) for x in held_out)]
@@ -133,7 +133,7 @@ def columns_from(rows: RowFlags) -> Columns:
     return Columns(rows.columns or {}, rows.prompt, rows.ignore_columns or ())
 
 
-def _shares(split: str) -> list[float]:
+def split_shares(split: str) -> list[float]:
     try:
         shares = [float(share) for share in re.split(r"[,/\s]+", split.strip())]
     except ValueError:

@@ -11,6 +11,7 @@ from megamm.flags.rules import check_flags
 from megamm.training.ranks.job import Job
 from megamm.training.setup.datasets import checked_datasets
 from megamm.training.setup.megatron_config import validated_by_megatron
+from megamm.training.setup.mock_data import provider_for
 from megamm.training.setup.recipe import read_recipe, sizes_to_lay_out
 from megamm.training.setup.starting_point import find_start
 from megamm.training.stages.boundaries import check_stages_fit
@@ -58,6 +59,7 @@ def _try_out(stage: Config, provider: DatasetProvider) -> None:
     try:
         recipe = read_recipe(stage)
         recipe.processor()
+        provider = provider_for(provider, recipe.config, recipe.objective)
         checked_datasets(*call_provider(provider, recipe.config))
         sizes = sizes_to_lay_out(recipe.objective)
         validated_by_megatron(recipe.config, sizes, recipe.stages, train_iters=stage.steps.iters or 0, eval_iters=0)

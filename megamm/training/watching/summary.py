@@ -40,6 +40,8 @@ def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: 
     if (stages := config.stages).number:
         steps = f"steps {stages.start + 1:,} to {stages.end or feed.steps['train']:,}"
         rows["stage"] = f"{stages.number} of {len(stages.starts)}, {steps}"
+    if config.data.mock:
+        rows["WARNING"] = f"THE DATA IS MOCK, so the model learns nothing of use ({train.sources[0].name})"
     rows |= recipe.objective.summary
     if towers := describe_towers(config, architecture):
         rows["towers"] = towers

@@ -34,10 +34,10 @@ from megamm.training.setup.datasets import datasets_from_flags
 _FEWEST_ROWS = 16  # of each source of a mixture
 
 
-def training_set(config: Config, source: HFSource) -> Dataset | str:
-    """Returns the set, or why the plan does without it."""
+def training_set(config: Config, source: HFSource) -> Dataset | str | None:
+    """Returns the set, or why the plan does without it. None stands for mock data, which needs the objective."""
     flags, data = config.of(PlanFlags), config.data
-    if not data.train and not data.to_split:
+    if not (data.train or data.to_split or data.mock):
         return "no data is given"
     if described := config.given & MADE_UP:
         return f"{min(described)} is given"
@@ -45,6 +45,8 @@ def training_set(config: Config, source: HFSource) -> Dataset | str:
         return "no row is to be read"
     if not any((source.folder / name).is_file() for name in ("tokenizer.json", "tokenizer_config.json")):
         return f"{source.name} has no tokenizer to read the data with"
+    if data.mock:
+        return None
     for folder in (data.media_root, data.lmdb_path):
         if isinstance(folder, Path) and not folder.exists():
             return f"{folder} is not on this machine"
