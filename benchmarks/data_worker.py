@@ -23,9 +23,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import photo_set
+from megamm.data.forked_pool import end_with_parent
 
 _ROOT = Path(__file__).resolve().parents[1]
-_LONGEST_STEP = 600  # seconds, after which a side takes the others to be gone
 
 
 class Side(NamedTuple):
@@ -57,6 +57,7 @@ def _benchmark_of(tree: Path) -> Any:
 
 
 def _measure(side: Side, folder: Path, steps: int, step_end: Barrier, result: Path) -> None:
+    end_with_parent(os.getppid())
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", RANK="0", WORLD_SIZE="1")
     benchmark, clock = _benchmark_of(side.tree), []
 
@@ -77,7 +78,7 @@ def race(sides: list[Side], folder: Path, steps: int) -> list[list[float]]:
     """Returns each side's samples a second: of its worker's CPU time, and of that with the trainer's."""
     context = multiprocessing.get_context("fork")
     step_end, results = (
-        context.Barrier(len(sides), timeout=_LONGEST_STEP),
+        context.Barrier(len(sides)),
         [folder / f"side{number}.json" for number in range(len(sides))],
     )
     running = [
@@ -100,7 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", required=True, help="A git revision, or the folder of a checkout.")
     parser.add_argument("--large", action="store_true", help="Photographs of 4032 x 3024, and --reduced-decoding too.")
-    parser.add_argument("--steps", type=int, help="Default: 80, or a window of rows. With --large, 20.")
+    parser.add_argument("--steps", type=int, help="Default: 80, or a window of rows. With --large, 6.")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
@@ -111,7 +112,7 @@ def main() -> None:
         else:
             photo_set.write_set(folder, rows=8192, photos=199)
         photo_set.write_model(folder / "model")
-        rates = race(sides, folder, args.steps or (20 if args.large else 80))
+        rates = race(sides, folder, args.steps or (6 if args.large else 80))
     print(f"{'Samples a second of CPU time':<32}{'Worker':>8}{'Ratio':>8}{'With the trainer':>18}{'Ratio':>8}")
     for side, (worker, both) in zip(sides, rates, strict=True):
         print(f"{side.name:<32}{worker:>8.1f}{worker / rates[0][0]:>8.2f}{both:>18.1f}{both / rates[0][1]:>8.2f}")

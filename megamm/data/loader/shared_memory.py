@@ -7,6 +7,7 @@ import io
 import itertools
 import os
 import pickle
+import weakref
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,10 @@ import torch
 
 _ALIGNMENT = 64
 _PIPED_BYTES = 2**20  # A smaller block goes through the pipe.
+_KEPT_BLOCKS, _KEPT_BYTES = 32, 2**28  # by a worker, to use again
+
+_kept: list[torch.Tensor] = []
+os.register_at_fork(after_in_child=_kept.clear)  # Two processes must never fill the same block.
 
 
 class SharedResult:
@@ -40,22 +45,34 @@ def pickled(content: Any, take_buffer: Any = None) -> bytes:
 
 
 def _block(size: int, parts: list[tuple[slice, np.ndarray]]) -> Any:
-    """On Linux a large block is an anonymous file. torch's own would be in /dev/shm, which has 64 MB in a container."""
-    if size >= _PIPED_BYTES and hasattr(os, "memfd_create"):
-        with os.fdopen(os.memfd_create("megamm-result"), "wb") as file:
-            for place, part in parts:  # Through a mapping, each page would first fault and be zeroed.
-                file.seek(place.start)
-                file.write(part.data)
-            file.truncate(size)
-            # torch keeps a duplicate of the descriptor open.
-            return _as_tensor(torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size))  # type: ignore[attr-defined]
-    block = np.zeros(size, np.uint8) if size < _PIPED_BYTES else _as_tensor(torch.UntypedStorage._new_shared(size))
+    """Returns a block that holds the parts. Its last byte is 1 until the trainer has dropped all that is in it."""
+    block = np.zeros(size + 1, np.uint8) if size < _PIPED_BYTES else _free_block(size + 1)
+    memory = np.asarray(block)
+    memory[-1] = 1
     for place, part in parts:
-        np.asarray(block)[place] = part
+        memory[place] = part
     return block
 
 
-def _as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
+def _free_block(size: int) -> torch.Tensor:
+    """Takes an earlier block where it can. The pages of a new one cost far more than copying into them."""
+    if free := [block for block in _kept if len(block) >= size and not block.numpy()[-1]]:
+        return min(free, key=len)
+    _kept.append(block := _shared(1 << (size - 1).bit_length()))  # Pages that are never written take no memory.
+    while len(_kept) > _KEPT_BLOCKS or sum(map(len, _kept)) > _KEPT_BYTES:
+        del _kept[0]
+    return block
+
+
+def _shared(size: int) -> torch.Tensor:
+    """On Linux the block is an anonymous file. torch's own would be in /dev/shm, which has 64 MB in a container."""
+    if hasattr(os, "memfd_create"):
+        with os.fdopen(os.memfd_create("megamm-result"), "wb") as file:
+            file.truncate(size)
+            # torch keeps a duplicate of the descriptor open.
+            storage = torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # type: ignore[attr-defined]
+    else:
+        storage = torch.UntypedStorage._new_shared(size)
     return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
@@ -70,4 +87,11 @@ def _tensor_from_buffer(buffer: Any, dtype: torch.dtype, shape: torch.Size) -> t
 
 def _unpack(skeleton: bytes, block: Any, places: list[slice]) -> Any:
     memory = np.asarray(block)
+    if isinstance(block, torch.Tensor):  # Every tensor of the result keeps `memory` alive.
+        weakref.finalize(memory, _release, block, os.getpid())
     return pickle.loads(skeleton, buffers=[memory[place] for place in places])
+
+
+def _release(block: torch.Tensor, reader: int) -> None:
+    if os.getpid() == reader:  # A process that was forked from it has only dropped its own copy of the references.
+        block.numpy()[-1] = 0
