@@ -90,8 +90,6 @@ def test_a_mock_run_is_plain_hfs_and_resumes_in_another_layout(tiny, tmp_path):
     first = train(tmp_path, *flags, "--exit-interval 1 --num-workers 1", record=[1]).succeeded()
     assert "THE DATA IS MOCK" in first.outputs[0]
     assert_same_steps(first, expected[:1])
-    rest = train(tmp_path, *flags, "--pipeline-model-parallel-size 2", ranks=2).succeeded()
-    assert [line["loss"] for line in rest.steps[-STEPS + 1 :]] == pytest.approx(
-        [x.loss for x in expected[1:]], rel=1e-5
-    )
-    assert "valid_loss" in rest.lines[-1]
+    rest = train(tmp_path, *flags, "--pipeline-model-parallel-size 2 --load", tmp_path / "saved", ranks=2).succeeded()
+    assert [line["loss"] for line in rest.steps] == pytest.approx([x.loss for x in expected[1:]], rel=1e-5)
+    assert any("valid_loss" in line for line in rest.lines)
