@@ -11,6 +11,7 @@ import sys
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ from megamm.data.loader.workers import Workers
 from megamm.data.sources import paths
 from megamm.errors import UserError
 from tests.support.launch import launch
+
+NO_DATA = SimpleNamespace(datasets={})
 
 
 def die_halfway_through_the_result(setup):
@@ -30,7 +33,7 @@ def die_halfway_through_the_result(setup):
 
 
 def lose_a_worker(folder):
-    workers = Workers(None, 2)
+    workers = Workers(NO_DATA, 2)
     for _ in range(2):  # the task that dies, and one that comes later
         with pytest.raises(UserError, match="data worker was killed"):
             workers.submit(die_halfway_through_the_result).result()
@@ -62,7 +65,7 @@ def pixels(setup):
 
 
 def receive_pixels(folder):
-    workers = Workers(None, 1)
+    workers = Workers(NO_DATA, 1)
     arrived = workers.submit(pixels).result()
     workers.close()
     assert arrived.equal(pixels(None))
@@ -84,4 +87,4 @@ def test_a_full_dev_shm_is_named(monkeypatch):
 
     monkeypatch.setattr(multiprocessing.synchronize.SemLock, "__init__", refuse)
     with pytest.raises(UserError, match=r"No space left.*/dev/shm.*--num-workers 0"):
-        Workers(None, 1)
+        Workers(NO_DATA, 1)
