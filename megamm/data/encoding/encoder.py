@@ -18,6 +18,7 @@ from PIL import Image
 
 from megamm.data.encoding.chat import ChatTemplate, Range
 from megamm.data.encoding.grounding.writing import write_objects
+from megamm.data.encoding.token_ids import IdCheck
 from megamm.data.encoding.tokenizing import Tokenizing, overlapped, within
 from megamm.data.media.audio import sound_track
 from megamm.data.media.kinds import READERS
@@ -106,7 +107,7 @@ class Encoder:
         self._placeholders = {kind: m.placeholder(processor) for kind, m in family.modalities.items()}
         self._filled = {kind: m.feature_token(processor) for kind, m in family.modalities.items()}
         self._filled_ids = {kind: self._tokenizer.convert_tokens_to_ids(token) for kind, token in self._filled.items()}
-        self._special_ids = {*self._tokenizer.all_special_ids, *self._tokenizer.get_added_vocab().values()}
+        self._check_ids = IdCheck(self._tokenizer, self._embedding_rows, self._filled_ids.values(), role)
         self._runs = re.compile(f"({'|'.join(map(re.escape, self._filled.values()))})\\1{{3,}}")
         self._openers = {kind: getattr(processor, m.opens) for kind, m in family.modalities.items() if m.opens}
         self._planned_ids = functools.lru_cache(1024)(  # Many items expand to the same text.
@@ -246,18 +247,8 @@ class Encoder:
 
     def _encode_ids(self, tokens: TokenIds) -> EncodedSample:
         """Takes the ids as they are, as Megatron does: with no BOS or end token that they lack."""
-        ids, tokenizer = tokens.array(), self._tokenizer
-        remedy = "Tokenise the text again, with the tokenizer of --hf-model."
-        if (unknown := ids[(ids < 0) | (ids >= min(self._embedding_rows, len(tokenizer)))]).size:
-            raise BadSample(f"has the id {unknown[0]}, which is no token of the {self.role}'s. {remedy}")
-        if (of_media := ids[np.isin(ids, list(self._filled_ids.values()))]).size:
-            raise BadSample(
-                f"has the {self.role}'s {tokenizer.convert_ids_to_tokens(int(of_media[0]))} token. {remedy}"
-            )
-        notice = ""
-        if ids.size and int(ids[-1]) not in self._special_ids:
-            notice = "token ids do not end with a special token. They lack --append-eod, or are another tokenizer's"
-        return EncodedSample(torch.from_numpy(ids), torch.arange(len(ids)) > 0, notice=notice)
+        ids = tokens.array()
+        return EncodedSample(torch.from_numpy(ids), torch.arange(len(ids)) > 0, notice=self._check_ids(ids))
 
     def _arguments(self, media: Media, content: dict[str, Any], header: Any) -> dict[str, Any]:
         content, text = content | self._modality(media).options(self.processor, header), self._placeholders[media.kind]
