@@ -15,7 +15,8 @@ from megamm.storage.urls import redact
 
 _FIRST_PAUSE = 0.1  # seconds
 _FEWEST_ATTEMPTS = 3
-_PASSING_CODES = ("RequestTimeout", "SlowDown", "Throttling", "BadDigest", "IncompleteBody")  # S3's, under status 400
+# S3's, under a status of 400 or 404. An upload in parts is unknown once it has ended, though that reply may be lost.
+_PASSING_CODES = ("RequestTimeout", "SlowDown", "Throttling", "BadDigest", "IncompleteBody", "NoSuchUpload")
 _NO_KEYS = ("NoCredentialsError", "PartialCredentialsError", "DefaultCredentialsError", "ProfileNotFound")
 _LASTING = ("ParamValidationError", "ClientConnectorCertificateError", "OfflineModeIsEnabled", "InvalidURL")
 

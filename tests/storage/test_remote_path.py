@@ -114,6 +114,19 @@ def test_an_upload_that_the_store_does_not_take_ends(s3, impatient, monkeypatch,
                 send(as_path("s3://bucket/a"))
 
 
+def test_a_large_file_goes_up_in_parts_and_through_faults(s3, tmp_path):
+    (tmp_path / "a").write_bytes(content := CONTENT * 360)
+    faults = {"partNumber=2": "503", "POST /": "lose reply"}
+
+    def fault(request):
+        said = f"{request.method} {request.path}"
+        return next((faults.pop(sign) for sign in list(faults) if sign in said and "uploadId" in said), None)
+
+    path, s3.fault = as_path(f"{s3.bucket()}/a"), fault
+    path.upload(tmp_path / "a")
+    assert s3.faults == ["503", "lose reply"] and path.read_bytes() == content
+
+
 def test_secrets_are_sent_but_never_shown(s3):
     s3.put(url := f"{s3.bucket()}/a.bin", b"a")
     signed = s3.over_http(url) + "?Signature=SECRET%2F"
