@@ -40,7 +40,7 @@ from megamm.parallel.layout import Axis, Layout
 from megamm.training.ranks.job import Job
 from megamm.training.setup.datasets import datasets_from_flags
 
-NODES, SEQ_LENGTH = 8, 2048
+NODES, SEQ_LENGTH, NODE_SEQ_LENGTH = 8, 2048, 4096
 
 
 def first_step(folder: Path, url: str, *flags: object) -> str:
@@ -80,7 +80,7 @@ def report_starts(folder: Path, container: str) -> None:
     print(f"{container}: first step after {first}; resumed at the middle after {resumed}", flush=True)
 
 
-def node(folder: Path, url: str, rows: int) -> None:
+def node(folder: Path, url: str, rows: int, sent: Any) -> None:
     job, timeout = Job(), timedelta(minutes=10)
     job.meet(timeout)
     flags = {"train_data_path": [url], "streaming": True, "data_cache_path": tempfile.mkdtemp(dir=folder)}
@@ -89,15 +89,17 @@ def node(folder: Path, url: str, rows: int) -> None:
     assert dataset is not None
     source = open_source(str(folder / "model"))
     encoder = Encoder(load_processor(source), source.family, source.skeleton)
-    workers = Workers(DataSetup({"train": dataset}, encoder, SEQ_LENGTH, "token", torch.bfloat16), 1)
+    workers = Workers(DataSetup({"train": dataset}, encoder, NODE_SEQ_LENGTH, "token", torch.bfloat16), 1)
     group = job.start_process_groups(timeout)
-    loader = Loader("train", workers, StreamOptions(SEQ_LENGTH), StepShape(NODES, 1, whole_epochs=False), group)
+    options, shape = StreamOptions(NODE_SEQ_LENGTH), StepShape(4 * NODES, 1, whole_epochs=False)
+    loader = Loader("train", workers, options, shape, group)
     loader.begin(Layout(dp=Axis(job.rank, NODES)), steps=sys.maxsize)
     trained, memory = 0, []
     while trained < rows:
         loader.start_step(rescale_weights=True)
         trained += int(loader.work.samples)
         memory.append(_memory(psutil.Process()))
+        print(f"{trained:,} rows trained, {sent.value:,} bytes sent, {memory[-1]:,} bytes held", flush=True)
     (folder / f"node{job.rank}.json").write_text(json.dumps([trained, memory]))
     workers.kill()
     job.finish(group)
@@ -105,7 +107,7 @@ def node(folder: Path, url: str, rows: int) -> None:
 
 def report_nodes(folder: Path, container: str, rows: int, sent: Any) -> None:
     sent.value = 0
-    target = functools.partial(node, folder, f"s3://billion/{container}", rows)
+    target = functools.partial(node, folder, f"s3://billion/{container}", rows, sent)
     if any(code != 0 for code in run_ranks(target, NODES, folder, multiprocessing.get_context("fork"))):
         raise SystemExit("".join(log.read_text() for log in sorted(folder.glob("rank*.log"))))
     trained, memories = zip(*(json.loads(path.read_text()) for path in folder.glob("node*.json")), strict=True)

@@ -41,6 +41,7 @@ def datasets_from_flags(data: DataFlags) -> list[Dataset | None]:
     try:
         listed = from_rank_0(lambda: _named_sets(data, options, lister))
     finally:
+        gc.freeze()  # They last as long as the run, and a worker that scanned them would copy their pages.
         gc.enable()
     # Rank 0's cache may be in a folder that this node does not have.
     return [StreamedSet(one.sources, mixing, cache) if isinstance(one, StreamedSet) else one for one in listed]
