@@ -14,14 +14,14 @@ from torch import nn
 
 from megamm.models.own_forward.recompute import recomputed
 from megamm.models.own_forward.rung import TokenCuts, kind_of
-from megamm.models.own_forward.trace import Call, first_of, hidden_of, with_first, with_hidden
+from megamm.models.own_forward.trace import Call, first_of, hidden_of, stock_name, with_first, with_hidden
 
 from megatron.core.tensor_parallel import mappings
 
 
 def cut_call(layer: nn.Module, call: Call, cuts: TokenCuts, places: torch.Tensor) -> Call:
     """Returns a layer's arguments for the tokens at those places."""
-    axes, length = cuts.side_inputs.get(type(layer).__name__, {}), hidden_of(call).shape[cuts.axis]
+    axes, length = cuts.side_inputs.get(stock_name(layer), {}), hidden_of(call).shape[cuts.axis]
 
     def cut(key: int | str, value: Any) -> Any:
         has_tokens = key in axes and value is not None and value.shape[axes[key]] == length

@@ -107,6 +107,11 @@ class _AtHead(Exception):
     """Ends the model's `forward` before it makes any logits."""
 
 
+def stock_name(layer: nn.Module) -> str:
+    """Returns the name under which the trial saw the layer's class. FSDP gives the layer a subclass."""
+    return type(layer).__name__.removeprefix("FSDP")
+
+
 def trace_forward(
     model: nn.Module, inputs: Mapping[str, Any], head: nn.Module, layers: Sequence[nn.Module], tuples: Mapping[str, int]
 ) -> Trace:
@@ -116,7 +121,7 @@ def trace_forward(
     def at_layer(number: int, *args: Any, **kwargs: Any) -> Any:
         step, hidden = trace.note(number, args, kwargs), hidden_of((args, kwargs))
         output = trace.pending(step, torch.zeros(hidden.shape, dtype=hidden.dtype, device=hidden.device))
-        if (length := tuples.get(type(layers[number]).__name__)) is None:
+        if (length := tuples.get(stock_name(layers[number]))) is None:
             return output
         return output, *(trace.pending(step, torch.zeros(())) for _ in range(length - 1))
 

@@ -42,6 +42,7 @@ def case(mechanism, model_type, ranks, flags, frozen=()):
         case("chunked-mask-own-experts", "llama4", 2, f"{ep(2)} {FULL} {OVERLAP} {NO_BALANCE} --seq-length 110"),
         case("overlap-and-offload", "llama4", 2, f"{ep(2)} {EP_OVERLAP} {OFFLOAD} {NO_BALANCE} --seq-length 110"),
         case("four-dimensional-stream", "glm5_next", 2, f"{pp(2)} {NO_BALANCE}"),
+        case("sharded-layers-that-return-tuples", "glm5_next", 2, f"{FSDP} {CP2} {NO_BALANCE}"),
         case("prefix-mask-fused-files", "molmo2", 2, f"{tp(2)} --freeze vision", frozen=("vision_tower",)),
         case("masked-logits", "chameleon", 1, "--freeze vision", frozen=("vqmodel",)),
         case("batch-normalisation", "nemotron_h_omni", 2, f"{SHARDED} {NO_BALANCE} --seq-length 256"),
