@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from megamm.families.mixtures import BIAS, is_experts
 from megamm.families.skeleton import EXPERTS_PER_TOKEN, DecoderSizes, build_skeleton
@@ -107,7 +109,16 @@ class OwnForwardArchitecture(Architecture):
         parent, _, name = path.rpartition(".")
         if is_experts(self.skeleton.get_submodule(path)):  # A tower's keep their own loop.
             return self.family.component_of(path) == "language" and (not self.rung or self.rung.dispatches_experts)
-        return is_only_called(self.skeleton.get_submodule(parent), name)
+        return is_only_called(self.skeleton.get_submodule(parent), name) and self._peft_finds(path)
+
+    def _peft_finds(self, path: str) -> bool:
+        """PEFT puts an adapter's keys through the model's renaming rules, and only warns of those that they spoil."""
+        key, leaf = f"{path}.lora_A.weight", path.rpartition(".")[2]
+        return rename_source_key(key, self._renamings, [])[0].endswith(f".{leaf}.lora_A.weight")
+
+    @functools.cached_property
+    def _renamings(self) -> list[Any]:
+        return [rule for rule in get_model_conversion_mapping(self.skeleton) if isinstance(rule, WeightRenaming)]
 
 
 def keep_score_caps(model: Any) -> None:

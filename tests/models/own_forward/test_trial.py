@@ -122,6 +122,7 @@ def test_a_model_that_sees_the_reply_which_it_predicts_is_refused(any_type, monk
         ("mamba2", "--mtp-num-layers 1", "--mtp-num-layers does not apply"),
         ("mllama", "--add-tokens '<box>'", "its embedding and its head have rows for different tokens"),
         ("mamba", "--lora-rank 2 --lora-targets dt_proj", "--lora-targets dt_proj matches"),  # It would never run.
+        ("inkling2_loop", "--lora-rank 2 --lora-targets weight_proj", "weight_proj matches"),  # PEFT would not load it.
     ],
 )
 def test_what_the_rung_cannot_take_is_refused_with_the_reason(any_type, model_type, flags, reason):
