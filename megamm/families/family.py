@@ -58,7 +58,7 @@ class Modality:
     among_others: "Modality | None" = None  # plans and processes an item that is not the only one of its kind
     # (processor, the arguments of its call for one item) -> its output.
     process: Callable[[Any, dict[str, Any]], Mapping[str, Any]] = lambda processor, arguments: processor(**arguments)
-    cut: VideoCut | None = None  # lets several ranks share a video whose plan has `slices`
+    cut: VideoCut = VideoCut()  # how several ranks share a video whose plan has `slices`
 
     def placeholder(self, processor: Any) -> str:
         names = (self.frame[0], self.token, self.frame[1]) if self.frame else (self.token,)

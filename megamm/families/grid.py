@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as resize_volume
-from transformers.video_processing_utils import BaseVideoProcessor
 
 from megamm.errors import UserError
-from megamm.families.family import MediaPlan, Modality, VideoCut
+from megamm.families.family import MediaPlan, Modality
+from megamm.families.video_cuts import ON_A_GRID
 
 
 def frame_grid(resizer: Any, header: Any, slices: int, most_pixels: int) -> torch.Tensor:
@@ -70,28 +69,13 @@ def stamped_video_plan(processor: Any, config: Any, header: Any, grid: torch.Ten
     return grid_plan(processor.replace_video_token({**geometry, "video_metadata": [metadata]}, 0), config, geometry)
 
 
-def process_slices(processor: Any, arguments: dict[str, Any], header: Any, plan: MediaPlan, is_last: bool) -> Any:
-    """Processes some of a video's frames at the whole video's size, which may depend on the number of its frames."""
-    resizer, ((frames,),) = processor.video_processor, arguments["videos"]
-    shape_only = torch.empty(len(header.frames_indices), *frames.shape[1:], dtype=frames.dtype, device="meta")
-    only_resize = {"do_sample_frames": False, "do_rescale": False, "do_normalize": False}
-    size = resizer([shape_only], video_metadata=[header], return_tensors="pt", **only_resize)["video_grid_thw"]
-    if not torch.equal(size, plan.geometry["video_grid_thw"]):
-        raise ValueError("it makes another size than the video's header gives")
-    if resizer.do_resize:
-        height, width = (size[0, 1:] * resizer.patch_size).tolist()
-        frames = BaseVideoProcessor.resize(resizer, frames, SizeDict(height=height, width=width), resizer.resample)
-    return processor(**{**arguments, "videos": [[frames]], "do_resize": False})
-
-
 def images(plan: Callable[[Any, Any, Any], MediaPlan] = plan_image, **settings: Any) -> Modality:
     return Modality(plan, ("pixel_values", "image_grid_thw"), **settings)
 
 
 def videos(plan: Callable[[Any, Any, Any], MediaPlan] = plan_video, **settings: Any) -> Modality:
     inputs = ("pixel_values_videos", "video_grid_thw")
-    cut = VideoCut(process_slices, lambda processor: processor.video_processor.temporal_patch_size)
-    return Modality(plan, inputs, token="video_token", features="get_video_features", cut=cut, **settings)
+    return Modality(plan, inputs, token="video_token", features="get_video_features", cut=ON_A_GRID, **settings)
 
 
 def rope_index(backbone: Any, input_ids: torch.Tensor, media: Sequence[MediaPlan], kinds: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 
 from megamm.errors import UserError
-from megamm.families.family import Family, MediaPlan, Modality, VideoCut
+from megamm.families.family import Family, MediaPlan, Modality
 
 # For each tower's embeddings: the position ids of a tile, by its size, dtype and device.
 _POSITIONS: WeakKeyDictionary[Any, dict[Any, torch.Tensor]] = WeakKeyDictionary()
@@ -89,8 +89,6 @@ WITH_VIDEO = dataclasses.replace(
     model_types=("smolvlm",),
     modalities={
         **FAMILY.modalities,
-        "video": Modality(
-            plan_video, concat_dim=1, token="video_token", fills="image_token", features=encode_tiles, cut=VideoCut()
-        ),
+        "video": Modality(plan_video, concat_dim=1, token="video_token", fills="image_token", features=encode_tiles),
     },
 )

@@ -6,7 +6,7 @@ import torch
 
 from megamm.errors import UserError
 from megamm.families.boxes import BoxFormat
-from megamm.families.family import Family, MediaPlan, Modality, VideoCut
+from megamm.families.family import Family, MediaPlan, Modality
 
 
 def plan_image(processor: Any, config: Any, header: Any) -> MediaPlan:
@@ -40,10 +40,7 @@ FAMILY = Family(
     model_types=("internvl",),
     decoder="model.language_model",
     components={"vision": ("model.vision_tower",), "projector": ("model.multi_modal_projector",)},
-    modalities={
-        "image": Modality(plan_image),
-        "video": Modality(plan_video, token="video_token", fills="image_token", cut=VideoCut()),
-    },
+    modalities={"image": Modality(plan_image), "video": Modality(plan_video, token="video_token", fills="image_token")},
     limit_pixels=limit_pixels,
     boxes=BoxFormat("<ref>{}</ref>", "<box>[[{}]]</box>"),
 )

@@ -1,6 +1,5 @@
 """LLaVA-OneVision: a sample's only image is tiled, others are one square each, and a video's frames are pooled."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from megamm.families.family import Family, MediaPlan, Modality, VideoCut
+from megamm.families.family import Family, MediaPlan, Modality
+from megamm.families.video_cuts import WITH_CLOSING_ROW
 
 
 def plan_image(processor: Any, config: Any, header: Any, images: int = 1) -> MediaPlan:
@@ -23,16 +23,12 @@ def plan_image(processor: Any, config: Any, header: Any, images: int = 1) -> Med
 def plan_video(processor: Any, config: Any, header: Any) -> MediaPlan:
     frames = len(header.frames_indices)
     text = processor.replace_video_token({"pixel_values_videos": torch.empty(1, frames, device="meta")}, 0)
-    return dataclasses.replace(_plan(text, processor, frames, frames=torch.tensor([[frames], [1]])), slices=frames)
+    return _plan(text, processor, frames, slices=frames, frames=torch.tensor([[frames], [1]]))
 
 
-def process_frames(processor: Any, arguments: dict[str, Any], header: Any, plan: MediaPlan, is_last: bool) -> Any:
-    ((frames,),) = arguments["videos"]
-    return {**processor(**arguments), "frames": torch.tensor([[len(frames)], [int(is_last)]])}
-
-
-def _plan(text: str, processor: Any, tiles: int, **geometry: torch.Tensor) -> MediaPlan:
-    return MediaPlan(text, tiles * processor.num_image_tokens, tiles * processor.num_image_tokens**2, geometry)
+def _plan(text: str, processor: Any, tiles: int, slices: int = 1, **geometry: torch.Tensor) -> MediaPlan:
+    per_tile = processor.num_image_tokens
+    return MediaPlan(text, tiles * per_tile, tiles * per_tile**2, geometry, slices=slices)
 
 
 def process_untiled(processor: Any, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -61,24 +57,13 @@ def video_features(backbone: Any, pixel_values_videos: torch.Tensor, frames: tor
     return output
 
 
-IMAGE_INPUTS = ("pixel_values", "image_sizes", "tiled")
+IMAGE_INPUTS, VIDEO_INPUTS = ("pixel_values", "image_sizes", "tiled"), ("pixel_values_videos", "frames")
 _UNTILED = Modality(functools.partial(plan_image, images=2), IMAGE_INPUTS, process=process_untiled)
+_IMAGE = Modality(plan_image, IMAGE_INPUTS, features=image_features, among_others=_UNTILED)
+_VIDEO = Modality(plan_video, VIDEO_INPUTS, 1, "video_token", features=video_features, cut=WITH_CLOSING_ROW)
 FAMILY = Family(
     model_types=("llava_onevision",),
     decoder="model.language_model",
-    components={
-        "vision": ("model.vision_tower",),
-        "projector": ("model.multi_modal_projector", "model.image_newline"),
-    },
-    modalities={
-        "image": Modality(plan_image, IMAGE_INPUTS, features=image_features, among_others=_UNTILED),
-        "video": Modality(
-            plan_video,
-            ("pixel_values_videos", "frames"),
-            1,
-            "video_token",
-            features=video_features,
-            cut=VideoCut(process_frames, closing_rows=1),
-        ),
-    },
+    components={"vision": ("model.vision_tower",), "projector": ("model.multi_modal_projector", "model.image_newline")},
+    modalities={"image": _IMAGE, "video": _VIDEO},
 )

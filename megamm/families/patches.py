@@ -1,5 +1,6 @@
 """Cuts an image into the patches that a grid's processor makes of it, bit for bit, with fewer passes over memory."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
 
 _AT_ONCE = 256  # patches, whose floats fit in the cache of a core
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)  # Nothing writes to it.
 
 
 class StillPatches(NamedTuple):
@@ -43,11 +45,13 @@ def cut_patches(resizer: Any, image: Image.Image, grid: torch.Tensor, dtype: tor
     """Resizes the RGB `image` to `grid`, [[1, rows, columns]], by the stock `resizer`'s method, and cuts it.
 
     The processor moves the channels first. Here they stay last while it is resized, which takes under half the time.
+    A fourth, unused channel is how Pillow holds pixels and how torch resizes them.
     """
     (_, rows, columns), patch, merge = grid[0].tolist(), resizer.patch_size, resizer.merge_size
-    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
+    pixels = torch.frombuffer(image.tobytes("raw", "RGBX"), dtype=torch.uint8).view(1, image.height, image.width, 4)
     size = SizeDict(height=rows * patch, width=columns * patch)
-    planes = np.ascontiguousarray(TorchvisionBackend.resize(resizer, pixels, size, resizer.resample).numpy())
+    resized = TorchvisionBackend.resize(resizer, pixels.permute(0, 3, 1, 2), size, resizer.resample)
+    planes = np.ascontiguousarray(resized.numpy()[:, :3])
     # With a patch's line as one element, numpy moves it whole instead of byte by byte.
     lines = planes.view(f"V{patch}").reshape(3, rows // merge, merge, patch, columns // merge, merge)
     patches = np.ascontiguousarray(lines.transpose(1, 4, 2, 5, 0, 3)).view(np.uint8).reshape(rows * columns, 3, 1, -1)

@@ -110,6 +110,9 @@ class Encoder:
         self._check_ids = IdCheck(self._tokenizer, self._embedding_rows, self._filled_ids.values(), role)
         self._runs = re.compile(f"({'|'.join(map(re.escape, self._filled.values()))})\\1{{3,}}")
         self._openers = {kind: getattr(processor, m.opens) for kind, m in family.modalities.items() if m.opens}
+        self._image_plans = functools.lru_cache(4096)(  # An image is planned twice, and many have the same size.
+            lambda plan, header: plan(processor, self._backbone.config, header)
+        )
         self._planned_ids = functools.lru_cache(1024)(  # Many items expand to the same text.
             lambda text: self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         )
@@ -204,6 +207,8 @@ class Encoder:
         """Returns the media's header, and what the processor will make of it."""
         with _rejecting(media):
             header = READERS[media.kind].header(self.processor, media)
+            if media.kind == "image":
+                return header, self._image_plans(self._modality(media).plan, header)
             return header, self._modality(media).plan(self.processor, self._backbone.config, header)
 
     def tower_inputs(self, media: Media, dtype: torch.dtype | None = None, planned: Any = None) -> Tensors:
@@ -229,7 +234,6 @@ class Encoder:
     ) -> Tensors:
         """Returns `tower_inputs` for those slices of a video, and decodes only their frames."""
         (header, plan), modality = planned, self._modality(video)
-        assert modality.cut is not None
         depth = modality.cut.frames_a_slice(self.processor)
         part = part_of(header, slices.start * depth, slices.stop * depth)
         content = READERS[video.kind].content(video, part, self._reduction(video, header, plan) if reduces else 1)

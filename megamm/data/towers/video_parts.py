@@ -30,7 +30,7 @@ class VideoSharing:
     def parts(self, item: PlacedMedia, family: Family) -> list[VideoPart]:
         """Returns parts of about one size. An item that stays whole has none."""
         cut, slices, features = family.modalities[item.media.kind].cut, item.plan.slices, len(item.tokens)
-        if cut is None or (count := self.count(slices, features)) == 1:
+        if (count := self.count(slices, features)) == 1:
             return []
         each, edges = (features - cut.closing_rows) // slices, [slices * part // count for part in range(count + 1)]
         *earlier, last = itertools.starmap(range, itertools.pairwise(edges))
