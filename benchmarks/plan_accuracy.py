@@ -32,16 +32,19 @@ from benchmarks.layout_memory import storages
 from benchmarks.plan_models import MODELS, Model, row_for, write_model
 from megamm.commands.check.local_ranks import run_ranks
 from megamm.commands.plan import command
+from megamm.models.offload.pages import PAGE_BYTES
 
 from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback, CallbackContext
 
 TP, PP, CP, EP = (f"--{axis}-parallel-size 2" for axis in ("tensor-model", "pipeline-model", "context", "expert-model"))
 FULL, SHARDED = "--recompute-granularity full", "--use-distributed-optimizer"
+OFFLOAD = "--cpu-offloading-num-layers 8 --min-offloaded-tensor-size 10000"
 RUNS = {  # model, ranks, flags
     "1 rank": ("dense", 1, ""),
     "bf16": ("dense", 1, "--bf16"),
     "recomputed": ("dense", 1, FULL),
+    "offloaded": ("dense", 1, OFFLOAD),
     "frozen tower": ("dense", 1, "--freeze vision"),
     "LoRA": ("dense", 1, "--lora-rank 16"),
     "teacher": ("dense", 1, "--teacher-model {experts}"),
@@ -51,6 +54,7 @@ RUNS = {  # model, ranks, flags
     "TP 2": ("dense", 2, TP),
     "TP 2, sequence parallel": ("dense", 2, f"{TP} --sequence-parallel"),
     "CP 2": ("dense", 2, CP),
+    "CP 2, ring": ("dense", 2, f"{CP} --cp-comm-type p2p"),
     "PP 2": ("dense", 2, PP),
     "PP 2, interleaved": ("dense", 2, f"{PP} --num-virtual-stages-per-pipeline-rank 2 --global-batch-size 4"),
     "MoE, EP 2": ("experts", 2, f"{EP} {SHARDED}"),
@@ -93,7 +97,7 @@ class Watcher(TorchDispatchMode):
 
     def _note(self, tensors: Iterable[torch.Tensor]) -> None:
         for x in (x._local_tensor if isinstance(x, DTensor) else x for x in tensors):
-            if x.device.type == "cpu" and not x.is_sparse:
+            if x.device.type == "cpu" and not x.is_sparse and not _is_host_page(x):
                 self.count(x.untyped_storage())
 
     def count(self, storage: torch.UntypedStorage) -> None:
@@ -104,6 +108,11 @@ class Watcher(TorchDispatchMode):
 
     def _forget(self, key: int) -> None:
         self._live -= self._sizes.pop(key)
+
+
+def _is_host_page(x: torch.Tensor) -> bool:
+    """Says whether it is where offloaded activations wait, which on a GPU would be another memory."""
+    return x.dtype == torch.uint8 and x.untyped_storage().nbytes() == PAGE_BYTES
 
 
 def _sent(name: str, args: Any) -> float:

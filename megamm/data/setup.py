@@ -17,7 +17,7 @@ from megamm.data.towers.video_parts import VideoSharing
 from megamm.losses.normalization import token_weight
 from megamm.storage import redact
 
-_TOWER_WORK = Work._fields[Work._fields.index("media_tokens") : Work._fields.index("slots")]
+TOWER_WORK = Work._fields[Work._fields.index("media_tokens") : Work._fields.index("slots")]
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class DataSetup:
 
     def replica_cost(self, work: Work) -> float:
         """Returns the part of the cost that stays with the replica that a pack is assigned to."""
-        return self.cost(work._replace(**dict.fromkeys(_TOWER_WORK, 0)) if self.towers.balanced else work)
+        return self.cost(work._replace(**dict.fromkeys(TOWER_WORK, 0)) if self.towers.balanced else work)
 
 
 def tower_work(media: Sequence[PlacedMedia]) -> Work:

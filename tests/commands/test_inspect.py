@@ -1,10 +1,9 @@
 """The page of `megamm inspect`, as a browser shows it."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import Error, sync_playwright
+from playwright.sync_api import sync_playwright
 
+from tests.support.browser import chromium
 from tests.support.conversations import chat, noise_image, write_rows
 from tests.support.labels import dialogue
 from tests.support.launch import command
@@ -45,11 +44,7 @@ def test_a_browser_shows_tokens_media_figures_and_every_problem_with_text_as_tex
     (output,) = inspect(folder, tiny, "all.html", "--all --on-long-sample skip").succeeded().outputs
     assert "train: 2,106 of 2,106 rows examined; 3 bad, 1 over-long" in output
     with sync_playwright() as playwright:
-        try:
-            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        except Error:
-            pytest.skip("needs Chromium: install it, or run `playwright install chromium`")
-        page, requests = browser.new_page(viewport={"width": 390, "height": 800}), []
+        page, requests = chromium(playwright).new_page(viewport={"width": 390, "height": 800}), []
         page.on("request", lambda request: requests.append(request.url))
         page.goto((folder / "all.html").as_uri())
 

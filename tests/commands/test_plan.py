@@ -5,6 +5,7 @@ import copy
 import functools
 import io
 import json
+import shlex
 from unittest import mock
 
 import pytest
@@ -30,6 +31,8 @@ from tests.support.layouts import FIRST_STAGE, HALVES, HYBRID, OFFLOAD, TP_OVERL
 LASTING = ("weights", "gradients", "optimizer")
 INTERLEAVED = "--num-virtual-stages-per-pipeline-rank 2"
 ONLY = "--tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"  # so that it tries no others
+CUT = "--tensor-model-parallel-size 1 --context-parallel-size 1"
+LATER = {"seq-length": 2048, "tensor-model-parallel-size": 1, "context-parallel-size": 2}
 DRAFT = f"--gpus 1 --gpu-memory 80 --json --top 1 {ONLY} --no-packing --draft-layers 1 --draft-taps 2"
 # The tiny models' sizes are odd, so tensor parallelism, FSDP and the optimizer's buckets all pad.
 REAL = {  # model, ranks, flags
@@ -51,6 +54,12 @@ ANSWERED = {
     "teacher": ("qwen3_vl", f"--gpus 4 {TP} {PP} {INTERLEAVED} --teacher-model {{qwen3_vl_moe}} --dry-run --json"),
     **{f"{n} anchors": ("qwen3_vl", f"{DRAFT} --draft-anchors {n}") for n in (128, 10_000)},
     "overlap": ("qwen3_vl_moe", f"--gpus 2 --gpu-memory 80 {TP} {EP} {TP_OVERLAP} {HALVES} {OFFLOAD} --dry-run"),
+    "schedule": ("qwen3_vl", f"--gpus 4 --gpu-memory 80 --top 99 --json {CUT} --step-batch-size-schedule=0:2,1K:8"),
+    "dry schedule": ("qwen3_vl", "--gpus 2 --dry-run --step-batch-size-schedule=0:2,1K:8"),
+    "stage": (
+        "qwen3_vl",
+        "--gpus 4 --gpu-memory 80 --top 1 --train-iters 9 --train-stages {stages} --train-stage 2",
+    ),
     "no shared experts": ("qwen3_vl_moe", f"--gpus 2 --gpu-memory 80 {EP} --moe-shared-expert-overlap"),
     "no TP": ("olmo2", "--gpus 2 --gpu-memory 80 --top 1000 --json"),
     "own TP": ("olmo2", f"--gpus 2 --gpu-memory 80 --json {TP}"),
@@ -66,6 +75,12 @@ ANSWERED = {
 REFUSED = {
     "--gpus 2": "--gpu-memory is required",
     "--gpu-memory 80": "--gpus",
+    "--gpus 2 --gpu-memory 80 --timeline train.jsonl": "--timeline is train.jsonl. It must be an HTML file",
+    "--gpus 2 --dry-run --timeline step.html": "--timeline needs --gpu-memory",
+    "--gpus 2 --gpu-memory 80 --timeline /dev/null/step.html": "cannot be written",
+    "--gpus 2 --gpu-memory 80 --step-batch-size-schedule=0:8,1K:4": "Give --global-batch-size 8 in its place",
+    f"--gpus 2 --gpu-memory 80 {ONLY} --step-batch-size-schedule=0:3,1K:4": "has steps of 3 pack(s)",
+    "--gpus 2 --gpu-memory 80 --train-stages {stages}": "Choose it, as with --train-stage 1",
     "--gpus 2 --gpu-memory nan": "--gpu-memory is nan",
     "--gpus 2 --gpu-memory 80 --media-share 1": "--media-share is 1.0",
     "--gpus 2 --gpu-memory 80 --samples-per-pack 200": "too short for 200",
@@ -128,8 +143,9 @@ def answers(tmp_path_factory, configs):
     cases |= ANSWERED | {flags: ("qwen3_vl", flags) for flags in REFUSED}
     cases |= dict.fromkeys(FAULTS, ("qwen3_vl", f"--gpus 4 {TP} {PP} --dry-run"))
     cases |= dict.fromkeys(READS_VALUES, ("qwen3_vl", "--gpus 1 --dry-run --json"))
+    stages = shlex.quote(json.dumps({5: LATER}))
     commands = {
-        name: words("--hf-model", configs[model], "--seq-length 256", flags.format(**configs))
+        name: words("--hf-model", configs[model], "--seq-length 256", flags.format(stages=stages, **configs))
         for name, (model, flags) in cases.items()
     }
     outcome = launch(functools.partial(answer_all, commands), tmp_path_factory.mktemp("plans")).succeeded()
@@ -175,6 +191,13 @@ def test_the_total_with_the_towers_on_all_stages_is_near_that_of_real_ranks(tmp_
     for planned, real in zip(plan["stages"], stages, strict=True):
         assert planned["towers"] > 0.15 * real["total"], "or their share would not matter"
         assert planned["total"] == pytest.approx(real["total"], rel=0.1)
+
+
+def test_the_total_with_offloaded_activations_is_near_that_of_a_real_rank(tmp_path):
+    model = MODELS["dense"]._replace(text=MODELS["dense"].text | {"num_hidden_layers": 5})
+    plan, (real,) = planned_and_measured(tmp_path, model, 1, f"{plan_accuracy.OFFLOAD} --global-batch-size 1")
+    assert plan["memory_bytes"]["offloaded"] > 0.4 * real["total"], "or it would not matter"
+    assert plan["memory_bytes"]["total"] == pytest.approx(real["total"], rel=0.1)
 
 
 def test_the_traffic_of_a_mixture_of_experts_is_that_of_real_ranks(tmp_path):
@@ -262,6 +285,23 @@ def test_layout_flags_that_are_given_stay_in_every_line_to_paste(answers):
     lines = output.partition("The flags to paste:\n")[2].partition("\n\n")[0].splitlines()
     assert ending is None and "As given, it fits" in output and "exactly once" in output
     assert len(lines) == 2 and all(flag in line for line in lines for flag in (TP, CP, FULL))
+
+
+def test_a_layout_takes_every_size_of_a_schedule_and_its_flags_leave_the_schedule_in_force(answers):
+    layouts = plan_of(answers, "schedule")["layouts"]
+    # A step of 2 packs has too few for 4 replicas, and for 2 replicas that interleave.
+    assert {(one["dp"], len(one["layers"]), one["micro_batches"]) for one in layouts} == {(1, 4, 8), (2, 2, 4)}
+    assert not any("--global-batch-size" in one["flags"] for one in layouts)
+    assert answers["dry schedule"][1] is None
+
+
+def test_a_later_stage_is_planned_with_its_own_flags_and_gets_a_layout_that_it_can_take(answers):
+    output, ending = answers["stage"]
+    assert ending is None and "in stage 2 of --train-stages, 4 pack(s) of 2,048 tokens" in output
+    pasted = json.loads(output.partition("to paste under step 5 of --train-stages:\n   1")[2])
+    run = ["--train-iters", "9", "--train-stages", json.dumps({5: pasted}), "--train-stage", "2"]
+    parallel = parse_flags(run).parallel
+    assert (parallel.cp, [parallel.cp_comm_type]) == (2, pasted["cp-comm-type"])
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
 from megamm.config import Config
-from megamm.config.rules import ANY_MODEL, BELOW_ONE, FRACTION, NOT_NEGATIVE, Condition, must_be
+from megamm.config.rules import ANY_MODEL, BELOW_ONE, FRACTION, NOT_NEGATIVE, Condition, must_be, needs
 from megamm.config.section import Changes, Section, flag
 from megamm.errors import UserError
 from megamm.flags.parser import parse_flags
@@ -17,6 +18,10 @@ MADE_UP = frozenset({"--samples-per-pack", "--media-share", "--media-spread", "-
 _NO_ROWS = Condition(
     "makes packs up, and --sample-rows reads them from the data. Remove one",
     lambda c: "--sample-rows" not in c.given or not c.of(PlanFlags).sample_rows,
+)
+_IS_A_PAGE = Condition(
+    "is {}. It must be an HTML file, whose name ends in .html",
+    lambda c: str(c.of(PlanFlags).timeline).lower().endswith((".html", ".htm")),
 )
 _DESCRIPTION = f"""
 Lists the layouts that fit, fastest first, with their memory and the flags to paste. Give it the flags or the --config
@@ -53,6 +58,8 @@ class PlanFlags(Section, topic="the plan", reach=ANY_MODEL):
         _COUNT, _NO_ROWS)
     top: int = flag("--top N", "How many layouts to list. Default: 10.", _COUNT, default=10)
     json: bool = flag("--json", "Print one JSON object, with each pipeline rank's bytes.")
+    timeline: Path | None = flag("--timeline FILE", "Write an HTML page of one step: ranks against time.",
+        _IS_A_PAGE, needs("--gpu-memory"))
     dry_run: bool = flag("--dry-run", "Build and run the layout as given, at true size on the meta device.")
 
     @property
@@ -75,7 +82,11 @@ def parse(argv: Sequence[str]) -> Config:
         and not (config.data.train or config.data.to_split or config.data.mock)
     ):
         raise UserError("--sample-rows needs the data. Give --train-data-path or --data-path, or remove it.")
-    is_given = steps.global_batch_size or steps.batch_size_schedule  # of which the last size is planned for
-    packs = config.global_batch_size if is_given else plan.gpus * steps.micro_batch_size
-    config = config.with_values(global_batch_size=packs, step_batch_size_schedule=None)
+    if not steps.batch_size_schedule:
+        config = config.with_values(global_batch_size=steps.global_batch_size or plan.gpus * steps.micro_batch_size)
+    elif (most := max(config.batch_sizes.still_to_come(0))) > config.global_batch_size:
+        raise UserError(
+            "a plan is for the last size of --step-batch-size-schedule, and here an earlier one needs more memory. "
+            f"Give --global-batch-size {most} in its place."
+        )
     return replace(config, world_size=plan.gpus)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from megamm.config.section import flag_for
 from megamm.errors import UserError
 from megamm.families.skeleton import DecoderSizes
 from megamm.flags.rules import check_flags
+from megamm.models.architecture import Architecture
 from megamm.training.setup.layout_rules import layers_of_chunk, place_layers
 
 _FEWEST_TOKENS = 1024  # on a context-parallel rank, if the planner chooses their number
@@ -31,6 +32,7 @@ _LAYOUT = (
     "expert_num_distributed_optimizer_instances",
     *_OVERLAP,
     *_RECOMPUTATION,
+    "tower_placement",
 )
 
 Settings = dict[str, Any]
@@ -49,6 +51,7 @@ class Candidate:
         self.fsdp_shards = self.dp * self.cp // config.sharding.replicas
         self.expert_shards = self.ranks_a_stage // self.ep // config.sharding.expert_replicas
         self.value_bytes, self.gradient_bytes = 2 if config.bf16 else 4, 2 if config.sharding.reduce_in_bf16 else 4
+        self.trades_heads = config.parallel.cp_comm_type == "a2a"
         self.recomputes = config.recompute.is_full
         self.recomputes_attention = "core_attn" in config.recompute.selected
 
@@ -58,19 +61,26 @@ class Candidate:
     def layers_of(self, chunk: int, depth: int) -> range:
         return layers_of_chunk(self.stages, chunk, depth)
 
-    def recomputed(self, layers: range) -> list[Any]:
-        """Returns the runs of these layers that keep only their input."""
-        return self.config.recompute.runs(layers)
+    @property
+    def is_laid_out(self) -> bool:
+        """Says whether any flag of a layout is given."""
+        return _gives(self.config, *_LAYOUT)
+
+    @property
+    def flag_values(self) -> dict[str, Any]:
+        """Returns the flags that give this layout. A batch size among them would replace a schedule of sizes."""
+        names = [name for name in map(flag_for, _LAYOUT) if name in self.config.given]
+        if not self.config.steps.batch_size_schedule:
+            names.append("--global-batch-size")
+        return {name: self.config.value_of(name) for name in names}
 
     @property
     def flags(self) -> list[str]:
-        """Returns the command line that gives this layout."""
+        """Returns those as a command line."""
         words: list[Any] = []
-        for name in map(flag_for, (*_LAYOUT, "global_batch_size")):
-            if name not in self.config.given and name != "--global-batch-size":
-                continue
+        for name, value in self.flag_values.items():
             words.append(name)
-            if (value := self.config.value_of(name)) is not True:
+            if value is not True:
                 words += value if isinstance(value, tuple) else [value]
         return list(map(str, words))
 
@@ -79,18 +89,32 @@ def candidates(config: Config, sizes: DecoderSizes, gpus_per_node: int) -> Itera
     for shape in _shapes(config, sizes, gpus_per_node):
         shaped = changed(config, **shape)
         for choices in itertools.product(_shardings(shaped, sizes), _interleavings(shaped), _recomputations(config)):
-            settings = {name: value for choice in choices for name, value in choice.items()}
-            try:
-                stages = place_layers(trial := changed(shaped, **settings), sizes)
-                check_flags(trial)
-            except UserError:
-                continue
-            yield Candidate(trial, stages)
+            yield from _if_accepted(shaped, choices, sizes)
+
+
+def variants(layout: Candidate, model: Architecture, sizes: DecoderSizes, in_towers: float) -> Iterator[Candidate]:
+    """Yields the layout with each type of context parallelism and each placement of the towers.
+
+    `in_towers` is how many layers cost as much as the towers.
+    """
+    config = layout.config
+    for choices in itertools.product(_context_types(config, model), _placements(layout, model, in_towers)):
+        yield from _if_accepted(config, choices, sizes)
 
 
 def changed(config: Config, **settings: Any) -> Config:
     """Returns the configuration as if the command line had these settings too."""
     return replace(config.with_values(**settings), given=config.given.union(map(flag_for, settings)))
+
+
+def _if_accepted(config: Config, choices: Iterable[Settings], sizes: DecoderSizes) -> Iterator[Candidate]:
+    trial = changed(config, **{name: value for choice in choices for name, value in choice.items()})
+    try:
+        stages = place_layers(trial, sizes)
+        check_flags(trial)
+    except UserError:
+        return
+    yield Candidate(trial, stages)
 
 
 def _shapes(config: Config, sizes: DecoderSizes, gpus_per_node: int) -> Iterator[Settings]:
@@ -129,6 +153,29 @@ def _interleavings(config: Config) -> list[Settings]:
 
 def _recomputations(config: Config) -> list[Settings]:
     return [{}] if _gives(config, *_RECOMPUTATION) else [{}, {"recompute_granularity": "full"}]
+
+
+def _context_types(config: Config, model: Architecture) -> list[Settings]:
+    if config.parallel.cp == 1 or model.family.own_forward or _gives(config, "cp_comm_type"):
+        return [{}]
+    kinds = ["all_gather", "a2a"] if config.kernels.attention == "fused" else ["all_gather", "a2a", "p2p"]
+    return [{"cp_comm_type": (kind,)} for kind in kinds]
+
+
+def _placements(layout: Candidate, model: Architecture, in_towers: float) -> list[Settings]:
+    """Returns the places for the towers. A first stage that has them is also tried with as much less of the layers."""
+    config, family, placements = layout.config, model.family, list[Settings]()
+    if layout.pp == 1 or not family.takes_media or config.towers.asks_for_all_stages:
+        return [{}]
+    if not (family.own_forward or family.inferred or config.towers.placement):
+        placements.append({"tower_placement": "all-stages"})
+    placements.append(on_first := {} if family.own_forward else {"tower_placement": "first-stage"})
+    if all(value == flag.default for flag, value in config.pipeline.settings() if flag.field != "chunks_a_rank"):
+        share = (sum(layout.stages) + in_towers) / layout.pp - in_towers
+        lighter = {max(layout.chunks_a_rank, rounded(share)) for rounded in (math.floor, math.ceil)}
+        fewer = sorted(count for count in lighter if count < sum(layout.stages[:: layout.pp]))
+        placements += [on_first | {"decoder_first_pipeline_num_layers": count} for count in fewer]
+    return placements
 
 
 def _gives(config: Config, *names: str) -> bool:

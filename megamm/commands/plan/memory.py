@@ -1,11 +1,14 @@
 """The most that each rank of a pipeline holds in a step."""
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
+from megamm.commands.plan.layer_stack import stacked
 from megamm.commands.plan.layouts import Candidate
 from megamm.commands.plan.probe import Cut, Footprint, Probed, probe, probed_context
+from megamm.commands.plan.simulator.schedule import FORWARD, passes_of
 from megamm.commands.plan.state import Inventory, State
 from megamm.commands.plan.towers import Share, TowerBytes, share_bytes, tower_bytes
 from megamm.commands.plan.workload import Workload
@@ -17,7 +20,7 @@ from megamm.training.setup.towers import on_all_stages, rows_a_call, tower_optio
 
 
 class Memory(NamedTuple):
-    """A rank's bytes. Each of the last five is at its own peak, and `total` adds only those that are live together."""
+    """A rank's bytes. Each part is at its own peak, and `total` adds only those that are live together."""
 
     total: int
     weights: int
@@ -28,6 +31,7 @@ class Memory(NamedTuple):
     towers: int  # activations
     loss: int
     temporary: int  # in the shape of weights: what FSDP gathers, and gradients before they join their buffer
+    offloaded: int  # activations on the host, which are no part of the total
 
 
 class MemoryModel:
@@ -39,7 +43,7 @@ class MemoryModel:
         self._probes: dict[tuple[int, int, bool, bool], list[Probed]] = {}
         self._tower_round = config.towers.micro_batches  # None for a whole step
         tower_options(config, workload.objective)  # for its refusals
-        towers = functools.partial(tower_bytes, width=2 if config.bf16 else 4)
+        towers = functools.partial(tower_bytes, width=2 if config.bf16 else 4, offloads=bool(config.offload.layers))
         self._own_towers = {again: towers(workload.model, config.optimizer.freeze, again) for again in (False, True)}
         self._reference_towers = towers(reference.architecture, COMPONENTS, False) if reference else TowerBytes()
 
@@ -56,6 +60,10 @@ class MemoryModel:
         own, whole = (self._probed(one, recomputed=False)[0].cut for one in (layout, uncut))
         return own and whole and own._replace(computed=own.computed / whole.computed)
 
+    def offloaded(self, layout: Candidate, chunk: int) -> float:
+        """Returns the bytes that a rank's chunk sends to the host, for each token of a micro-batch."""
+        return self._decoder(layout, chunk).offloaded / self._workload.micro_batch.tokens
+
     def __call__(self, layout: Candidate, exact: bool) -> list[Memory]:
         """Returns the memory of each pipeline rank."""
         return [self._of_rank(layout, rank, state) for rank, state in enumerate(self.states(layout, exact))]
@@ -64,14 +72,14 @@ class MemoryModel:
         first, last, fsdp = rank == 0, rank == layout.pp - 1, layout.config.sharding.fsdp
         decoders = [self._decoder(layout, chunk) for chunk in layout.chunks_of(rank)]
         in_flight = _in_flight(layout.pp, rank, len(decoders), layout.micro_batches)
-        kept = max(sum(count * one.kept for count, one in zip(counts, decoders, strict=True)) for counts in in_flight)
+        kept, offloaded = (in_flight @ np.array([(one.kept, one.offloaded) for one in decoders])).max(0).tolist()
         working = max(one.working for one in decoders)
         towers, all_stages = Footprint(), on_all_stages(layout.config, self._workload.model)
         if all_stages:
             towers = self._tower_share(layout, self._own_towers[layout.recomputes], rank)
             state = self._with_tower_copy(layout, 0, rank, state)
         elif first:
-            towers = self._towers(layout, self._own_towers[layout.recomputes], max(counts[0] for counts in in_flight))
+            towers = self._towers(layout, self._own_towers[layout.recomputes], int(in_flight[:, 0].max()))
         loss, reference = self._loss(layout) if last else 0, self._reference(layout, rank)
 
         # A head's gradient waits for that of an embedding that it is tied to, and under FSDP for the pass's end.
@@ -90,8 +98,8 @@ class MemoryModel:
         )
         held, peak = state[:3], max(max(moments) + towers.kept + state.gathered, state.in_step)
         temporary = max(state.gathered + max(of_head, waiting + max(state.in_layer, state.after_layers)), state.in_step)
-        parts = (sum(held) + reference.kept + peak, *held, sum(reference), kept + working, sum(towers), loss, temporary)
-        return Memory(*map(round, parts))
+        parts = *held, reference.total, kept + working, towers.total, loss, temporary, offloaded + towers.offloaded
+        return Memory(*map(round, (sum(held) + reference.kept + peak, *parts)))
 
     def _inventory(self, layout: Candidate, model: int) -> Inventory:
         """Returns the inventory of the model (0) or its reference (1). Any probe at this tensor parallelism has it."""
@@ -121,22 +129,25 @@ class MemoryModel:
         def footprint(index: int, recomputed: bool) -> Footprint:
             own = self._probed(layout, recomputed)[0].layers[min(index, sizes.layers - 1)]
             kept_keys = 0 if recomputed or layout.recomputes_attention else keys
-            return Footprint(own.kept + kept_keys, own.working + 2 * keys + in_ring)
+            return Footprint(own.kept + kept_keys, own.working + 2 * keys + in_ring, tensors=(*own.tensors, kept_keys))
 
-        runs = layout.recomputed(layers)
+        runs = config.recompute.runs(layers)
+        moved = config.offload.divide(layers, config.recompute, last)[0] if config.offload.layers else []
         if last:  # Added decoder layers are like the decoder's last.
             layers = range(layers.start, sizes.layers + model.added_layers)
             if runs:
                 runs += [[index] for index in range(sizes.layers, layers.stop)]
-        stack = _stack(layers, runs, footprint)
+        own_tokens = tokens / layout.cp
+        stack = stacked(layers, runs, moved, config.offload.least_values * layout.value_bytes / own_tokens, footprint)
         around = self._around_layers(layout, chunk, model, workload.objective.needs)
         parts = 1 if model.family.own_forward else layout.token_parts
-        kept = stack.kept * tokens / layout.cp + around * tokens / parts
+        kept = stack.kept * own_tokens + around * tokens / parts
+        found = Footprint(kept, stack.working * own_tokens, stack.offloaded * own_tokens)
         if not last or (slot := self._probed(layout)[0].slot) is None:
-            return Footprint(kept, stack.working * tokens / layout.cp)
+            return found
         # Context parallelism divides the slots, and not the context, whose cost the probe has put down to them.
         slots = min(workload.slots, max(workload.slots / layout.cp, tokens))
-        return Footprint(kept + slot.kept * slots, max(stack.working * tokens / layout.cp, slot.working * slots))
+        return found._replace(kept=kept + slot.kept * slots, working=max(found.working, slot.working * slots))
 
     def _around_layers(self, layout: Candidate, chunk: int, model: Architecture, needs: Needs) -> int:
         """Returns the bytes a token that a chunk keeps around its layers."""
@@ -156,17 +167,19 @@ class MemoryModel:
         # A GPU is sent one round ahead. A CPU holds the whole step's.
         is_cpu = self._workload.flags.device_type == "cpu"
         inputs = layout.micro_batches if is_cpu else min(layout.micro_batches, held + at_once)
-        return Footprint((own.kept * held + own.inputs * inputs) * tokens, own.working * tokens * at_once)
+        kept = (own.kept * held + own.inputs * inputs) * tokens
+        return Footprint(kept, own.working * tokens * at_once, own.offloaded * held * tokens)
 
     def _tower_share(self, layout: Candidate, own: TowerBytes, rank: int) -> Footprint:
         """Returns the same with the towers on all stages, for a step in which every micro-batch has the most media."""
         workload, sharing, config = self._workload, layout.tp * layout.cp, layout.config
         in_step = workload.most.media_tokens * layout.micro_batches
-        largest = workload.busiest_media(sharing * layout.pp)
+        largest = workload.busiest_media(sharing, layout.pp)
         encoded = max(in_step / (sharing * layout.pp), largest)
         in_call = max(min(encoded, rows_a_call(config) or encoded), largest)
         share = Share(encoded, max(in_step / sharing, largest) if rank == 0 else 0, in_call)
-        return Footprint(*share_bytes(own, share, config.towers.memory_bytes, workload.flags.device_type == "cpu"))
+        kept, working = share_bytes(own, share, config.towers.memory_bytes, workload.flags.device_type == "cpu")
+        return Footprint(kept, working, own.offloaded * encoded)
 
     def _with_tower_copy(self, layout: Candidate, model: int, rank: int, state: State) -> State:
         """Adds a later stage's copy of the towers, which has no optimizer state."""
@@ -203,24 +216,12 @@ class MemoryModel:
         return Footprint(kept, max(working, towers.working) + around + state.in_layer)
 
 
-def _stack(layers: range, runs: list[range], footprint: Callable[[int, bool], Footprint]) -> Footprint:
-    """Adds layers up. A run of recomputed layers keeps one output, and its backward pass holds all that they make."""
-    parts = [footprint(index, False) for index in layers if not any(index in run for run in runs)]
-    for run in runs:
-        inner = sum(footprint(index, False).kept for index in run[:-1])
-        parts.append(Footprint((one := footprint(run[-1], True)).kept, one.working + inner))
-    return Footprint(sum(one.kept for one in parts), max((one.working for one in parts), default=0))
-
-
 @functools.cache
-def _in_flight(pp: int, rank: int, chunks: int, micro_batches: int) -> set[tuple[int, ...]]:
-    """Returns how many micro-batches each of a rank's chunks holds, whenever Megatron's schedule holds the most."""
-    warm_up = pp - rank - 1 if chunks == 1 else 2 * (pp - rank - 1) + (chunks - 1) * pp
-    order = [step // pp % chunks for step in range(min(micro_batches * chunks, warm_up + 2 * pp * chunks))]
-    held, seen, backward = [0] * chunks, set(), iter(order)
-    for step, chunk in enumerate(order):
-        held[chunk] += 1
-        if step >= min(warm_up, micro_batches * chunks - 1):
+def _in_flight(pp: int, rank: int, chunks: int, micro_batches: int) -> np.ndarray:
+    """Returns [moments, chunks]: how many micro-batches each of a rank's chunks holds after a forward pass."""
+    held, seen = [0] * chunks, set()
+    for one in passes_of(rank, pp, chunks, min(micro_batches, 4 * pp))[0]:  # More would only repeat the pattern.
+        held[one.chunk // pp] += 1 if one.direction == FORWARD else -1
+        if one.direction == FORWARD:
             seen.add(tuple(held))
-            held[-1 - next(backward)] -= 1
-    return seen
+    return np.array(list(seen))

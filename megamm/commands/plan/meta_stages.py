@@ -23,8 +23,10 @@ from megamm.training.setup.stage_builder import stage_for
 
 def megatron_config(workload: Workload, layout: Candidate) -> Any:
     """Returns Megatron's TransformerConfig. Megatron validates the flags on the way."""
-    set_connection_limit(layout.config)
-    run = configure_megatron(layout.config, workload.sizes, layout.stages, train_iters=10**9, eval_iters=0)
+    # Under a schedule of batch sizes, Megatron would count through all these steps one by one.
+    config = layout.config.with_values(global_batch_size=layout.config.global_batch_size, step_batch_size_schedule=None)
+    set_connection_limit(config)
+    run = configure_megatron(config, workload.sizes, layout.stages, train_iters=10**9, eval_iters=0)
     return run.model.transformer
 
 

@@ -39,6 +39,12 @@ class Footprint(NamedTuple):
 
     kept: float = 0  # from the forward pass until the backward pass
     working: float = 0  # at most, on top of that, while they are being made or used
+    offloaded: float = 0  # kept too, but on the host
+    tensors: tuple[float, ...] = ()  # the sizes that make up what one layer keeps
+
+    @property
+    def total(self) -> float:
+        return self.kept + self.working
 
 
 class Cut(NamedTuple):
@@ -134,7 +140,7 @@ def _probe_own_forward(stage: OwnForwardStage, length: int) -> Probed:
     inputs = {"input_ids": torch.zeros(1, length, dtype=torch.long, device=META)}
     with _LiveBytes(stage.hf) as live:
         trace = trace_forward(stage.hf, inputs, stage.hf.get_submodule(model.head), layers, tuples)
-        side_inputs = max(0, live.count() - length * model.sizes.hidden * stage.config.params_dtype.itemsize)
+        side_inputs = max(0, sum(live.sizes()) - length * model.sizes.hidden * stage.config.params_dtype.itemsize)
     kinds, found = dict[Hashable, tuple[Footprint, Cut]](), [(Footprint(), Cut(0, 0, 0))]
     for number, layer in enumerate(layers):
         if not (step := trace.run_to_layer()) or step.action != number:
@@ -157,12 +163,12 @@ def _run_layer(stage: OwnForwardStage, trace: Trace, number: int, length: int) -
     step.call = with_hidden(step.call, hidden)
     with _Work() as work, _LiveBytes(stage.hf_layers[number]) as live:
         run_layers([trace], stage.hf_layers, [number], torch.zeros(()))
-        kept, output, multiplications = live.count(), step.results[0].value, work.multiplications
+        sizes, output, multiplications = live.sizes(), step.results[0].value, work.multiplications
         torch.autograd.grad(output, hidden, torch.empty_like(output))
-    if cp > 1:  # The next layer keeps a copy of this rank's tokens, as this one has.
-        kept -= output.nbytes
+    # Under CP the next layer keeps a copy of this rank's tokens, as this one has.
+    kept, tensors = sum(sizes) - (output.nbytes if cp > 1 else 0), tuple(size * cp / length for size in sizes)
     tensor, context = (work.sent[group.group_name] / 2 / length for group in (groups.tp, groups.cp))
-    footprint = Footprint(kept * cp / length, (live.peak - kept) * cp / length)
+    footprint = Footprint(kept * cp / length, (live.peak - kept) * cp / length, tensors=tensors)
     return footprint, Cut(multiplications / length, tensor, context)
 
 
@@ -172,10 +178,10 @@ def _replay(module: nn.Module, call: tuple[Any, Any, bool], rows: int) -> Footpr
     hidden = summed(args[0]).requires_grad_(trains)
     with _LiveBytes(module) as live, torch.set_grad_enabled(trains):
         output = summed(module(hidden, *args[1:], **kwargs))
-        kept = live.count() if trains else 0
+        sizes = live.sizes() if trains else []
         if trains:
             output.backward(torch.empty_like(output))
-    return Footprint(kept / rows, (live.peak - kept) / rows)
+    return Footprint(sum(sizes) / rows, (live.peak - sum(sizes)) / rows, tensors=tuple(size / rows for size in sizes))
 
 
 class _LiveBytes(TorchDispatchMode):
@@ -193,13 +199,13 @@ class _LiveBytes(TorchDispatchMode):
         new = (x for x in tensors_in(output) if x.is_meta and tuple(sorted(x.shape)) not in self._weights)
         if made := {StorageWeakRef(x.untyped_storage()) for x in new} - given:
             self._storages |= made
-            self.peak = max(self.peak, self.count())
+            self.peak = max(self.peak, sum(self.sizes()))
         return output
 
-    def count(self) -> int:
-        """Returns the bytes that are live. Sizes are read anew, as --tp-regather empties a storage in place."""
+    def sizes(self) -> list[int]:
+        """Returns the bytes of each live storage. They are read anew, as --tp-regather empties a storage in place."""
         self._storages = {storage for storage in self._storages if not storage.expired()}
-        return sum(torch.UntypedStorage._new_with_weak_ptr(one.cdata).nbytes() for one in self._storages)
+        return [torch.UntypedStorage._new_with_weak_ptr(one.cdata).nbytes() for one in self._storages]
 
 
 class _Work(TorchDispatchMode):

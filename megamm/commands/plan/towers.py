@@ -18,6 +18,7 @@ class TowerBytes(NamedTuple):
     working: float = 0
     features: float = 0
     can_recompute: bool = False  # The tower itself trains.
+    offloaded: float = 0
 
 
 def patches_per_token(config: Any) -> float:
@@ -30,7 +31,9 @@ def patches_per_token(config: Any) -> float:
     return (merged or getattr(config, "scale_factor", None) or 1 / getattr(config, "downsample_ratio", 1)) ** 2
 
 
-def tower_bytes(model: Architecture, frozen: Collection[str], recomputed: bool, width: int) -> TowerBytes:
+def tower_bytes(
+    model: Architecture, frozen: Collection[str], recomputed: bool, width: int, offloads: bool = False
+) -> TowerBytes:
     """Returns the bytes for a token of the kind of media that takes the most. `width` is the bytes of a value."""
     component_of, skeleton = model.family.component_of, model.skeleton
     training = set(map(component_of, model.trained(frozen)))
@@ -45,13 +48,16 @@ def tower_bytes(model: Architecture, frozen: Collection[str], recomputed: bool, 
         if not (layers := [_Layer.of(x, width) for x in with_mlps]):
             continue
         stems = [x.weight[0].numel() for x in modules[tower] if isinstance(x, nn.Conv1d | nn.Conv2d | nn.Conv3d)]
-        kept, working = 0, layers[0].forward
+        kept, working, offloaded = 0, layers[0].forward, 0
         if tower in training:
             kept = sum(layer.input if recomputed else layer.kept for layer in layers)
             working = layers[0].backward + (layers[0].kept if recomputed else 0)
+        if offloads:  # One layer's are on their way while another runs.
+            kept, working, offloaded = 0, working + 2 * kept // len(layers), kept
         in_projector = projecting if tower in training or "projector" in training else 0
         inputs = rows * width * sum(stems[:1])
-        found.append(TowerBytes(inputs, rows * kept + in_projector, rows * working, features, tower in training))
+        held = rows * kept + in_projector, rows * working
+        found.append(TowerBytes(inputs, *held, features, tower in training, rows * offloaded))
     return max(found, key=lambda one: one.inputs + one.kept + one.working)
 
 

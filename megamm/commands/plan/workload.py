@@ -58,9 +58,9 @@ class Workload:
         """Returns the most rows of a micro-batch, other than tokens, that the objective runs layers of its own on."""
         return int(self.most.slots)
 
-    def busiest_media(self, ranks: int) -> float:
-        """Returns the most media tokens that one of so many ranks gets of a micro-batch."""
-        return max((_busiest(micro_batch, ranks) for micro_batch in self._most_media), default=0)
+    def busiest_media(self, ranks: int, stages: int = 1) -> float:
+        """Returns the most media tokens that a rank gets of a micro-batch, if so many of each stage share it."""
+        return max((_busiest(micro_batch, ranks, stages) for micro_batch in self._most_media), default=0)
 
     @functools.cached_property
     def _most_media(self) -> list[Pack]:
@@ -89,9 +89,9 @@ def open_workload(config: Config) -> Workload:
 
 
 @functools.cache
-def _busiest(micro_batch: Pack, ranks: int) -> float:
-    tokens = [piece.media_tokens for item in micro_batch.media for piece in item.pieces(ranks)]
-    return float(np.bincount(assign_largest_first(tokens, ranks, [None] * len(tokens)), tokens).max())
+def _busiest(micro_batch: Pack, ranks: int, stages: int) -> float:
+    tokens = [piece.media_tokens for item in micro_batch.media for piece in item.pieces(ranks, stages)]
+    return float(np.bincount(assign_largest_first(tokens, ranks * stages, [None] * len(tokens)), tokens).max())
 
 
 def _no_processor() -> Any:

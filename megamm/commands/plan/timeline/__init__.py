@@ -1,0 +1,1 @@
+"""One simulated step as an HTML page: ranks against time."""
