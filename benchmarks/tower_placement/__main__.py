@@ -19,7 +19,7 @@ import torch
 import transformers as tf
 
 from benchmarks.tower_placement.inputs import RATES, TEXT, TOWER_LAYERS, Setting, placements, write_inputs
-from benchmarks.tower_placement.turns import Run
+from benchmarks.tower_placement.turns import LINK_BYTES, Run
 from megamm.data.batch import Work
 from megamm.hf.source import open_source
 from megamm.models.flops import FlopCounter
@@ -69,17 +69,18 @@ def describe(setting: Setting, steps: Steps, text: Steps) -> dict[str, Any]:
 
 
 def rates(steps: Steps, trained: bool) -> dict[str, float]:
-    """Returns the useful FLOPs a second of each part on one rank, from a run without a pipeline."""
-    seconds, flops = Counter[str](), Counter[str]()
+    """Returns a rank's useful FLOPs, updated values and sent bytes a second, from a run without a pipeline."""
+    seconds, flops, others = Counter[str](), Counter[str](), Counter[str]()
     for report in (report for step in steps for report in step):
         seconds.update(report["parts"])
+        others.update(update=report["trained_values"], link=LINK_BYTES)
         for batch in report["micro_batches"]:
             flops.update({part: batch[part] for part in _PARTS})
     done = {"layers forward": flops["layer_flops"] / 3, "layers backward": flops["layer_flops"] * 2 / 3}
     done |= {"head": flops["head_flops"], "towers forward": flops["tower_flops"] / (3 if trained else 1)}
     if trained:
         done["towers backward"] = flops["tower_flops"] * 2 / 3
-    return {part: done[part] / seconds[part] for part in done}
+    return {part: amount / seconds[part] for part, amount in {**done, **others}.items()}
 
 
 def micro_batches(steps: Steps, setting: Setting, folder: Path, images: list[list[int]]) -> list[list[dict[str, Any]]]:

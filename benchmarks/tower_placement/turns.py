@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 import pretrain_vlm
@@ -22,6 +23,7 @@ from megamm.models.flops import FlopCounter
 from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback, CallbackContext
 
+LINK_BYTES = 2**21
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -75,7 +77,9 @@ class _TakeTurns(Callback):
         self._flops = FlopCounter(stage.architecture, self._frozen)
         stage.register_forward_pre_hook(lambda _, args: self._batches.append(args[0]))
         if stage.layout.pp.size == 1:
-            self._time_parts(stage)
+            self._time_parts(stage, context.optimizer)
+        self._has_pipeline = stage.layout.pp.size > 1
+        self._trained = sum(x.numel() for x in stage.parameters() if x.requires_grad)
         self._wait({})
 
     def on_train_step_end(self, context: CallbackContext) -> None:
@@ -89,7 +93,10 @@ class _TakeTurns(Callback):
             }
             for batch in self._batches
         ]
+        if not self._has_pipeline:
+            self._parts["link"] = _seconds_to_send(LINK_BYTES)
         report = {"seconds": seconds, "metrics": line, "micro_batches": micro_batches, "parts": dict(self._parts)}
+        report["trained_values"] = self._trained
         self._batches, self._parts = [], defaultdict(float)
         self._wait(report)
 
@@ -106,7 +113,7 @@ class _TakeTurns(Callback):
             raise SystemExit
         self._started = self._marked = time.perf_counter()
 
-    def _time_parts(self, stage: Any) -> None:
+    def _time_parts(self, stage: Any, optimizer: Any) -> None:
         """Each hook gives the time since the one before it to a part of the model."""
 
         def ends(part: str, *_: Any) -> None:
@@ -122,6 +129,13 @@ class _TakeTurns(Callback):
             ends("layers forward")
             output.last_hidden_state.register_hook(functools.partial(ends, "head"))
 
+        def update(step: Any) -> Any:
+            ends("rest")
+            result = step()
+            ends("update")
+            return result
+
+        optimizer.step = functools.partial(update, optimizer.step)
         tower = stage.hf.model.visual
         tower.register_forward_pre_hook(functools.partial(ends, "rest"))
         tower.register_forward_hook(functools.partial(ends, "towers forward"))
@@ -129,3 +143,12 @@ class _TakeTurns(Callback):
         stage.hf_decoder.register_forward_hook(after_layers)
         if not self._frozen:
             tower.patch_embed.proj.weight.register_hook(functools.partial(ends, "towers backward"))
+
+
+def _seconds_to_send(size: int) -> float:
+    tensor = torch.zeros(size, dtype=torch.uint8)
+    dist.barrier()
+    started = time.perf_counter()
+    dist.broadcast(tensor, 0)
+    dist.broadcast(tensor, 1)
+    return (time.perf_counter() - started) / 2
