@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig
 
 from megamm.families.narrow_depth import count_fed_layers, keep_few_layers
@@ -55,6 +56,13 @@ _UPPER_LIMITS = {
 
 def narrow(config: PreTrainedConfig, ranks: int = 2) -> PreTrainedConfig:
     """The narrow, unquantised copy of `config`. Its decoder's heads, experts and widths are multiples of `ranks`."""
+    try:
+        return _narrow(config, ranks, keeps_depth=False)
+    except StrictDataclassError:  # Fields with unknown names count its layers, and its class holds them to the depth.
+        return _narrow(config, ranks, keeps_depth=True)
+
+
+def _narrow(config: PreTrainedConfig, ranks: int, keeps_depth: bool) -> PreTrainedConfig:
     fields = config.to_dict()
     parts = list(_parts(config, fields))
     decoder = config.get_text_config()
@@ -71,7 +79,8 @@ def narrow(config: PreTrainedConfig, ranks: int = 2) -> PreTrainedConfig:
             for rope in _ropes(part):
                 # Without them, the model falls back on sections that fit only its published heads.
                 rope.setdefault("mrope_section", [2, 3, 3])
-        keep_few_layers(part, at_least=max(4, fed_layers) if source is decoder else 2)
+        if not keeps_depth:
+            keep_few_layers(part, at_least=max(4, fed_layers) if source is decoder else 2)
         _narrow_part(part, widths, ranks if source is decoder else 1)
         for name, value in derived.items():
             if part.get(name) == value:

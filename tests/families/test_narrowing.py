@@ -47,6 +47,11 @@ def test_fields_that_count_or_list_layers_are_renumbered():
     assert narrowed("bamba", attn_layer_indices=[9, 18, 27]).layers_block_type.count("full_attention") == 1
 
 
+def test_a_config_whose_class_rejects_fewer_layers_keeps_its_depth():
+    config = narrowed("dory", num_hidden_layers=20)
+    assert (config.num_hidden_layers, config.n_recurrent_layers, config.hidden_size) == (20, 4, 64)
+
+
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_the_ranks_divide_heads_experts_and_widths(ranks):
     config = narrow(tf.Qwen3MoeConfig(), ranks)
