@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-BIAS = re.compile(r"(^|\.)(e_score_correction_bias|expert_bias|router_bias)$")  # in a model, or in its files
+# A balancing bias, in a model or in its files.
+BIAS = re.compile(r"(^|\.)(e_score_correction_bias|expert_bias|router_bias|balancing_biases)$")
 # These experts are outside transformers' interface. Their block weights the inputs, and gives every expert every row.
 _WEIGHTING_INPUTS = ("Llama4TextExperts",)
 _SHARED = ("shared_expert", "shared_experts", "shared_mlp")
@@ -49,14 +50,23 @@ class Mixture(NamedTuple):
     @property
     def takes_top_logits(self) -> bool:
         """Whether the router chooses the experts with the largest logits, and heeds no bias and no groups."""
-        return self.bias is None and "group" not in self._routing_code
+        return self.bias is None and "topk" in self._routing_code and "group" not in self._routing_code
+
+    @property
+    def can_skip(self) -> bool:
+        """Whether the router has more choices than there are experts. The others leave a token as it is, or drop it."""
+        return any(BIAS.search(name) and bias.shape[-1] > self.size for name, bias in self.block.named_buffers())
 
     def on_logits(self, note: Callable[[torch.Tensor], None]) -> RemovableHandle:
         """Calls `note` with the router's logits [S, E], each time that it runs."""
         assert self.router is not None
         place = 1 if weights_inputs(self.experts) else 0
-        # A router with a linear layer of its own may return probabilities in place of logits.
-        linears = [child for child in self.router.children() if isinstance(child, nn.Linear)]
+        # A router that calls a linear layer of its own for them may return probabilities in place of logits.
+        linears = [
+            child
+            for name, child in self.router.named_children()
+            if isinstance(child, nn.Linear) and f"self.{name}(" in self._routing_code
+        ]
         return (linears[-1] if linears else self.router).register_forward_hook(
             lambda module, args, output: note((output[place] if isinstance(output, tuple) else output).flatten(0, -2))
         )
@@ -105,6 +115,8 @@ def why_unwatched(mixtures: Sequence[Mixture]) -> str | None:
     """Returns why the routers' losses and loads cannot be worked out, if that is so."""
     if any(one.router is None or one.score_function is None for one in mixtures):
         return "megamm cannot tell how its routers score the experts"
+    if any(one.can_skip for one in mixtures):
+        return "its routers may also send a token to no expert"
     layers = {re.sub(r"(\.\d+)\.\D*$", r"\1", one.path) for one in mixtures}
     if len(layers) < len(mixtures):
         return "a layer shares its tokens among several routers"

@@ -114,6 +114,7 @@ def test_a_model_that_sees_the_reply_which_it_predicts_is_refused(any_type, monk
         ("zamba2", tp(2), "its layers share .* It takes DP, FSDP, PP"),
         ("zamba2", "--overlap-grad-reduce", "its layers share .* Remove the flag"),
         ("mamba2", ep(2), "it has no experts"),
+        ("zaya", "--moe-router-enable-expert-bias", "may also send a token to no expert"),
         ("mamba2", f"{tp(2)} --sequence-parallel", "--sequence-parallel does not apply"),
         ("mamba2", "--tp-comm-overlap", "--tp-comm-overlap does not apply"),
         ("inkling2_loop", "--overlap-grad-reduce", "--overlap-grad-reduce does not apply .* its layer 2 again"),
