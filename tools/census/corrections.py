@@ -484,7 +484,11 @@ CORRECTIONS = {
     ),
     # Text only.
     "bamba": Correction(config={"attn_layer_indices": [9, 18, 27]}),
+    "dbrx": Correction(config={"attn_config": {"rope_theta": 5e5, "clip_qkv": 8.0}, "ffn_config": {"moe_top_k": 2}}),
     "deepseek_v2": Correction(config=_DEEPSEEK_V2 | {"first_k_dense_replace": 1}),
+    "dots1": Correction(
+        config={"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6, "first_k_dense_replace": 1}
+    ),
     "falcon_h1": Correction(
         config={
             "lm_head_multiplier": 0.5,
@@ -502,4 +506,5 @@ CORRECTIONS = {
     ),
     "lfm2": Correction(config=_LFM2_LAYERS),
     "lfm2_moe": Correction(config=_LFM2_LAYERS),
+    "rwkv": Correction(narrow={"rescale_every": 2}),
 }

@@ -33,10 +33,13 @@ PAIRINGS = [
 ]
 
 TEXT_DECODERS = """
-    afmoe bamba bloom cohere2 deepseek_v2 deepseek_v3 deepseek_v32 ernie4_5_moe falcon falcon_h1 falcon_mamba gemma2
-    gemma3_text gemma3n_text gemma4_text glm4_moe gpt2 gpt_neox gpt_oss granite granitemoe granitemoehybrid jamba
-    kimi_linear lfm2 lfm2_moe llama llama4_text mamba mamba2 minimax minimax_m2 mixtral nemotron_h olmo2 olmoe opt phi
-    phi3 phimoe qwen2_moe qwen3_next recurrent_gemma smollm3 stablelm starcoder2 zamba2
+    afmoe bailing_hybrid bamba beam bloom cohere2 dbrx deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 dory dots1 ergo
+    ernie4_5_moe exaone_moe falcon falcon_h1 falcon_mamba flint gemma2 gemma3_text gemma3n_text gemma4_text glm4_moe
+    glm4_moe_lite glm_moe_dsa gpt2 gpt_neox gpt_oss granite granite_swa granitemoe granitemoe_swa granitemoehybrid
+    hrm_text iquestcoder jamba jetmoe kimi_linear laguna lfm2 lfm2_moe lfm3 llama llama4_text longcat_flash mamba mamba2
+    mimo_v2_flash minicpm3 minimax minimax_m2 mixtral nanochat nemotron_h olmo2 olmo_hybrid olmoe opt phi phi3 phimoe
+    qwen2_moe qwen3_next recurrent_gemma rwkv sarvam_mla smollm3 stablelm starcoder2 vaultgemma xlstm youtu zamba zamba2
+    zaya
 """.split()  # noqa: SIM905
 
 

@@ -41,6 +41,7 @@ class Rung:
     callings: Callings
     logits: LogitRule
     changing: frozenset[str]  # the classes of modules whose buffers training would change
+    rewrites_weights: bool  # In evaluation its `forward` writes to its parameters, as RWKV's does to rescale them.
     tuples: Mapping[str, int] | str  # for `trace_forward`
     shared_blocks: frozenset[Kind]  # whose output is the sum of what ranks make of their shares of its heads or width
     token_cuts: TokenCuts | str

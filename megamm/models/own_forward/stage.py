@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
 
 from megamm.data.batch import Batch
 from megamm.data.model_inputs import ProcessedSamples
@@ -138,4 +139,6 @@ class OwnForwardStage(Stage):
         for module in self.hf.modules():
             if type(module).__name__ in self.architecture.proven.changing:
                 module.training = False
+            elif self.architecture.proven.rewrites_weights and isinstance(module, PreTrainedModel):
+                module.training = True  # or a checkpoint after a validation would hold other weights
         return self

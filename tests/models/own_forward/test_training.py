@@ -152,6 +152,8 @@ def test_in_bf16_each_tensor_has_the_type_that_the_models_code_counts_on(tmp_pat
         ("paligemma", f"{tp(2)} --lora-rank 2 --lora-targets all-linear"),  # The reply is the processor's `suffix`.
         ("jamba", f"{CP2} --lora-rank 2"),  # with a balance loss, and projections whose weights the mixer reads
         ("ernie4_5_vl_moe", ep(2)),  # Text alone does not reach the experts for images.
+        ("longcat_flash", ep(2)),  # Its routers may choose no expert.
+        ("deepseek_v4", ""),  # Its first routers look their choice up by the token's id.
     ],
 )
 def test_megamm_check_passes(tmp_path, any_type, model_type, flags):
@@ -168,6 +170,15 @@ def test_a_merged_adapter_is_the_model_that_was_validated(tmp_path, any_type):
     (before,), (after,) = (own_forward.train(model, [rows])[0] for model in (folder, tmp_path / "export"))
     assert run.succeeded().lines[-1]["valid_loss"] == pytest.approx(after.loss, rel=1e-5)
     assert after.loss < before.loss - 1e-2
+
+
+def test_a_validation_leaves_alone_the_weights_that_the_model_rescales_to_evaluate(tmp_path, any_type):
+    folder, export = any_type("rwkv"), tmp_path / "export"
+    flags = "--seq-length 160 --train-iters 1 --num-workers 0 --valid-data-path", folder / "data/train.jsonl"
+    train(tmp_path, *inputs(folder), *flags, "--export-hf", export, reuse=True).succeeded()
+    before, after = (load_file(path / "model.safetensors") for path in (folder, export))
+    moved = max((after[key] - before[key]).abs().max() for key in before)
+    assert moved == pytest.approx(own_forward.LR, rel=1e-2), "Adam's first step moves a weight by at most the rate"
 
 
 def test_a_row_whose_image_is_damaged_is_skipped(tmp_path, any_type):

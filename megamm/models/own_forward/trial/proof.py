@@ -48,7 +48,9 @@ class _Trial:
 
     def run(self, processor: Any) -> Rung:
         model = self._model
+        versions = [parameter._version for parameter in self._small.parameters()]
         callings, samples = self._find_samples(processor)
+        rewrites = versions != [parameter._version for parameter in self._small.parameters()]
         logits = find_logit_rule(self._small, model.skeleton, model.family.head, _in_fp32(samples[0]))
         unread = self._unread_token(samples[0], logits)
         lengths: set[int] = set()
@@ -57,7 +59,7 @@ class _Trial:
         changing, uneven = self._changing(samples), _uneven_experts(seen, len(samples))
         dispatches = self._try_dispatching(samples)
         tuples = self._try_deferring(samples, seen)
-        return Rung(callings, logits, changing, tuples, blocks, cuts, dispatches, uneven, unread, samples[0])
+        return Rung(callings, logits, changing, rewrites, tuples, blocks, cuts, dispatches, uneven, unread, samples[0])
 
     def _find_samples(self, processor: Any) -> tuple[Callings, list[ModelInputs]]:
         if not hasattr(processor, "apply_chat_template"):  # `megamm plan` may have only a config.
