@@ -37,6 +37,11 @@ def _pad_after_the_codes(config: Any, tokenizer: Any) -> None:
     config.audio_pad_token_id = config.vocab_size + config.num_codebooks * config.codebook_vocab_size
 
 
+def _few_patches(config: Any, tokenizer: Any) -> None:
+    """The processor overrides its image processor's number, and only the tokenizer's settings override that."""
+    tokenizer.init_kwargs["max_patches"] = 16
+
+
 def _indicators(config: Any, tokenizer: Any) -> None:
     config.visual_indicator_token_ids = tokenizer.convert_tokens_to_ids(
         ["<IMG_START>", "<IMG_GRID>", "<IMG_COL>", "<IMG_ROW>", "<IMG_END>"]
@@ -346,8 +351,9 @@ CORRECTIONS = {
         config={"latent_query_num": 8},
         classes={"processor": "Kosmos2_5Processor"},
         processor={"num_image_tokens": 8},
-        image={"max_patches": 16, "patch_size": _square(16)},
+        image={"patch_size": _square(16)},
         kinds=["image"],
+        finish=_few_patches,
     ),
     "kyutai_speech_to_text": Correction(
         config={
