@@ -14,13 +14,16 @@ from megamm.flags.parsing import json_object
 _MAY_CHANGE = """
     --train-data-path --valid-data-path --data-path --seq-length --no-packing --on-long-sample --num-workers
     --max-pixels --processor-kwargs --freeze --global-batch-size --micro-batch-size --eval-interval --save-interval
-    --lr --min-lr --component-lr --weight-decay --clip-grad
+    --lr --min-lr --component-lr --weight-decay --clip-grad --tp-regather
 """
 _OF_A_SCHEDULE = """
     --lr-decay-style --lr-decay-iters --lr-warmup-iters --lr-warmup-fraction --lr-warmup-init --lr-wsd-decay-style
     --lr-wsd-decay-iters
 """
-_LAYOUT = (Config.parallel, Config.pipeline, Config.sharding, Config.recompute, Config.towers)
+_LAYOUT = (
+    *(Config.parallel, Config.pipeline, Config.sharding, Config.overlap),
+    *(Config.recompute, Config.offload, Config.towers),
+)
 _SHARED_BY_THE_JOB = {"--distributed-timeout-minutes", "--distributed-backend"}
 # What a stage cannot change beside the flag that each names, and why.
 _HELD_BY = {

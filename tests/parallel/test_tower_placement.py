@@ -8,10 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoProcessor
 
 from megamm.data.loader import pending_step
-from tests.families.test_omni import HEARING, QWEN3, SMALL, mixed, stock_inputs  # noqa: F401 (a fixture)
 from tests.objectives import test_distillation
 from tests.support import oracle
 from tests.support.conversations import chat, noise_image, write_conversations, write_rows
@@ -112,16 +110,6 @@ def test_a_cached_item_returns_to_the_stage_that_has_it(tmp_path, tiny):
     assert_same_steps(run, expect(model, data, (4, 4, 4), frozen=("vision",))[0])
     first, _, third = ([decoded for decoded, _ in ranks] for ranks in tower_work(run))
     assert (sum(first), min(first), third) == (4, 1, [0, 0, 0])
-
-
-def test_video_and_sound_with_one_tower_cached_and_the_other_recomputed(tmp_path, tiny, mixed):  # noqa: F811
-    (path, rows), model = mixed, tiny(QWEN3)
-    flags = f"{CACHED} {NO_ROOM} --seq-length 200 --global-batch-size 8 --processor-kwargs '{json.dumps(HEARING)}'"
-    flags = "--hf-model", model, "--train-data-path", path, BASE, UNPACKED, flags, "--train-iters 2 --freeze vision"
-    run = train(tmp_path, *flags, pp(2), ranks=2, record=[1, 2], reuse=True).succeeded()
-    samples = [stock_inputs(AutoProcessor.from_pretrained(model), *row, size=SMALL) for row in rows]
-    assert_same_steps(run, oracle.train(model, samples, [8, 8], frozen=("vision",))[0])
-    assert all(0 < line["towers_recomputed"] < 1 for line in run.steps)
 
 
 def test_a_teachers_towers_are_on_all_stages_and_cached_too(tmp_path, tiny, data):

@@ -4,13 +4,14 @@ import bisect
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
+from megamm.compat import cpu_device
 from megamm.config import Config
 from megamm.errors import UserError
 from megamm.flags.megatron_args import DatasetProvider, call_provider
 from megamm.flags.rules import check_flags
 from megamm.training.ranks.job import Job
 from megamm.training.setup.datasets import checked_datasets
-from megamm.training.setup.megatron_config import validated_by_megatron
+from megamm.training.setup.megatron_config import set_connection_limit, validated_by_megatron
 from megamm.training.setup.mock_data import provider_for
 from megamm.training.setup.recipe import read_recipe, sizes_to_lay_out
 from megamm.training.setup.starting_point import find_start
@@ -33,6 +34,8 @@ def stage_of_this_process(job: Job, whole: Config, parse: Parse, provider: Datas
         job.meet(timeout)
         resumed = find_start(whole).resumed
         first = bisect.bisect_right(whole.stages.starts, resumed.iteration if resumed else 0) - 1
+        if job.device.type == "cpu":  # Under TP and CP, Megatron's checks ask which GPU this is.
+            cpu_device.run_megatron_on_cpu()
         with job.sharing_work():
             for stage in stages[first + 1 :]:
                 _try_out(stage, provider)
@@ -62,6 +65,7 @@ def _try_out(stage: Config, provider: DatasetProvider) -> None:
         provider = provider_for(provider, recipe.config, recipe.objective)
         checked_datasets(*call_provider(provider, recipe.config))
         sizes = sizes_to_lay_out(recipe.objective)
+        set_connection_limit(stage)
         validated_by_megatron(recipe.config, sizes, recipe.stages, train_iters=stage.steps.iters or 0, eval_iters=0)
     except UserError as error:
         raise UserError(f"stage {stage.stages.number} of --train-stages: {error}") from None
