@@ -35,6 +35,7 @@ _DISPLACES = {
     "ddp_bucket_size": {"ddp_num_buckets"},
     "ddp_num_buckets": {"ddp_bucket_size"},
 }
+_OTHER_MAPPINGS = ("--component-lr", "--train-stages")  # They are not parsed by `json_object` alone.
 _SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _NULLS = ("", "~", "null", "Null", "NULL")
 
@@ -130,7 +131,7 @@ def _load(path: Path, translate: Translate) -> dict[Any, Any]:
 def _flattened(section: dict[Any, Any], actions: Actions) -> Iterator[tuple[str, Any]]:
     for key, value in section.items():
         flag = _flag(str(key))
-        takes_mapping = flag in actions and (actions[flag].type is json_object or flag == "--component-lr")
+        takes_mapping = flag in actions and (actions[flag].type is json_object or flag in _OTHER_MAPPINGS)
         if isinstance(value, dict) and not takes_mapping:
             yield from _flattened(value, actions)
         else:

@@ -159,3 +159,9 @@ def test_a_stage_keeps_the_changes_of_those_before_it():
         (("audio",), 0.5, True, 9, 10),
         (("audio",), 0.5, False, 10, None),
     ]
+
+
+def test_the_stages_of_a_yaml_file_are_not_taken_for_a_section(tmp_path):
+    (tmp_path / "run.yaml").write_text("train-stages:\n  2: {clip-grad: 0.5}\n")
+    config = parse_flags(words(BASE, "--config", tmp_path / "run.yaml"))
+    assert (config.stages.end, config.value_of("--clip-grad")) == (2, 1.0)
