@@ -24,7 +24,3 @@ def test_an_adapter_and_a_teacher(train, tmp_path, tiny):
 
 def test_sound_with_one_tower_cached_and_the_other_recomputed(train, tiny, mixed):  # noqa: F811
     combined.assert_sound_trains_beside_a_cached_tower(train, tiny, mixed)
-
-
-def test_a_run_in_stages(gpu, tmp_path, tiny, data):
-    combined.assert_stages_change_the_layout(gpu.train, tmp_path, tiny, data)

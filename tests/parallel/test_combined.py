@@ -1,6 +1,6 @@
 """Towers on all stages, shared videos, rings, offload and hidden transfers give plain Hugging Face's numbers together.
 
-tests/gpu runs the same cases. `train` there and here is `launch.train` with its folder given.
+tests/gpu calls the `assert_` functions too. Their `train` is `launch.train` with its folder given.
 """
 
 import functools
@@ -91,27 +91,6 @@ def assert_sound_trains_beside_a_cached_tower(train, tiny, mixed):  # noqa: F811
     assert all(0 < line["towers_recomputed"] < 1 for line in run.steps)
 
 
-def assert_stages_change_the_layout(train, folder, tiny, data):
-    """The weights and Adam's state go from hybrid sharding to towers on all stages, and then to the first stage."""
-    model, export = tiny("qwen3_vl_moe"), folder / "export"
-    (folder / "run.yaml").write_text(LATER_STAGES)
-    files = (
-        "--train-data-path",
-        data,
-        "--config",
-        folder / "run.yaml",
-        "--save",
-        folder / "saved",
-        "--export-hf",
-        export,
-    )
-    run = train("--hf-model", model, *files, BASE, UNPACKED, HYBRID, ep(2), HALVES, ranks=4, record=(1, 2, 3, 4))
-    expected, trained = expect(model, data, (4,) * 4)
-    assert_same_steps(run.succeeded(), expected)
-    assert_same_update(model, export, trained)
-    assert ["towers_recomputed" in line for line in run.steps] == [False, True, True, False]
-
-
 @pytest.fixture
 def train(tmp_path):
     return functools.partial(launch.train, tmp_path, reuse=True)
@@ -131,4 +110,14 @@ def test_sound_with_one_tower_cached_and_the_other_recomputed(train, tiny, mixed
 
 
 def test_a_run_in_stages(tmp_path, tiny, data):
-    assert_stages_change_the_layout(functools.partial(launch.train, tmp_path), tmp_path, tiny, data)
+    """The weights and Adam's state go from hybrid sharding to towers on all stages, and then to the first stage."""
+    model, export = tiny("qwen3_vl_moe"), tmp_path / "export"
+    (tmp_path / "run.yaml").write_text(LATER_STAGES)
+    files = "--train-data-path", data, "--config", tmp_path / "run.yaml"
+    files += "--save", tmp_path / "saved", "--export-hf", export
+    flags = "--hf-model", model, *files, BASE, UNPACKED, HYBRID, ep(2), HALVES
+    run = launch.train(tmp_path, *flags, ranks=4, record=(1, 2, 3, 4))
+    expected, trained = expect(model, data, (4,) * 4)
+    assert_same_steps(run.succeeded(), expected)
+    assert_same_update(model, export, trained)
+    assert ["towers_recomputed" in line for line in run.steps] == [False, True, True, False]
