@@ -6,7 +6,7 @@ from typing import Any
 Fields = dict[str, Any]
 
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "layers", "depth", "encoder_layers", "num_blocks")
-_OTHER_DEPTHS = ("conf_num_hidden_layers", "num_global_layers", "resampler_depth", "depths")
+_OTHER_DEPTHS = ("conf_num_hidden_layers", "num_global_layers", "num_layers_per_stack", "resampler_depth", "depths")
 _PERIOD = re.compile(r"_layer_(period|interval|step)$|^(decoder_sparse_step|n_layers_per_attn_res_block)$")
 # Lists of the layers that are of some kind.
 _MEMBERS = re.compile(

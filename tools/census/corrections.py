@@ -127,7 +127,7 @@ _OMNI = Correction(
         "video": "{vision_bos}{video}{vision_eos}",
         "audio": "{audio_bos}{audio}{audio_eos}",
     },
-    audio=_TWO_SECONDS,
+    audio={"chunk_length": 3},  # The longest sound of `megamm check` must fit.
 )
 _THINKER_2_5 = {"text_config": _QWEN2_ROPE, "vision_start_token_id": 0}
 _THINKER_3 = {"text_config": _QWEN3_ROPE | {"head_dim": 128}, "vision_start_token_id": 0}
