@@ -1,5 +1,6 @@
 """Cuts an image into the patches that a grid's processor makes of it, bit for bit, with fewer passes over memory."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -56,6 +57,11 @@ def cut_patches(resizer: Any, image: Image.Image, grid: torch.Tensor, dtype: tor
     lines = planes.view(f"V{patch}").reshape(3, rows // merge, merge, patch, columns // merge, merge)
     patches = np.ascontiguousarray(lines.transpose(1, 4, 2, 5, 0, 3)).view(np.uint8).reshape(rows * columns, 3, 1, -1)
     shift, divisor = (
-        (torch.tensor(x) * (1 / resizer.rescale_factor)).view(-1, 1, 1) for x in (resizer.image_mean, resizer.image_std)
+        _in_levels(tuple(np.ravel(x).tolist()), resizer.rescale_factor) for x in (resizer.image_mean, resizer.image_std)
     )
     return StillPatches(torch.from_numpy(patches), resizer.temporal_patch_size, shift, divisor, dtype or torch.float32)
+
+
+@functools.cache
+def _in_levels(by_channel: tuple[float, ...], rescale_factor: float) -> torch.Tensor:
+    return (torch.tensor(by_channel) * (1 / rescale_factor)).view(-1, 1, 1)

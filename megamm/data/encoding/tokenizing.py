@@ -61,7 +61,11 @@ class Tokenizing:
 
     def _at_once(self, text: str, add_special_tokens: bool) -> tuple[np.ndarray, np.ndarray]:
         tokens = self._tokenizer(
-            text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
+            text,
+            add_special_tokens=add_special_tokens,
+            return_offsets_mapping=True,
+            return_attention_mask=False,
+            verbose=False,
         )
         offsets = np.fromiter(itertools.chain.from_iterable(tokens["offset_mapping"]), np.int64)
         return np.array(tokens["input_ids"], dtype=np.int64), offsets.reshape(-1, 2)

@@ -87,6 +87,7 @@ def _start_worker(setup: DataSetup) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     torch.set_num_threads(1)
     gc.freeze()  # A full collection would visit, and so copy, every page of objects that came with the fork.
+    gc.set_threshold(50_000)  # Parsing and tokenising make many objects, and hardly any cycles.
     reuse_freed_pages(2**28)  # for an image's large temporaries
     # A signal to the whole job is the trainer's to handle: it may want to finish its step and save.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
