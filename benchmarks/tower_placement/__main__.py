@@ -54,7 +54,7 @@ def describe(setting: Setting, steps: Steps, text: Steps) -> dict[str, Any]:
         return [sum(batch[part] for batch in step[0]["micro_batches"] for part in parts) for step in run]
 
     of_decoders = zip(flops(steps, "layer_flops", "head_flops"), flops(text, *_PARTS), strict=True)
-    if not all(math.isclose(*pair, rel_tol=0.01) for pair in of_decoders):  # A step has a few other rows.
+    if not all(math.isclose(*pair) for pair in of_decoders):
         raise SystemExit(f"{setting.name}: the decoder's work is not that of the run on text")
     useful = flops(steps, *_PARTS)
     speeds, of_text = ([x / y for x, y in zip(flops(one, *_PARTS), seconds(one), strict=True)] for one in (steps, text))

@@ -63,6 +63,7 @@ def write_inputs(folder: Path) -> list[list[int]]:
         config.vision_config.update({"depth": depth, "deepstack_visual_indexes": [0, depth // 2, depth - 1]})
         config.save_pretrained(folder / towers)
     processor = tf.AutoProcessor.from_pretrained(folder / "frozen")
+    word = next(one for one in photo_set.WORDS if len(processor.tokenizer.tokenize(f" {one}")) == 1)
     with_media, as_text, images = [], [], []
     for line in photo_set.write_set(folder, 1024, SMALLER).read_text().splitlines():
         row = json.loads(line)
@@ -72,7 +73,7 @@ def write_inputs(folder: Path) -> list[list[int]]:
         words = question["content"].split()
         if sum(tokens) + len(words) + len(reply["content"].split()) + 40 > SEQ_LENGTH:  # 40: the template's tokens
             continue
-        filler = f" {words[0]}" * sum(count + 2 for count in tokens)  # Two tokens frame an image.
+        filler = f" {word}" * sum(count + 2 for count in tokens)  # Two tokens frame an image.
         question["content"] = f" {question['content']}"
         with_media.append(json.dumps(row) + "\n")
         as_text.append(json.dumps({"messages": [question | {"content": filler + question["content"]}, reply]}) + "\n")
