@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 from PIL import Image
 from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
 
 _AT_ONCE = 256  # patches, whose floats fit in the cache of a core
-warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)  # Nothing writes to it.
+warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)  # Nothing writes to it.
+Image.core.set_use_block_allocator(1)  # or a large image would lie in several blocks of memory
 
 
 class StillPatches(NamedTuple):
@@ -49,7 +51,8 @@ def cut_patches(resizer: Any, image: Image.Image, grid: torch.Tensor, dtype: tor
     A fourth, unused channel is how Pillow holds pixels and how torch resizes them.
     """
     (_, rows, columns), patch, merge = grid[0].tolist(), resizer.patch_size, resizer.merge_size
-    pixels = torch.frombuffer(image.tobytes("raw", "RGBX"), dtype=torch.uint8).view(1, image.height, image.width, 4)
+    memory = pa.array(image).values.to_numpy()  # Pillow's own, which only Arrow's interface gives without a copy
+    pixels = torch.from_numpy(memory).view(1, image.height, image.width, 4)
     size = SizeDict(height=rows * patch, width=columns * patch)
     resized = TorchvisionBackend.resize(resizer, pixels.permute(0, 3, 1, 2), size, resizer.resample)
     planes = np.ascontiguousarray(resized.numpy()[:, :3])
