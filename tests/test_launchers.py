@@ -18,6 +18,7 @@ from megamm.commands.plan.workload import open_workload
 from megamm.flags.megatron_args import as_args
 from megamm.flags.parser import parse_flags
 from megamm.flags.rules import check_flags
+from megamm.training.setup.towers import on_all_stages
 from tests.support.launch import launch
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -61,6 +62,7 @@ def plan_each(commands, folder):
             "pads heads": any(count % layout.tp for count in heads),
             "ranks": max(layout.tp, layout.ep) * layout.pp,
             "stages": len(layout.stages),
+            "on all stages": on_all_stages(layout.config, workload.model),
             "has family": not (workload.model.family.inferred or workload.model.family.own_forward),
             "own forward": bool(workload.model.family.own_forward),
         }
@@ -109,6 +111,14 @@ def test_every_launcher_that_cuts_its_model_passes_a_dry_run_at_true_size_withou
     largest = planned["qwen3_vl-235b-a22b"]
     assert (largest["ranks_built"], largest["values"]) == (128, 235_670_022_896)
     assert largest["sent"] == [[1, 8192 // 2, 4096]] * 7
+
+
+def test_every_pipeline_with_a_familys_towers_runs_them_on_all_stages(planned):
+    pipelines = {
+        name: one for name, one in planned.items() if one["stages"] > 1 and one["has family"] and one["towers"]
+    }
+    assert {"qwen2_5_vl-72b", "qwen3_vl-235b-a22b"} < pipelines.keys()
+    assert [name for name, one in pipelines.items() if not one["on all stages"]] == []
 
 
 def test_the_environment_and_then_the_command_line_override_the_file(tmp_path):

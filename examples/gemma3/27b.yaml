@@ -16,7 +16,6 @@ layout:
   tensor-model-parallel-size: 4
   sequence-parallel: true
   pipeline-model-parallel-size: 2
-  decoder-first-pipeline-num-layers: 30
   use-distributed-optimizer: true
   overlap-grad-reduce: true
   overlap-param-gather: true

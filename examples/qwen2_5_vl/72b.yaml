@@ -17,5 +17,4 @@ layout:
   tensor-model-parallel-size: 8
   sequence-parallel: true
   pipeline-model-parallel-size: 4
-  decoder-first-pipeline-num-layers: 17
   use-distributed-optimizer: true

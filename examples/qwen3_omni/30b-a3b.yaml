@@ -17,5 +17,4 @@ training:
 layout:
   expert-model-parallel-size: 8
   pipeline-model-parallel-size: 2
-  decoder-first-pipeline-num-layers: 23
   use-distributed-optimizer: true

@@ -18,6 +18,5 @@ layout:
   sequence-parallel: true
   expert-model-parallel-size: 16
   pipeline-model-parallel-size: 8
-  decoder-first-pipeline-num-layers: 11
   decoder-last-pipeline-num-layers: 11
   use-distributed-optimizer: true

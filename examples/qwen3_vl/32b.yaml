@@ -17,7 +17,6 @@ layout:
   tensor-model-parallel-size: 4
   sequence-parallel: true
   pipeline-model-parallel-size: 2
-  decoder-first-pipeline-num-layers: 31
   use-distributed-optimizer: true
   overlap-grad-reduce: true
   overlap-param-gather: true
