@@ -33,9 +33,7 @@ class BucketSeries(Series):
             iteration = int(text) if text.isdigit() else 0
             return [iteration] if is_checkpoint(self._at(iteration)) else []
         folders = self._folders()
-        # One with neither file is damaged or another trainer's. As on a disk, it counts, and is an error to load.
-        counts = concurrently(lambda one: is_checkpoint(one) or not (one / _MARK).exists(), folders.values())
-        return sorted(itertools.compress(folders, counts))
+        return sorted(itertools.compress(folders, concurrently(_counts, folders.values())))
 
     def staging(self, iteration: int, rank: int) -> Path:
         return scratch_for(self.root, rank)
@@ -90,3 +88,11 @@ class BucketSeries(Series):
         """Returns the folders of checkpoints, complete or not."""
         matches = ((NAME.fullmatch(entry.name), entry) for entry in self.root.iterdir() if entry.is_dir())
         return {int(match[1] or 0): entry for match, entry in matches if match}
+
+
+def _counts(folder: RemotePath) -> bool:
+    """One with other files alone is damaged or another trainer's. As on a disk, it counts, and is an error to load.
+
+    A store that has true folders keeps the empty ones of a checkpoint that was removed.
+    """
+    return is_checkpoint(folder) or (not (folder / _MARK).exists() and bool(folder.files_below()))

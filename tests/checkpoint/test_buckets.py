@@ -211,3 +211,12 @@ def test_a_second_job_is_refused_and_a_dead_one_is_not_waited_for(s3, monkeypatc
     for url, message in {"s3://absent/x": "the bucket does not exist", s3.over_http(str(folder)): "only read"}.items():
         with pytest.raises(UserError, match=message), lock.sole_writer(as_path(url), pytest.fail):
             pass
+
+
+def test_the_empty_folder_of_a_removed_checkpoint_is_none(tmp_path):
+    series = series_at(as_path(f"memory://{tmp_path.name}/run"))
+    for iteration in (1, 2):
+        for name in ("megamm.json", "hf/config.json"):
+            (series.folder(iteration) / name).write_bytes(b"{}")
+    series.prune(latest=2, keep=1)
+    assert series.folder(1).is_dir() and series.iterations() == [2]
