@@ -85,7 +85,8 @@ class StreamedSource(Source):
         facts = [
             (x.path.parts if x.size is None else x.size, dict(x.file.field_map), x.file.excluded) for x in self.shards
         ]
-        return name_for(self.names, facts, self.share)
+        phases = [] if self.share == (0, 1) else [x.is_alone for x in self.shards]  # They move rows between splits.
+        return name_for(self.names, facts, self.share, phases)
 
     @property
     def first_path(self) -> str:

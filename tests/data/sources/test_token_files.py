@@ -52,6 +52,30 @@ def test_any_name_for_the_pair_reads_it_once(tmp_path, given):
     assert read(tmp_path / "set" / given) == DOCUMENTS
 
 
+@pytest.mark.parametrize("names", [("train/a", "valid/a"), ("data/train/web/a", "data/valid/a")])
+def test_subfolders_may_name_the_splits(tmp_path, names):
+    write_tokens(tmp_path / names[0], DOCUMENTS)
+    write_tokens(tmp_path / names[1], DOCUMENTS[:5])
+    assert read(tmp_path) == DOCUMENTS
+    assert len(open_dataset("--valid-data-path", [str(tmp_path)], split="valid")) == 5
+
+
+def test_a_subfolder_of_token_ids_that_is_left_out_gets_a_notice(tmp_path, capsys):
+    write_tokens(tmp_path / "train/a", DOCUMENTS)
+    write_tokens(tmp_path / "books/a", DOCUMENTS)
+    assert read(tmp_path) == DOCUMENTS
+    assert "not read unless given by name: books" in capsys.readouterr().err
+
+
+def test_a_streamed_resume_notices_a_name_that_splits_the_rows_otherwise(tmp_path):
+    prefix = write_tokens(tmp_path / "set/a", DOCUMENTS)
+    one, other = (listed([name], tmp_path / "cache") for name in (prefix, f"{prefix}.bin"))
+    assert one.describe() == other.describe()
+    one, other = one.share(0, 0.5), other.share(0, 0.5)
+    assert (one.in_split(range(30)) != other.in_split(range(30))).any()
+    assert one.describe() != other.describe()
+
+
 def test_a_bucket_gives_the_same_documents(tmp_path, s3):
     write_tokens(tmp_path / "set/text/a", DOCUMENTS, np.uint16, sentence=3)
     bucket = s3.bucket(tmp_path / "set")

@@ -51,13 +51,14 @@ def read_folder(folder: AnyPath, subset: str | None = None) -> Folder:
     if files:
         return _by_file_names(files, unread=sheets + tokens)
     if (folder / "data").is_dir() and ((inner := _files_below(folder / "data", _SUFFIXES)) or not sheets):
-        return _by_paths(folder / "data", inner or _files_below(folder / "data", _SHEETS), unread=sheets + tokens)
+        return _by_paths(folder / "data", inner or _others_below(folder / "data"), unread=sheets + tokens)
     if sheets:
         return _by_file_names(sheets, unread=tokens)
     subfolders = [entry for entry in entries if entry.is_dir()]
     if named := [entry for entry in subfolders if split_of(entry.name)]:
-        found = (file for entry in named for file in _files_below(entry, _SUFFIXES) or _files_below(entry, _SHEETS))
-        others = [entry for entry in subfolders if entry not in named and _files_below(entry, _SUFFIXES)]
+        found = (file for entry in named for file in _files_below(entry, _SUFFIXES) or _others_below(entry))
+        rest = (entry for entry in subfolders if entry not in named)
+        others = [entry for entry in rest if _files_below(entry, (*_SUFFIXES, ".idx"))]
         return _by_paths(folder, list(found), unread=others + tokens)
     if described := _data_files(sorted(folder.glob("*/metadata.*")), _SUFFIXES + _SHEETS):
         return Folder(described, unread=tokens)
@@ -88,6 +89,11 @@ def _files_below(folder: AnyPath, suffixes: tuple[str, ...]) -> list[AnyPath]:
         return files
     inner = [x for x in entries if x.is_dir() and not x.name.startswith(".") and not _is_link(x)]
     return [file for entry in inner for file in _files_below(entry, suffixes)]
+
+
+def _others_below(folder: AnyPath) -> list[AnyPath]:
+    """Returns what counts as data only where there is no other: sheets, or else token ids."""
+    return _files_below(folder, _SHEETS) or token_files(_files_below(folder, (".bin", ".idx")))
 
 
 def _is_link(path: AnyPath) -> bool:
