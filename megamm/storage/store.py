@@ -1,6 +1,7 @@
 """One attempt at each kind of request, on any file system of fsspec. `clients.py` adapts it to particular stores."""
 
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -61,4 +62,7 @@ class Store:
 def _status(info: Mapping[str, Any]) -> Status:
     if info["type"] == "directory":
         return Status(is_folder=True)
-    return Status(info["size"], next((str(info[key]).strip('"') for key in _VERSIONS if info.get(key)), ""))
+    version = next(filter(None, map(info.get, _VERSIONS)), "")
+    if isinstance(version, datetime):  # A listing may give the same time as a number.
+        version = version.timestamp()
+    return Status(info["size"], str(version).strip('"'))

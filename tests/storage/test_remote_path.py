@@ -151,3 +151,12 @@ def test_a_forked_worker_and_its_parent_both_go_on_reading(s3):
     assert path.read_bytes() == CONTENT
     path.unlink()
     assert not path.exists()
+
+
+def test_a_listed_file_of_any_other_file_system_is_read_until_it_is_replaced(tmp_path):
+    (file := as_path(f"memory://{tmp_path.name}/a.json")).write_bytes(b"first")
+    (listed,) = file.parent.iterdir()
+    assert listed.read_bytes() == b"first"
+    file.write_bytes(b"other")
+    with pytest.raises(Changed):
+        listed.read_bytes()
