@@ -32,9 +32,10 @@ _HEADS = re.compile(r"heads$|^n_head$")
 _KEY_VALUE_HEADS = re.compile(r"key_value_heads$|kv_heads$|key_heads$")
 _HEAD_WIDTH = re.compile(r"head_?dim$|^(dim_head|mamba_d_head)$")
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-# These have a width's name, but measure the input or a kernel.
+# These have a width's name, but measure the input, a kernel or the rows of a table.
 _NOT_WIDTHS = re.compile(
-    r"^(num|in|out|audio|image_num|subsampling_conv)_channels$|^(input|mel|audio_embed)_dim$|patch_(dim|embed)|kernel|multiplier"
+    r"^(num|in|out|audio|image_num|subsampling_conv)_channels$|^(input|mel|audio_embed)_dim$|patch_(dim|embed)"
+    r"|kernel|multiplier|^position_embedding_size$"
 )
 
 _UPPER_LIMITS = {

@@ -32,6 +32,11 @@ def test_the_original_and_what_its_processor_relies_on_stay():
     assert copy.vision_config.patch_size == config.vision_config.patch_size
 
 
+def test_a_table_of_patch_positions_keeps_its_rows():
+    sizes = {"text_config": {"hidden_size": 2816}, "vision_config": {"hidden_size": 1152}}
+    assert narrowed("gemma4", **sizes).vision_config.position_embedding_size == 10240
+
+
 def test_each_kind_of_layer_is_kept_with_its_own_settings():
     config = narrowed("gemma4_text", num_kv_shared_layers=12)
     own = config.num_hidden_layers - config.num_kv_shared_layers
