@@ -9,6 +9,7 @@ from megamm.config.checkpoints import CheckpointFlags
 from megamm.config.data import DataFlags
 from megamm.config.kernels import KernelFlags, TowerFlags
 from megamm.config.model import LoraFlags, ModelFlags, ProcessorFlags
+from megamm.config.optimizers import MuonFlags
 from megamm.config.overlap import OffloadFlags, OverlapFlags
 from megamm.config.parallel import ParallelFlags, PipelineFlags, RecomputeFlags, ShardingFlags
 from megamm.config.routers import RouterFlags
@@ -26,6 +27,7 @@ class Config(Section, topic="steps", reach=ANY_MODEL):
     steps: StepFlags = StepFlags()
     stages: StageFlags = StageFlags()
     optimizer: OptimizerFlags = OptimizerFlags()
+    muon: MuonFlags = MuonFlags()
     loss: LossFlags = LossFlags()
     routers: RouterFlags = RouterFlags()
     checkpoints: CheckpointFlags = CheckpointFlags()

@@ -18,6 +18,7 @@ from megamm.config.rules import (
     needs,
 )
 from megamm.config.section import Section, flag, megatron
+from megamm.config.steps import WITH_ADAM
 
 FP8_RECIPES = ("tensorwise", "blockwise", "mxfp8")
 _OFFLOAD = needs("--optimizer-cpu-offload")
@@ -38,7 +39,7 @@ class KernelFlags(Section, topic="kernels", check=UNCHECKED, reach=_OWN_KERNELS)
         "Compile norms, RoPE, gating and the loss. auto: on a GPU.", ANY_MODEL, default="auto")
     fixed_shapes: bool = flag("--fixed-shapes", "Pad every micro-batch to the full length.", CHECKED)
     adam: Literal["transformer_engine", "apex", "torch"] | None = flag("--adam-impl",
-        "Whose fused Adam and clipping run. Default: the first that is installed.", needs("--optimizer adam"),
+        "Whose fused Adam and clipping run. Default: the first that is installed.", WITH_ADAM,
         Condition("must be torch under --use-torch-fsdp2", lambda c: c.kernels.adam == "torch" or not c.sharding.fsdp),
         ANY_MODEL)
     tp_regather: bool = flag("--tp-regather",

@@ -12,7 +12,8 @@ from megamm.config.section import Section, flag, megatron
 
 Component = Literal["vision", "audio", "projector", "language"]
 _PARTS = ", ".join(get_args(Component))
-_ADAM, _WSD = needs("--optimizer adam"), needs("--lr-decay-style WSD")
+WITH_ADAM = Condition("needs --optimizer adam or muon", lambda c: c.optimizer.has_adam)
+_WSD = needs("--lr-decay-style WSD")
 _IN_STEPS = rules.excludes("--train-samples", "counts steps, and --train-samples packs. Give the schedule in samples")
 _IN_PACKS = needs("--train-samples")
 _NO_FRACTION = Condition("cannot be combined with --lr-warmup-fraction", lambda c: c.optimizer.warmup_fraction is None)
@@ -93,11 +94,11 @@ class OptimizerFlags(Section, topic="optimizer", reach=ANY_MODEL):
     end_weight_decay: float | None = megatron("--end-weight-decay X", "Where it ends.", _RISING)
     clip_grad: float = megatron("* --clip-grad X", "The largest gradient norm; 0 for no clipping. Default: 1.",
         NOT_NEGATIVE, default=1.0)
-    name: str = megatron("--optimizer adam|sgd", "Default: adam, which is AdamW.",
-        Range("{} is not supported. Use adam or sgd", lambda x: x in ("adam", "sgd")), default="adam")
-    adam_beta1: float = megatron("--adam-beta1 X", "Default: 0.9.", BELOW_ONE, _ADAM, default=0.9)
-    adam_beta2: float = megatron("--adam-beta2 X", "Default: 0.999.", BELOW_ONE, _ADAM, default=0.999)
-    adam_eps: float = megatron("--adam-eps X", "Default: 1e-8.", POSITIVE, _ADAM, default=1e-8)
+    name: str = megatron("--optimizer adam|muon|sgd", "Default: adam, which is AdamW.",
+        Range("{} is not supported. Use adam, muon or sgd", lambda x: x in ("adam", "muon", "sgd")), default="adam")
+    adam_beta1: float = megatron("--adam-beta1 X", "Default: 0.9.", BELOW_ONE, WITH_ADAM, default=0.9)
+    adam_beta2: float = megatron("--adam-beta2 X", "Default: 0.999.", BELOW_ONE, WITH_ADAM, default=0.999)
+    adam_eps: float = megatron("--adam-eps X", "Default: 1e-8.", POSITIVE, WITH_ADAM, default=1e-8)
     sgd_momentum: float = megatron("--sgd-momentum X", "Default: 0.9.", NOT_NEGATIVE, needs("--optimizer sgd"),
         default=0.9)
     freeze: tuple[Component, ...] = flag("--freeze PART", f"Parts that do not train: {_PARTS}.", CHECKED, default=(),
@@ -106,6 +107,11 @@ class OptimizerFlags(Section, topic="optimizer", reach=ANY_MODEL):
         "The peak learning rate of a part, such as vision=2e-6.", default=(), parse=_component_rate, extend=True)
     no_weight_decay: tuple[str, ...] = flag("--no-weight-decay PATTERN",
         "Globs or parts of names, besides norms and biases.", default=(), extend=True)
+
+    @property
+    def has_adam(self) -> bool:
+        """Under Muon, AdamW takes all that is not a matrix."""
+        return self.name != "sgd"
 
     @property
     def warms_up(self) -> bool:

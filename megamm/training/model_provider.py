@@ -5,13 +5,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megamm.checkpoint.optimizer_state import OptimizerState, Pieces
+from megamm.checkpoint.optimizer_state import Pieces
 from megamm.checkpoint.weights.on_top import RunWeights
 from megamm.compat.skipped_gradients import reduce_after_backward
 from megamm.models.stage import Stage
 from megamm.parallel.layout import Layout
 from megamm.parallel.transfer import fill, fill_from_rank_0
 from megamm.training.kernels.setup import set_up_kernels
+from megamm.training.optimizers.setup import set_up_optimizer
 from megamm.training.setup.recipe import Recipe
 from megamm.training.setup.stage_builder import stage_for
 from megamm.training.setup.starting_point import open_weights
@@ -52,7 +53,9 @@ class ModelProvider(Callback):
     def on_data_init_start(self, context: CallbackContext) -> None:
         for model, stage in zip(context.model, self.stages, strict=True):
             reduce_after_backward(model, stage.tower_parameters)
-        self.optimizer = OptimizerState(context.optimizer, self.stages)
+        self.optimizer = set_up_optimizer(
+            self._recipe.config, context.optimizer, self.stages, self._device, self._group
+        )
         if self._recipe.config.bf16:  # Megatron made the masters from rounded weights.
             self._load(self.weights, self.optimizer.masters_to_load())
 

@@ -41,7 +41,7 @@ class RunState(Callback):
         if self.job.rank == 0:
             pieces |= {key: piece_of(tensor) for key, tensor in weights.carried.items()}
         if not config.checkpoints.no_save_optim:
-            for moment in MOMENTS[config.optimizer.name]:
+            for moment in MOMENTS:
                 pieces |= self._moments(moment, optimizer.moments_to_save(moment))
         if not config.checkpoints.no_save_rng:
             pieces |= {self._rng_key(name): piece_of(state) for name, state in capture_rng(self.job.device).items()}
@@ -57,6 +57,8 @@ class RunState(Callback):
             "frozen": list(config.optimizer.freeze),
             "late_parts": late_parts(config, self.resumed),
         }
+        if config.optimizer.name == "muon":
+            optimizer["muon_skips_routers"] = config.muon.skips_routers
         return {
             "flags": list(config.recorded_argv),
             "packs": self._train_state.consumed_train_samples,
@@ -95,9 +97,13 @@ class RunState(Callback):
         saved, kind = resumed.manifest["optimizer"], self.config.optimizer.name
         remedy = "Pass --no-load-optim to go on with a fresh optimizer and schedule."
         if saved is None or saved["name"] != kind:
-            raise UserError(f"{resumed.folder} has no state of --optimizer {kind}. {remedy}")
+            other = f" It was trained with --optimizer {saved['name']}." if saved else ""
+            raise UserError(f"{resumed.folder} has no state of --optimizer {kind}.{other} {remedy}")
+        if saved.get("muon_skips_routers", False) != self.config.muon.skips_routers:
+            how = "without" if self.config.muon.skips_routers else "with"
+            raise UserError(f"{resumed.folder} was trained {how} --moe-router-skip-muon. {remedy}")
         late = late_parts(self.config, resumed)
-        for moment in MOMENTS[kind]:
+        for moment in MOMENTS:
             pieces = self.models.optimizer.moments_to_load(moment)
             for name, held in pieces.items():
                 stored = self._moments(moment, {name: held})
@@ -106,7 +112,7 @@ class RunState(Callback):
                 elif late.get(self.models.architecture.part_of(name)) != saved["steps"]:  # else it starts now, at 0
                     raise UserError(f"{name} was frozen in {resumed.folder}, but --freeze now trains it. {remedy}")
         self.optimizer_steps = saved["steps"]
-        if kind == "adam":
+        if self.config.optimizer.has_adam:
             self.models.optimizer.set_adam_steps(saved["steps"])
         self._restore_schedule(resumed)
 

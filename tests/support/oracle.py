@@ -19,6 +19,8 @@ from transformers import (
     Qwen2_5OmniForConditionalGeneration,
 )
 
+from tests.support import plain_muon
+
 END_TOKENS = ("<end_of_utterance>", "<|im_end|>", "</s>", "<end_of_turn>", "<hy_Assistant>", "<|user|>")
 
 
@@ -170,10 +172,11 @@ def train(
     normalization="token",
     dtype=torch.float32,
     keep_gradients=None,
+    muon=None,
 ):
     """Returns the steps and the trained model. Samples come in order, and start over at the end.
 
-    In bf16 the optimizer updates fp32 copies of the weights, as mixed-precision training does.
+    In bf16 the optimizer updates fp32 copies of the weights, as mixed-precision training does. `muon` has its settings.
     """
     model = load_model(folder, dtype=dtype).train()
     for name, parameter in model.named_parameters():
@@ -188,7 +191,13 @@ def train(
         }
         for name, parameter in trained.items()
     ]
-    update = torch.optim.AdamW(groups, eps=1e-5) if optimizer == "adam" else torch.optim.SGD(groups, momentum=0.9)
+    if muon is not None:
+        routers = (muon := dict(muon)).pop("routers", True)
+        for name, group in zip(trained, groups, strict=True):
+            group["muon"] = plain_muon.takes(model, name, routers)
+        update = plain_muon.PlainMuon(groups, **muon)
+    else:
+        update = torch.optim.AdamW(groups, eps=1e-5) if optimizer == "adam" else torch.optim.SGD(groups, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.LambdaLR(update, schedule)
 
     steps, stream = [], itertools.cycle(samples)

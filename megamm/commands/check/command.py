@@ -59,7 +59,8 @@ def run(argv: Sequence[str]) -> None:
     if "rung" in objective.summary:
         print(objective.summary["rung"])
     copy = "a narrow copy" if source.family.own_forward else f"shrunk to {sum(small)} narrow layers"
-    print(f"{copy} with random weights; generated data; fp32; {STEPS} AdamW steps\n")
+    optimizer = "Muon" if config.optimizer.name == "muon" else "AdamW"
+    print(f"{copy} with random weights; generated data; fp32; {STEPS} {optimizer} steps\n")
     if left_out := not_checked(config, objective.architecture):
         print(f"It does not check: {' '.join(sorted(left_out))}\n")
     report, other = _compare_steady(config, objective, small)
@@ -127,17 +128,18 @@ def _compare(config: Config, objective: Objective, stages: list[int], folder: Pa
         steps = iter(_train(flags, 1, folder / "one-rank")[0])
     else:
         report, other = Report(), "plain Hugging Face"
-        steps = reference.plain_steps(plain, rows, rows_per_step)
+        steps = reference.plain_steps(plain, rows, rows_per_step, config, objective.architecture.head)
     for (loss, gradients), (wanted_loss, wanted_gradients) in zip(ours, steps, strict=True):
         was_right = not report.failures
         report.add_step(loss, wanted_loss, gradients, wanted_gradients)
-        if objective.architecture.family.own_forward:
-            if was_right and report.failures:
-                nudged_loss, nudged = reference.nudged_step(plain, rows, rows_per_step[: len(report.losses)])
-                (rounding := Report()).add_step(nudged_loss, wanted_loss, nudged, wanted_gradients)
-                if rounding.failures:
-                    raise _Unsteady(rounding.failures[0])
-            # Both sides take the same step. Adam magnifies rounding, until a ReLU in an unknown tower falls otherwise.
+        if objective.architecture.family.own_forward and was_right and report.failures:
+            nudged_loss, nudged = reference.nudged_step(plain, rows, rows_per_step[: len(report.losses)])
+            (rounding := Report()).add_step(nudged_loss, wanted_loss, nudged, wanted_gradients)
+            if rounding.failures:
+                raise _Unsteady(rounding.failures[0])
+        if objective.architecture.family.own_forward or config.optimizer.name == "muon":
+            # Both sides step from the same gradients. Adam magnifies rounding, until a ReLU in an unknown tower falls
+            # otherwise, and so does Muon where a gradient is nearly singular.
             for name in gradients.keys() & wanted_gradients.keys():
                 wanted_gradients[name].copy_(gradients[name])
     return report, other
@@ -150,6 +152,8 @@ def _miniature_flags(config: Config, folder: Path, plain: PlainRun, longest: int
     flags += ["--lr", reference.LR, "--lr-decay-style", "constant", "--adam-eps", reference.EPSILON]
     flags += ["--weight-decay", 0, "--clip-grad", 0, "--data-cache-path", folder / "cache"]
     flags += ["--micro-batch-size", config.steps.micro_batch_size, "--global-batch-size", config.global_batch_size]
+    if config.optimizer.name == "muon":
+        flags += ["--optimizer", "muon"]
     flags += [word for name, value in plain.flags.items() if value is not None for word in (name, value)]
     return list(map(str, flags))
 

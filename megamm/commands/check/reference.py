@@ -1,4 +1,4 @@
-"""The plain Hugging Face side of the comparison: the objective's plain loss, with torch's AdamW."""
+"""The plain Hugging Face side of the comparison: the objective's plain loss, with torch's AdamW or a plain Muon."""
 
 import itertools
 import json
@@ -11,9 +11,13 @@ import numpy as np
 import torch
 from PIL import Image
 
+from megamm.config import Config
+from megamm.config.optimizers import MuonFlags
 from megamm.data.sources.paths import open_dataset
 from megamm.objectives.plain.model import Conversation, Messages
 from megamm.objectives.plain.run import PlainRun, Row
+from megamm.training.optimizers.muon.matrices import Matrix, muon_matrices
+from megamm.training.optimizers.muon.newton_schulz import orthogonalise, update_scale
 
 # At Adam's usual epsilon of 1e-8, rounding noise in a near-zero gradient becomes a full-size update.
 LR, EPSILON = 1e-3, 1e-5
@@ -43,11 +47,28 @@ def decoded(messages: Messages, folder: Path) -> Messages:
     return [message | {"content": list(map(load, message["content"]))} for message in messages]
 
 
-def plain_steps(run: PlainRun, rows: Sequence[WrittenRow], rows_per_step: Sequence[int]) -> Iterator[Step]:
-    optimizer = torch.optim.AdamW(_trained(run).values(), lr=LR, eps=EPSILON, weight_decay=0)
+def plain_steps(
+    run: PlainRun, rows: Sequence[WrittenRow], rows_per_step: Sequence[int], config: Config, head: str
+) -> Iterator[Step]:
+    trained = _trained(run)
+    matrices = muon_matrices(run.model.hf, head, config.muon.skips_routers) if config.optimizer.name == "muon" else {}
+    momenta = {name: torch.zeros_like(parameter) for name, parameter in trained.items() if name in matrices}
+    others = [parameter for name, parameter in trained.items() if name not in momenta]
+    adam = torch.optim.AdamW([{"params": others}], lr=LR, eps=EPSILON, weight_decay=0)
     for step_rows in _rows_of_steps(rows, rows_per_step):
         yield _plain_step(run, step_rows)
-        optimizer.step()
+        adam.step()
+        for name, momentum in momenta.items():
+            _muon_step(trained[name], momentum, matrices[name], config.muon)
+
+
+@torch.no_grad()
+def _muon_step(parameter: Any, momentum: torch.Tensor, matrices: list[Matrix], flags: MuonFlags) -> None:
+    momentum.lerp_(parameter.grad, 1 - flags.momentum)
+    direction = parameter.grad.lerp(momentum, flags.momentum) if flags.nesterov else momentum
+    for matrix in matrices:
+        (update,) = orthogonalise(matrix.of(direction)[None], flags, bf16=False)
+        matrix.of(parameter).sub_(update, alpha=LR * update_scale(matrix, flags))
 
 
 def nudged_step(run: PlainRun, rows: Sequence[WrittenRow], rows_per_step: Sequence[int]) -> Step:

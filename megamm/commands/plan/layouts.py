@@ -137,7 +137,7 @@ def _shardings(config: Config, sizes: DecoderSizes) -> list[Settings]:
     if _gives(config, *_SHARDING) or replicas == 1:
         return [{}]
     distributed: Settings = {}
-    if config.optimizer.name == "adam":
+    if config.optimizer.has_adam:
         distributed = {"use_distributed_optimizer": True}
         # Overlap hides one micro-batch's worth, and only the first stage's buckets are small enough for that.
         if pp == 1 and not sizes.experts and sizes.splits_sequence:

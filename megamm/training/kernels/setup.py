@@ -109,4 +109,6 @@ def describe_kernels(kernels: Kernels, config: Config) -> str:
         parts.append("experts: grouped matmul")
     if kernels.fixed_shapes:
         parts.append("fixed shapes")
+    if config.optimizer.name == "muon":
+        optimizer += "'s Adam for the rest"
     return "; ".join([*parts, f"{config.optimizer.name}: {optimizer}"])

@@ -120,6 +120,8 @@ def validated_by_megatron(
         seq_length=-(-args.seq_length // multiple) * multiple,  # only checked; packs are padded as needed
         save_interval=args.save and (args.save_interval or last_step),
         use_precision_aware_optimizer=args.optimizer_cpu_offload,  # whose code path Megatron's offload takes
+        optimizer="adam" if config.optimizer.has_adam else "sgd",  # Muon's groups are then taken from Adam.
+        muon_tp_mode="duplicated",
         train_iters=scheduled_steps,
         eval_iters=eval_iters,
     )

@@ -7,6 +7,7 @@ from typing import Any
 from megamm.config import Config
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
+from megamm.training.optimizers.setup import MUON_GROUP, matrices_of
 
 from megatron.core.optimizer import ParamKey, ParamPredicate
 
@@ -27,6 +28,8 @@ def check_components(config: Config, architecture: Architecture) -> None:
         raise UserError(
             f"--component-lr sets a rate for {min(idle)}, which has no adapter and does not train. Remove it."
         )
+    if config.optimizer.name == "muon" and not matrices_of(config, architecture):
+        raise UserError("--optimizer muon has no matrix to update among the parameters that train. Use adam.")
     for pattern in config.optimizer.no_weight_decay:
         if not any(_matches(name, pattern) for name in names):
             raise UserError(f"--no-weight-decay {pattern} matches no parameter. Names look like {names[-2]}.")
@@ -48,8 +51,9 @@ def group_overrides(
     def is_in(component: str) -> Callable[[str], bool]:
         return lambda name: architecture.family.component_of(name) == component
 
-    if flags.name == "adam":
+    if flags.has_adam:
         override("fused", lambda name: True, fused=True)  # torch's AdamW reads this from each group
+    override("muon", matrices_of(config, architecture).__contains__, **{MUON_GROUP: True})
     override("no decay", lambda name: any(_matches(name, p) for p in flags.no_weight_decay), wd_mult=0.0)
     for component, rate in dict(flags.component_lr).items():
         floor = flags.min_lr * rate / flags.lr if flags.lr else 0.0  # the schedule keeps its shape

@@ -63,7 +63,7 @@ def _for_state(config: Config, objective: Objective) -> list[tuple[object, str]]
     whole = architecture.base is architecture
     return [
         (not config.bf16, "add --bf16"),
-        (replicated and whole and config.optimizer.name == "adam" and not config.sharding.distributed_optimizer,
+        (replicated and whole and config.optimizer.has_adam and not config.sharding.distributed_optimizer,
          "add --use-distributed-optimizer"),
         (replicated and pp == 1, "shard the weights too, with --use-torch-fsdp2"),
         (fsdp and not config.sharding.reshard_after_forward, "remove --torch-fsdp2-no-reshard-after-forward"),
@@ -71,7 +71,8 @@ def _for_state(config: Config, objective: Objective) -> list[tuple[object, str]]
         (architecture.sizes.experts > ep, "raise --expert-model-parallel-size"),
         (True, f"raise --tensor-model-parallel-size{'' if fsdp else ' or --pipeline-model-parallel-size'}, "
                "on more ranks if need be"),
-        (torch.cuda.is_available() and config.sharding.distributed_optimizer and not config.kernels.offload,
+        (torch.cuda.is_available() and config.sharding.distributed_optimizer and not config.kernels.offload
+         and config.optimizer.name == "adam",
          "add --optimizer-cpu-offload"),
         *((True, advice) for advice in objective.fewer_weights),
         (whole, "train less of the model, with --freeze or --lora-rank"),
