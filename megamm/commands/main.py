@@ -15,7 +15,7 @@ from megamm.storage import redact
 _COMMANDS = {
     "export": ("export", "turn a Megatron checkpoint into a Hugging Face folder"),
     "import": ("import_hf", "turn a Hugging Face model into a Megatron checkpoint for any layout"),
-    "assemble": ("assemble", "join a vision tower and a language model with a fresh projector"),
+    "assemble": ("assemble.command", "join a vision or audio tower and a language model with a fresh projector"),
     "check": ("check.command", "run a layout on CPU processes and compare it with plain Hugging Face"),
     "plan": ("plan.command", "list the layouts that fit a cluster, with their memory and the flags to paste"),
     "inspect": ("inspect.command", "write an HTML page of what the model will see and be trained on"),

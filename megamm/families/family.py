@@ -108,6 +108,8 @@ class Family:
     bidirectional_media: bool = False  # each unbroken run of feature tokens attends both ways
     inferred: bool = False  # from Hugging Face's conventions, because nobody has described the model
     empty_system: bool = False  # it is trained and served with a system message, even an empty one
+    bare_template: bool = False  # its processor adds no special token to what the chat template writes
+    fixed: tuple[str, ...] = ()  # the parameters that the stock class never trains
     own_forward: OwnForward | None = None
 
     @property

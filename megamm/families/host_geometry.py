@@ -11,6 +11,7 @@ _GRIDS = ("image_grid_thw", "video_grid_thw")
 # By the start of the model type. Other towers mix their sizes with tensors on the device.
 _ON_HOST = {
     "qwen": (*_GRIDS, "cu_window_seqlens"),
+    "cosmos3_omni": _GRIDS,
     "hunyuan_vl": _GRIDS,
     "llava_onevision": ("image_sizes", "tiled", "frames"),
 }

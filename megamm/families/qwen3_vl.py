@@ -30,7 +30,7 @@ def limit_pixels(resizer: Any, pixels: int) -> dict[str, Any]:
 
 VIDEO = grid.videos(plan_video, frame=("vision_start_token", "vision_end_token"))
 FAMILY = Family(
-    model_types=("qwen3_vl", "qwen3_vl_moe"),
+    model_types=("qwen3_vl", "qwen3_vl_moe", "cosmos3_omni"),
     decoder="model.language_model",
     components={
         "vision": ("model.visual",),

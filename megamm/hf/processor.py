@@ -80,7 +80,8 @@ def _load_multimodal(
     try:
         processor = AutoProcessor.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
         processor = with_converted_tokenizer(processor, source.folder)
-        if source.family.own_forward and media_readers(processor):
+        only_hears = source.family.modalities.keys() == {"audio"}
+        if only_hears or (source.family.own_forward and media_readers(processor)):
             images = getattr(processor, "image_processor", None)
         else:
             images = processor.image_processor
@@ -98,6 +99,8 @@ def _load_multimodal(
     if settings:
         images = _apply_settings(processor, settings)
     if max_pixels is not None:
+        if images is None:
+            raise UserError(f"--max-pixels is for images and videos, and {source.name} takes none. Leave it out.")
         if source.family.limit_pixels is None:
             raise UserError("--max-pixels does not apply to this model. Set its sizes with --processor-kwargs.")
         try:

@@ -131,6 +131,8 @@ class Architecture:
     def trains(self, name: str, frozen: Collection[str]) -> bool:
         if self.is_frozen:
             return self.is_added(name)
+        if name in self.family.fixed:
+            return False
         lora = self.lora
         may_train = lora is None or name in lora.factors or name in lora.whole or name in lora.row_names
         return self.is_added(name) or (may_train and self.family.component_of(name) not in frozen)

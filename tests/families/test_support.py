@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import pretrain_vlm
 from megamm import families
-from tests.support.conversations import chat, noise_image, write_conversations, write_rows
+from tests.support.conversations import chat, noise_image, noise_sound, write_conversations, write_rows
 from tests.support.launch import train
 from tests.support.layouts import cp, ep, pp, tp
 from tests.support.parity import assert_parity
@@ -26,7 +26,8 @@ _WITH_TOWERS = """
     idefics3 smolvlm llava llava_onevision internvl gemma3 glm4v hunyuan_vl qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe
     qwen3_5 qwen3_5_moe qwen2_5_omni qwen3_omni_moe glm4v_moe
 """
-MODELS = [*_WITH_TOWERS.split(), *TEXT_ONLY]
+HEARING = "moss_transcribe_diarize"
+MODELS = [*_WITH_TOWERS.split(), *TEXT_ONLY, "lfm2_vl", "cosmos3_omni", HEARING]
 CELLS = [(model, layout) for model in MODELS for layout in LAYOUTS if layout != "EP" or "moe" in model]
 
 
@@ -35,9 +36,15 @@ def text(tmp_path_factory):
     return write_conversations(tmp_path_factory.mktemp("text") / "train.jsonl", [0] * 12)
 
 
+@pytest.fixture(scope="module")
+def sounds(tmp_path_factory):
+    return write_conversations(tmp_path_factory.mktemp("sounds") / "train.jsonl", suffix="wav")
+
+
 @pytest.mark.parametrize(("model", "layout"), CELLS)
-def test_family_matches_plain_hf(tmp_path, tiny, data, text, model, layout):
-    rows, flags = text if model in TEXT_ONLY else data, f"--seq-length 256 --global-batch-size 2 {LAYOUTS[layout]}"
+def test_family_matches_plain_hf(tmp_path, tiny, data, text, sounds, model, layout):
+    rows = {HEARING: sounds, **dict.fromkeys(TEXT_ONLY, text)}.get(model, data)
+    flags = f"--seq-length 256 --global-batch-size 2 {LAYOUTS[layout]}"
     run = assert_parity(tmp_path, tiny(model), rows, flags, ranks=2 if LAYOUTS[layout] else 1, steps=2)
     assert sum(line["samples"] for line in run.steps) > 4, "some pack must hold several samples"
 
@@ -70,8 +77,10 @@ def loss_by_sample(folder, batch, token_losses):
 @pytest.mark.parametrize(("model", "layout"), list(zip(MODELS, itertools.cycle(["TP", "CP", "PP"]))))
 def test_samples_of_a_pack_are_apart_and_untrained_weights_export_bit_for_bit(tmp_path, tiny, model, layout):
     def row(seed, words):
-        images = [] if model in TEXT_ONLY else [noise_image(tmp_path / f"{seed}.png", (60, 50), seed)]
-        return chat(f"what is {words}", f"a {words} sits near the {words} tree", *images)
+        media = [] if model in TEXT_ONLY else [noise_image(tmp_path / f"{seed}.png", (60, 50), seed)]
+        if model == HEARING:
+            media = [noise_sound(tmp_path / f"{seed}.wav", 20_000, seed)]
+        return chat(f"what is {words}", f"a {words} sits near the {words} tree", *media)
 
     before, after = row(0, "red"), row(1, "blue")
     data = write_rows(tmp_path / "rows.jsonl", [before, row(2, "cat"), after, before, row(3, "dog"), after])

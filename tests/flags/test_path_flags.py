@@ -19,7 +19,7 @@ FLAGS = {
         --megatron-log --memory-snapshot-path --chat-template --draft-load --config""",
     "export": "--load --output --hf-model",
     "import_hf": "--hf-model --output",
-    "assemble": "--vision-model --language-model --output",
+    "assemble.command": "--vision-model --audio-model --language-model --output",
     "inspect.command": "--output",
     "label.command": "--teacher-model --data-path --output --replies-file --media-root --data-cache-path",
     "evaluate_draft.command": "--hf-model --draft --data-path --lmdb-path",

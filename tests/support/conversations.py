@@ -2,6 +2,7 @@
 
 import json
 import random
+import wave
 
 from PIL import Image
 
@@ -22,8 +23,16 @@ def noise_image(path, size, seed=0):
     return path
 
 
-def chat(question, answer, *images):
-    shown = [{"type": "image", "image": str(image)} for image in images]
+def noise_sound(path, samples, seed=0):
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, 16_000, 0, "NONE", ""))
+        file.writeframes(random.Random(seed).randbytes(2 * samples))
+    return path
+
+
+def chat(question, answer, *media):
+    kinds = ("audio" if str(item).endswith(".wav") else "image" for item in media)
+    shown = [{"type": kind, kind: str(item)} for kind, item in zip(kinds, media, strict=True)]
     return {
         "messages": [
             {"role": "user", "content": [*shown, {"type": "text", "text": question}]},
@@ -32,7 +41,8 @@ def chat(question, answer, *images):
     }
 
 
-def write_conversations(path, images_per_row=MIXED, seed=0):
+def write_conversations(path, images_per_row=MIXED, seed=0, suffix="png"):
+    """With the suffix "wav", sounds take the place of the images."""
     chance = random.Random(seed)
 
     def words(most):
@@ -40,9 +50,12 @@ def write_conversations(path, images_per_row=MIXED, seed=0):
 
     rows = []
     for row, count in enumerate(images_per_row):
-        names = [f"{path.stem}-{row}-{index}.png" for index in range(count)]
+        names = [f"{path.stem}-{row}-{index}.{suffix}" for index in range(count)]
         for name in names:
-            noise_image(path.with_name(name), (chance.randint(30, 120), chance.randint(30, 120)), chance.random())
+            if suffix == "wav":
+                noise_sound(path.with_name(name), chance.randint(2000, 40_000), chance.random())
+            else:
+                noise_image(path.with_name(name), (chance.randint(30, 120), chance.randint(30, 120)), chance.random())
         messages = chat(words(8), words(16), *names[:2])["messages"]
         if row % 3 == 0:
             messages += chat(words(8), words(8), *names[2:])["messages"]

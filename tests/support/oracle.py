@@ -5,9 +5,11 @@ import inspect
 import itertools
 import json
 import sys
+import wave
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 from transformers import (
@@ -22,6 +24,7 @@ from transformers import (
 from tests.support import plain_muon
 
 END_TOKENS = ("<end_of_utterance>", "<|im_end|>", "</s>", "<end_of_turn>", "<hy_Assistant>", "<|user|>")
+NEVER_TRAINED = ("expert_bias", "audio_tower.embed_positions.weight")  # as their classes have it
 
 
 @dataclass
@@ -34,7 +37,7 @@ class Step:
 
 
 def auto_class(config):
-    if hasattr(config, "thinker_config"):
+    if hasattr(config, "thinker_config") or config.model_type == "moss_transcribe_diarize":
         return AutoModelForMultimodalLM
     return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
@@ -132,6 +135,9 @@ def load_samples(model, data, processor_kwargs="{}"):
         messages = json.loads(line)["messages"]
         for part in (part for message in messages for part in message["content"] if "image" in part):
             part["image"] = Image.open(Path(data).parent / part["image"]).convert("RGB")
+        for part in (part for message in messages for part in message["content"] if "audio" in part):
+            with wave.open(str(Path(data).parent / part["audio"])) as file:
+                part["audio"] = np.frombuffer(file.readframes(-1), np.int16).astype(np.float32) / 2**15
         samples.append(encode(processor, messages))
     return samples
 
@@ -180,7 +186,7 @@ def train(
     """
     model = load_model(folder, dtype=dtype).train()
     for name, parameter in model.named_parameters():
-        parameter.requires_grad = component(name) not in frozen and not name.endswith("expert_bias")
+        parameter.requires_grad = component(name) not in frozen and not name.endswith(NEVER_TRAINED)
     working = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     trained = {name: parameter.detach().float().clone() for name, parameter in working.items()}
     groups = [

@@ -13,7 +13,7 @@ from megamm.hf.safetensors_folder import ADAPTER_CONFIG
 from megamm.hf.source import HFSource
 from megamm.models.architecture import Architecture
 
-_GENERATION_CONFIG = "generation_config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 
 def amended(config: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def stop_at(files: Files, config: Any, token: int, is_new_template: bool) -> Non
     defaults = config.get_text_config()
     stops = getattr(config, "eos_token_id", None)
     stops = getattr(defaults, "eos_token_id", None) if stops is None else stops
-    with editing(files, _GENERATION_CONFIG) as generation:
+    with editing(files, GENERATION_CONFIG) as generation:
         if token in _as_list(generation.get("eos_token_id") if generation else stops) and not is_new_template:
             return
         if not generation:  # Once there is such a file, the config's own ids are no longer read.

@@ -118,6 +118,10 @@ class Weights:
             )
 
     @property
+    def missing(self) -> list[str]:
+        return list(self._missing)
+
+    @property
     def unmodelled(self) -> list[str]:
         return [entry.key for entry in self.entries if entry.key not in self.placements]
 

@@ -55,7 +55,8 @@ class Miniatures:
             return
         self.own = self._save(shrunk(objective.architecture, layers, *self._split), encoder)
         for name, parameter in self.own.hf.named_parameters():
-            parameter.requires_grad_(encoder.family.component_of(name) not in config.optimizer.freeze)
+            is_frozen = encoder.family.component_of(name) in config.optimizer.freeze
+            parameter.requires_grad_(not is_frozen and name not in encoder.family.fixed)
 
     def other(self, reference: Reference) -> PlainModel:
         """It keeps a depth that differs, since that decides how the pipeline's stages share its layers."""

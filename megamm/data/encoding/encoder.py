@@ -193,7 +193,8 @@ class Encoder:
 
     def adds_special_tokens(self, sample: Sample, text: str) -> bool:
         """As transformers does: no second BOS, and nothing around what a bare tokenizer's template writes."""
-        bos, complete = self._tokenizer.bos_token, not self._placeholders and sample.turns[0].role != "document"
+        is_bare = self.family.bare_template or not self._placeholders
+        bos, complete = self._tokenizer.bos_token, is_bare and sample.turns[0].role != "document"
         return not (complete or (bos and text.startswith(bos)))
 
     def positions(self, sample: EncodedSample) -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megamm.families.skeleton import build_random
-from tests.support.tiny_models import grids, text, tiles
+from tests.support.tiny_models import grids, sounds, text, tiles
 from tests.support.tiny_models.parts import WORDS, tokenizer
 
 __all__ = ["BUILDERS", "WORDS", "save", "tokenizer"]
@@ -30,6 +30,9 @@ BUILDERS = {
     "glm4v": grids.glm4v,
     "glm4v_moe": grids.glm4v_moe,
     "hunyuan_vl": grids.hunyuan_vl,
+    "lfm2_vl": tiles.lfm2_vl,
+    "cosmos3_omni": grids.cosmos3_omni,
+    "moss_transcribe_diarize": sounds.moss_transcribe_diarize,
     "llama": text.llama,
     "qwen3_moe": text.qwen3_moe,
     **text.MECHANISMS,

@@ -109,6 +109,12 @@ def qwen3_vl_moe(**decoder):
     return _qwen3(tf.Qwen3VLMoeConfig, "qwen3_vl", _QWEN3 | EXPERTS | decoder, **_DEEPSTACK)
 
 
+def cosmos3_omni(**decoder):
+    """As `megamm assemble` fills it: with Qwen2.5-VL's decoder, which takes no deepstack."""
+    text = {"model_type": "qwen2_5_vl_text", **_rope(), **decoder}
+    return _qwen3(tf.Cosmos3OmniConfig, "qwen3_vl", text, model_type="qwen3_vl_vision", deepstack_visual_indexes=[])
+
+
 def qwen3_5(**decoder):
     return _qwen3(tf.Qwen3_5Config, "qwen3_5_nothink", _HYBRID | decoder, tied=True)
 

@@ -56,6 +56,21 @@ def llava(model_type="llama", **decoder):
     return config, tf.LlavaProcessor(images, tokens, chat_template=chat, **settings)
 
 
+def lfm2_vl(**decoder):
+    """With Llama's decoder. Large images are tiled. The tokenizer would add a BOS, but the processor stops it."""
+    tokens = tokenizer(["</s>", "<image>", "<|image_start|>", "<|image_end|>", "<|img_thumbnail|>"], add_bos=True)
+    tokens.add_tokens([f"<|img_row_{row}_col_{column}|>" for row in (1, 2) for column in (1, 2)], special_tokens=True)
+    config = tf.Lfm2VlConfig(
+        text_config={"model_type": "llama", **decoder_config(tokens, 4, 2, **decoder)},
+        vision_config={"model_type": "siglip2_vision_model", **VIT, "num_patches": 16, "vision_use_head": False},
+        image_token_id=tokens.convert_tokens_to_ids("<image>"),
+        projector_hidden_size=24,
+    )
+    sizes = {"min_image_tokens": 1, "max_image_tokens": 6, "max_pixels_tolerance": 1.0, "tile_size": 64, "max_tiles": 2}
+    chat = template("", "{{ message.role | upper }}: ", "<image>\n", "</s>", "ASSISTANT:")
+    return config, tf.Lfm2VlProcessor(tf.Lfm2VlImageProcessor(**sizes), tokens, chat_template=chat)
+
+
 def gemma3(**decoder):
     """Local and global layers take turns, and the window is shorter than an image's tokens."""
     named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}

@@ -1,49 +1,20 @@
-"""Joins a pretrained tower and a pretrained language model into a stock LLaVA with a fresh projector."""
+"""Joins a tower of one image size and a language model, both in memory, into a stock LLaVA with a fresh projector."""
 
 from typing import Any
 
 import torch
 import transformers as tf
 
-from megamm.errors import UserError
+from megamm.families.assembly.text import add_media_tokens, chat_template
 from megamm.families.skeleton import build_skeleton
 
 IMAGE_TOKEN = "<image>"
 # Tower type -> the tokens that it puts in front of the patches.
 CLASS_TOKENS = {"clip_vision_model": 1, "dinov2": 1, "siglip_vision_model": 0}
 
-# A language model's template expects text, so this turns each message's parts into text before it runs.
-_JOIN_PARTS = (
-    "{%- set joined = namespace(messages=[], text='') -%}"
-    "{%- for message in messages -%}"
-    "{%- set joined.text = message.content if message.content is string else '' -%}"
-    "{%- for part in ([] if message.content is string else message.content or []) -%}"
-    "{%- set joined.text = joined.text + ('" + IMAGE_TOKEN + "\\n' if part.type == 'image' else part.text) -%}"
-    "{%- endfor -%}"
-    "{%- set joined.messages = joined.messages + [dict(message, content=joined.text)] -%}"
-    "{%- endfor -%}"
-    "{%- set messages = joined.messages -%}"
-)
-_PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:{% endif %}"
-)
-
-
-def tower_config(config: Any) -> Any:
-    """Returns the config of a tower on its own, or of the image half of a model such as CLIP."""
-    vision = getattr(config, "vision_config", config)
-    if vision.model_type not in CLASS_TOKENS:
-        raise UserError(
-            f"a tower of type {vision.model_type!r} is not supported. Use one of: {', '.join(CLASS_TOKENS)}."
-        )
-    return vision
-
 
 def join_processors(images: Any, tokenizer: Any, vision: Any) -> Any:
-    tokenizer.add_tokens([tf.AddedToken(IMAGE_TOKEN, normalized=False, special=True)], special_tokens=True)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    add_media_tokens(tokenizer, IMAGE_TOKEN)
     extra = CLASS_TOKENS[vision.model_type]
     return tf.LlavaProcessor(
         images,
@@ -51,7 +22,7 @@ def join_processors(images: Any, tokenizer: Any, vision: Any) -> Any:
         patch_size=vision.patch_size,
         vision_feature_select_strategy="default" if extra else "full",
         num_additional_image_tokens=extra,
-        chat_template=_JOIN_PARTS + (tokenizer.chat_template or _PLAIN_TEMPLATE),
+        chat_template=chat_template(tokenizer, {"image": IMAGE_TOKEN}),
     )
 
 

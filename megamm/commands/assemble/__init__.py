@@ -1,0 +1,1 @@
+"""`megamm assemble`: a new multimodal model from a pretrained tower and a pretrained language model."""
