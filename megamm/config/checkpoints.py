@@ -39,7 +39,7 @@ class CheckpointFlags(Section, topic="checkpoints", reach=ANY_MODEL):
     exit_interval: int | None = megatron("--exit-interval N", "Save and stop at each multiple of N steps.", POSITIVE)
     exit_minutes: int | None = megatron("--exit-duration-in-mins N", "Save and stop after N minutes.", POSITIVE)
     format: str = megatron("--ckpt-format torch_dist", "The only format.",
-        needs("--ckpt-format torch_dist", "supports only torch_dist"), default="torch_dist")
+        needs("--ckpt-format torch_dist", "supports only torch_dist. Give that, or remove it"), default="torch_dist")
     reshardable: bool = megatron("--dist-ckpt-optim-fully-reshardable",
         "Always on: a checkpoint resumes in any layout.")
     override_schedule: bool = megatron("--override-opt-param-scheduler",

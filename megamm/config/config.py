@@ -12,6 +12,7 @@ from megamm.config.model import LoraFlags, ModelFlags, ProcessorFlags
 from megamm.config.optimizers import MuonFlags
 from megamm.config.overlap import OffloadFlags, OverlapFlags
 from megamm.config.parallel import ParallelFlags, PipelineFlags, RecomputeFlags, ShardingFlags
+from megamm.config.refusals import Refusal
 from megamm.config.routers import RouterFlags
 from megamm.config.rules import ANY_MODEL, POSITIVE
 from megamm.config.section import Section, megatron
@@ -53,6 +54,8 @@ class Config(Section, topic="steps", reach=ANY_MODEL):
     world_size: int = 1
     script_task: str | None = None  # the task of a script that has its own, in place of --task
     given: frozenset[str] = frozenset()  # the flags on the command line and in --config
+    taken: Mapping[str, Any] = field(default_factory=dict)  # Megatron's flags that only restate, with their values
+    refusals: tuple[Refusal, ...] = ()  # of flags that have been set aside. No run starts with any.
     argv: tuple[str, ...] = field(default=(), repr=False)  # with --config written out
     script_settings: tuple[str, ...] = ()  # the names in args of a user's own flags, whose values may be secrets
     recorded_argv: tuple[str, ...] = ()  # `argv` without those values

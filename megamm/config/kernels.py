@@ -70,8 +70,8 @@ class KernelFlags(Section, topic="kernels", check=UNCHECKED, reach=_OWN_KERNELS)
         "Run the decoder's linear layers in FP8. hybrid has e5m2 for gradients.", needs("--bf16"), dest="fp8")
     fp8_recipe: str = megatron(f"--fp8-recipe {{{','.join(FP8_RECIPES)}}}",
         "Default: tensorwise. blockwise and mxfp8 need Transformer Engine.", needs("--fp8-format"),
-        Condition(f"{{}} is not supported: no checkpoint holds its state. Use {', '.join(FP8_RECIPES)}",
-            lambda c: c.kernels.fp8_recipe in FP8_RECIPES),
+        Range(f"{{}} is not supported: no checkpoint holds its state. Use {', '.join(FP8_RECIPES)}",
+            lambda x: x in FP8_RECIPES),
         Condition("{} needs --transformer-impl transformer_engine",
             lambda c: c.kernels.fp8_recipe == "tensorwise" or c.kernels.linear != "local"), default="tensorwise")
     offload: bool = megatron("* --optimizer-cpu-offload",

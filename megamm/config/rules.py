@@ -51,15 +51,16 @@ def must_be(bound: str, holds: Callable[[Any], object]) -> Range:
 def needs(other: str, refusal: str | None = None) -> Condition:
     """Demands `other`: a flag that is set, such as "--save", or that has a value, such as "--optimizer sgd"."""
     name, _, value = other.partition(" ")
+    refusal = refusal or f"needs {other}. Add that, or remove this flag"
     if value:
-        return Condition(refusal or f"needs {other}", lambda c: c.value_of(name) == value)
-    return Condition(refusal or f"needs {other}", lambda c: c.value_of(name))
+        return Condition(refusal, lambda c: c.value_of(name) == value)
+    return Condition(refusal, lambda c: c.value_of(name))
 
 
 def excludes(other: str, refusal: str | None = None) -> Condition:
     """Demands the opposite of `needs`."""
     is_set = needs(other).holds
-    return Condition(refusal or f"cannot be combined with {other}", lambda c: not is_set(c))
+    return Condition(refusal or f"cannot be combined with {other}. Remove one", lambda c: not is_set(c))
 
 
 CHECKED, UNCHECKED, IGNORED = Check

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from megamm.config.refusals import Refusal
 from megamm.data import limits
 from megamm.data.sources.local_paths import expand_home, local_path
 from megamm.data.sources.yaml_text import SafeLoader, load_yaml
@@ -19,6 +20,7 @@ from megamm.flags.easydistill import Translate, read_job, training_settings
 from megamm.flags.parsing import json_object
 
 Actions = Mapping[str, argparse.Action]
+WrittenOut = tuple[dict[str, list[str]], list[Refusal]]
 
 # A flag on the command line also displaces its alternatives in the file.
 _DISPLACES = {
@@ -46,8 +48,11 @@ def flags_in(words: Sequence[str]) -> list[str]:
 
 def with_config_file(
     words: Sequence[str], actions: Actions, check_name: Callable[[str], None], translate: Translate = training_settings
-) -> list[str]:
-    """Returns the files' flags, then the typed ones. A typed --no-X turns off a switch X that a file turns on."""
+) -> tuple[list[str], list[Refusal]]:
+    """Returns the files' flags and then the typed ones, and a refusal for each key that is left out.
+
+    A typed --no-X turns off a switch X that a file turns on.
+    """
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     finder.add_argument("--config", action="append", default=[])
     try:
@@ -55,15 +60,19 @@ def with_config_file(
     except argparse.ArgumentError:
         raise UserError("--config needs a file.") from None
     settings: dict[str, list[str]] = {}
-    for path in found.config:  # a later file wins
-        settings |= _read(Path(local_path("--config", path)), actions, check_name, translate)
+    refusals = []
+    for given in found.config:  # a later file wins
+        path = Path(local_path("--config", given))
+        read, refused = _read(path, actions, check_name, translate)
+        settings |= read
+        refusals += [one._replace(text=f"--config {path}: {one.text}") for one in refused]
     cancelled = {word for word in typed if word not in actions and settings.get(_opposite(word)) == [_opposite(word)]}
     overridden = overridden_by(flags_in(typed), actions)
     from_files = []
     for flag, written in settings.items():
         if actions[flag].dest not in overridden and _opposite(flag) not in cancelled:
             from_files += written
-    return from_files + [word for word in typed if word not in cancelled]
+    return from_files + [word for word in typed if word not in cancelled], refusals
 
 
 def overridden_by(flags: Iterable[str], actions: Actions) -> set[str]:
@@ -72,24 +81,26 @@ def overridden_by(flags: Iterable[str], actions: Actions) -> set[str]:
     return named | {other for dest in named for other in _DISPLACES.get(dest, ())}
 
 
-def written_out(content: dict[Any, Any], actions: Actions, check_name: Callable[[str], None]) -> dict[str, list[str]]:
+def written_out(content: dict[Any, Any], actions: Actions, check_name: Callable[[str], None]) -> WrittenOut:
     """Returns for each flag of a mapping what would be typed for it, which is nothing for one that is turned off."""
     settings: dict[str, list[str]] = {}
+    refusals = []
     for key, value in _flattened(content, actions):
         flag = _flag(key)
         is_switch = _opposite(flag) in actions and actions[_opposite(flag)].nargs == 0
         if flag not in actions and is_switch and (switch := _SWITCHES.get(str(value).lower())) is not None:
             flag, value = _opposite(flag), not switch  # "shuffle: false" for --no-shuffle
-        check_name(flag)
-        if flag in settings or flag == "--config":
-            raise UserError(f"{key} is set twice. Keep one." if flag in settings else "it cannot name another.")
-        settings[flag] = _words(flag, value, actions[flag])
-    return settings
+        try:
+            check_name(flag)
+            if flag in settings or flag == "--config":
+                raise UserError(f"{key} is set twice. Keep one." if flag in settings else "it cannot name another.")
+            settings[flag] = _words(flag, value, actions[flag])
+        except UserError as error:
+            refusals.append(Refusal(str(error), to_change=(flag,)))
+    return settings, refusals
 
 
-def _read(
-    path: Path, actions: Actions, check_name: Callable[[str], None], translate: Translate
-) -> dict[str, list[str]]:
+def _read(path: Path, actions: Actions, check_name: Callable[[str], None], translate: Translate) -> WrittenOut:
     try:
         return written_out(_load(path, translate), actions, check_name)
     except UserError as error:

@@ -2,22 +2,21 @@
 
 import argparse
 import functools
-import re
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 from megamm.config import Config
+from megamm.config.refusals import Refusal, raise_any
 from megamm.config.section import Section
-from megamm.errors import UserError
 from megamm.flags.config_file import flags_in, with_config_file
 from megamm.flags.names import check_name, refused_flags
 from megamm.flags.parsing import add_flags, apply_changes, refuse
 from megamm.flags.path_flags import check_path_flags
 from megamm.flags.script_flags import names_in, withhold_values
 from megamm.flags.stages import with_stage
+from megamm.flags.taken import TAKEN
+from megamm.flags.words import check_patterns, parse_past_errors, without_unknown_flags
 from megamm.objectives.registry import SHARED_FLAGS, tasks
 from megamm.storage import redact
 
@@ -25,12 +24,17 @@ from megatron.training.arguments import parse_args
 
 AddFlags = Callable[[argparse.ArgumentParser], Any]
 
-# Also with one dash, as argparse would read -hf-model as -h, or with the long dash that an editor makes of two.
-_MEANT_AS_FLAG = re.compile(r"--[^=]*|[-\N{EN DASH}\N{EM DASH}][A-Za-z][\w-]*(?==|$)")
-_MORE = "--help-all adds the rest of the Megatron flags that work. Any other is refused by name."
+_MORE = "--help-all adds the rest of Megatron's flags that work. Any other is refused, unless it only restates a fact."
 
 
-def parse_flags(
+def parse_flags(argv: Sequence[str], extra_args_provider: AddFlags | None = None, **options: Any) -> Config:
+    """Does as `read_flags`, but raises the refusals."""
+    config = read_flags(argv, extra_args_provider, **options)
+    raise_any(config.refusals)
+    return config
+
+
+def read_flags(
     argv: Sequence[str],
     extra_args_provider: AddFlags | None = None,
     *,
@@ -38,15 +42,17 @@ def parse_flags(
     command: type[Section] = Section,
     any_task: bool = False,
 ) -> Config:
-    """Returns a `Config` for `check_flags`. `task` is that of a script that has its own, and `command` adds flags.
+    """Returns a `Config` for a `Review`, with a refusal in place of each flag that cannot be read.
 
-    With `any_task`, the flags of such scripts are taken too, and giving one chooses its task.
+    `task` is that of a script that has its own, and `command` adds flags. With `any_task`, the flags of such scripts
+    are taken too, and giving one chooses its task.
     """
     scripts = [name for name, entry in tasks().items() if entry.has_own_script and (any_task or name == task)]
     offered = [name for name, entry in tasks().items() if not entry.has_own_script]
     kinds = dict.fromkeys([*(tasks()[name].flags for name in (*offered, *scripts)), *SHARED_FLAGS, command])
     config = Config(added=tuple(kind() for kind in kinds if kind is not Section), script_task=task)
     declared, settings = {flag.name for flag, _ in config.settings()}, set[str]()
+    restating: dict[str, argparse.Action] = {}
 
     def extend(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         nonlocal config
@@ -58,20 +64,18 @@ def parse_flags(
         if extra_args_provider is not None:
             extra_args_provider(parser)
         check_path_flags(parser, exempt=[flag for flag, action in actions.items() if action.dest not in settings])
-        check = functools.partial(check_name, actions.keys() - refused, refused)
-        sys.argv[1:] = words = with_stage(with_config_file(argv, actions, check), actions, check)
-        for found in filter(None, map(_MEANT_AS_FLAG.match, words)):
-            check(found[0])
+        restating.update({flag: actions[flag] for flag in refused.keys() & TAKEN})
+        check_patterns(restating.values())
+        check = functools.partial(check_name, actions.keys() - refused, refused, taken=restating)
+        words, in_files = with_config_file(argv, actions, check)
+        words, of_names = without_unknown_flags(words, check)
+        words, in_stages = with_stage(words, actions, check)
         given = set(flags_in(words))
-        given |= {name for flag in given for name in declared & set(actions[flag].option_strings)}  # other spellings
         of_script = names_in(parser) - known - settings
         config = replace(
             config,
             script_task=next((name for name in scripts if given & tasks()[name].flags.FLAGS.keys()), task),
-            given=frozenset(given),
-            argv=tuple(words),
             script_settings=tuple(sorted(of_script)),
-            recorded_argv=tuple(map(redact, withhold_values(words, actions, of_script))),
         )
         for other in set(scripts) - {config.script_task}:
             for flag in tasks()[other].flags.FLAGS:
@@ -81,19 +85,33 @@ def parse_flags(
             kept = {flag: value for flag, value in changes.defaults.items() if actions[flag].default == defaults[flag]}
             apply_changes(parser, changes._replace(defaults=kept))
         apply_changes(parser, command.CHANGES)
+
+        args, words, refusals = parse_past_errors(parser, words, [*in_files, *of_names, *in_stages])
+        vars(parser)["parse_args"] = lambda: args  # for Megatron, which adds to them
+        given = set(flags_in(words))
+        given |= {name for flag in given for name in declared & set(actions[flag].option_strings)}  # other spellings
+        config = replace(
+            config,
+            given=frozenset(given - restating.keys()),
+            taken={flag: _value(restating[flag], args) for flag in flags_in(words) if flag in restating},
+            refusals=tuple(refusals),
+            argv=tuple(words),
+            recorded_argv=tuple(map(redact, withhold_values(words, actions, of_script))),
+        )
         return parser
 
-    with mock.patch.object(sys, "argv", sys.argv[:1]):
-        values = vars(parse_args(extend))
+    values = vars(parse_args(extend))
     values["settings"] = sorted(settings & values.keys())
+    values["before_taken"] = {restating[flag].dest: restating[flag].default for flag in config.taken}
     of_script = tuple(name for name in config.script_settings if name in values)
     ranks = {"rank": values["rank"], "world_size": values["world_size"]}
     config = replace(config.read(values), parsed=values, script_settings=of_script, **ranks)
     if command is not Section and config.stages.changes and config.stages.number is None:
-        raise UserError(
+        text = (
             f"--train-stages makes {len(config.stages.starts)} stages, and this command looks at one at a time. "
             "Choose it, as with --train-stage 1."
         )
+        config = replace(config, refusals=(*config.refusals, Refusal(text)))
     return config
 
 
@@ -106,6 +124,10 @@ def _add_own_flags(parser: argparse.ArgumentParser, config: Config, first: list[
     parser.epilog = None if whole else _MORE
     parser.formatter_class = functools.partial(argparse.HelpFormatter, max_help_position=42)
     vars(parser)["error"] = refuse
+
+
+def _value(action: argparse.Action, args: argparse.Namespace) -> Any:
+    return True if action.nargs == 0 else getattr(args, action.dest)
 
 
 def _task_in(words: Sequence[str], default: str) -> str:

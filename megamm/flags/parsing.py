@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Sequence
 from types import UnionType
 from typing import Any, Literal, NoReturn, Union, get_args, get_origin
@@ -66,6 +67,10 @@ def _how_to_parse(flag: Flag) -> dict[str, Any]:
 def thawed(value: Any) -> Any:
     """Returns a field's value as a parser would give it."""
     return list(value) if isinstance(value, tuple) else value
+
+
+def flags_named_in(message: str) -> list[str]:
+    return re.findall(r"(?<![\w-])--\w[\w-]*", message)
 
 
 def refuse(message: str) -> NoReturn:

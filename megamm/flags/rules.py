@@ -5,50 +5,91 @@ from dataclasses import replace
 from typing import Any
 
 from megamm.config import Config
+from megamm.config.refusals import Refusal, raise_any
 from megamm.config.rules import Condition, NoEffect, Range
-from megamm.config.section import Section
+from megamm.config.section import Flag, Section
 from megamm.errors import UserError
+from megamm.flags.taken.anyway import not_what_megamm_does
 from megamm.objectives.registry import tasks
 
 
 def check_flags(config: Config) -> None:
-    own = tasks()[config.task].flags
-    others = {task.flags: name for name, task in tasks().items() if task.flags is not own}
-    of_others = [section for section in config.added if type(section) in others]
-    for name in sorted(config.given):
-        if refusal := own.CHANGES.refusal(name):
-            raise UserError(f"{name} {refusal}.")
-        for section in of_others:
-            if name in section.FLAGS:
-                raise UserError(f"{name} needs --task {others[type(section)]}.")
-    check_rules(replace(config, added=tuple(x for x in config.added if type(x) not in others)), config.given)
+    """Refuses flags that break a rule of their own. A `Review` also looks past bad values, and at the model."""
+    raise_any([*config.refusals, *bad_values(config), *map(missing, missing_flags(config))])
+    raise_any(map(Refusal, broken_rules(config)))
 
 
 def check_rules(root: Section, given: Collection[str] = ()) -> None:
-    """Refuses the first broken rule of `root`, which is a `Config` or the flags of a command."""
-    if problem := next(_problems(root, given), None):
-        raise UserError(problem)
+    """Does the same for the flags of a command that takes none of training's."""
+    raise_any([*_out_of_range(root, given), *map(missing, _missing(root))])
+    raise_any(map(Refusal, _broken(root, given)))
 
 
-def _problems(root: Any, given: Collection[str]) -> Iterator[str]:
-    # A default that nobody has typed breaks no rule.
-    settings = [(x, value) for x, value in root.settings() if value != x.default or x.required or x.name in given]
-    for flag, value in settings:
-        if value is None and flag.required:
-            yield f"{flag.name} is required."
-        for rule in flag.rules:
-            if isinstance(rule, Range) and value is not None and not rule.holds(value):
-                yield _refusal(flag.name, rule, value)
+def bad_values(config: Config) -> Iterator[Refusal]:
+    return _out_of_range(_without_other_tasks(config), config.given)
+
+
+def missing_flags(config: Config) -> list[Flag]:
+    return _missing(_without_other_tasks(config))
+
+
+def missing(flag: Flag) -> Refusal:
+    return Refusal(f"{flag.name} is required.", to_change=(flag.name,))
+
+
+def broken_rules(config: Config) -> Iterator[str]:
+    """Yields what is wrong with flags beside each other. No value may be out of range or missing."""
+    own, others, refused = tasks()[config.task].flags, _other_tasks(config), set()
+    for name in sorted(config.given):
+        owners = [task for kind, task in others.items() if name in kind.FLAGS]
+        if refusal := own.CHANGES.refusal(name) or (owners and f"needs --task {owners[0]}"):
+            refused.add(name)
+            yield f"{name} {refusal}."
+    yield from _broken(_without_other_tasks(config), config.given - refused)
+    yield from not_what_megamm_does(config)
+
+
+def _other_tasks(config: Config) -> dict[type[Section], str]:
+    own, present = tasks()[config.task].flags, set(map(type, config.added))
+    return {task.flags: name for name, task in tasks().items() if task.flags is not own and task.flags in present}
+
+
+def _without_other_tasks(config: Config) -> Config:
+    others = _other_tasks(config)
+    return replace(config, added=tuple(section for section in config.added if type(section) not in others))
+
+
+def _out_of_range(root: Section, given: Collection[str]) -> Iterator[Refusal]:
+    for flag, value in root.settings():
+        if value is not None and (value != flag.default or flag.name in given):
+            for rule in flag.rules:
+                if isinstance(rule, Range) and not rule.holds(value):
+                    yield Refusal(_refusal(flag.name, rule, value), to_change=(flag.name,))
+                    break
+
+
+def _missing(root: Section) -> list[Flag]:
+    return [flag for flag, value in root.settings() if value is None and flag.required]
+
+
+def _broken(root: Any, given: Collection[str]) -> Iterator[str]:
     for section in root.sections():
-        yield from section.problems(root)
-    for flag, value in settings:
-        for rule in flag.rules:
-            if isinstance(rule, Condition) and flag.name in given and not rule.holds(root):
-                yield _refusal(flag.name, rule, value)
+        try:
+            yield from section.problems(root)
+        except UserError as error:
+            yield str(error)
+    for flag, value in root.settings():
+        if flag.name in given:  # A default that nobody has typed breaks no rule.
+            for rule in flag.rules:
+                if isinstance(rule, Condition) and not rule.holds(root):
+                    yield _refusal(flag.name, rule, value)
 
 
 def _refusal(name: str, rule: Range | Condition, value: Any) -> str:
-    return f"{name} {rule.refusal.format(' '.join(map(str, value)) if isinstance(value, tuple) else value)}."
+    text = rule.refusal.format(" ".join(map(str, value)) if isinstance(value, tuple) else value)
+    if isinstance(rule, Condition) and ". " not in rule.refusal:  # It has no remedy of its own.
+        text += ". Change that, or remove this flag"
+    return f"{name} {text}."
 
 
 def idle_flags(config: Config, has_held_out: bool) -> list[str]:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from megamm.config import Config
+from megamm.config.refusals import Refusal
 from megamm.errors import UserError
-from megamm.flags.config_file import Actions, overridden_by, written_out
+from megamm.flags.config_file import Actions, WrittenOut, overridden_by, written_out
 from megamm.flags.parsing import json_object
 
 # A stage may change these, and the layout. The rest define the model, the loss or the run's files.
@@ -33,7 +34,9 @@ _HELD_BY = {
 }
 
 
-def with_stage(words: Sequence[str], actions: Actions, check_name: Callable[[str], None]) -> list[str]:
+def with_stage(
+    words: Sequence[str], actions: Actions, check_name: Callable[[str], None]
+) -> tuple[list[str], list[Refusal]]:
     """Returns `words` with the changes of every stage up to the chosen one. Without a choice, it only checks them."""
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     finder.add_argument("--train-stages", type=json_object)
@@ -41,19 +44,21 @@ def with_stage(words: Sequence[str], actions: Actions, check_name: Callable[[str
     try:
         found = finder.parse_known_args(words)[0]
     except argparse.ArgumentError:
-        return list(words)  # The whole parser says what is wrong.
+        return list(words), []  # The whole parser says what is wrong.
     if found.train_stages is None:
-        return list(words)
+        return list(words), []
     typed = _by_flag(words, actions)
     given = {flag for flag, _ in typed}
     stages = [_settings(step, flags, given, actions, check_name) for step, flags in _in_order(found.train_stages)]
     if found.train_stage > len(stages) + 1:
         raise UserError(f"--train-stage is {found.train_stage}, and the run has {len(stages) + 1} stages.")
-    for settings in stages[: max(found.train_stage - 1, 0)]:
+    if refusals := [refusal for _, refused in stages for refusal in refused]:
+        return list(words), refusals
+    for settings, _ in stages[: max(found.train_stage - 1, 0)]:
         overridden = overridden_by(settings, actions)
         typed = [(flag, written) for flag, written in typed if not flag or actions[flag].dest not in overridden]
         typed += settings.items()
-    return [word for _, written in typed for word in written]
+    return [word for _, written in typed for word in written], []
 
 
 def _in_order(changes: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
@@ -70,14 +75,14 @@ def _in_order(changes: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
 
 def _settings(
     step: int, flags: dict[str, Any], given: set[str], actions: Actions, check_name: Callable[[str], None]
-) -> dict[str, list[str]]:
-    try:
-        settings = written_out(flags, actions, check_name)
-        for flag in settings:
+) -> WrittenOut:
+    settings, refusals = written_out(flags, actions, check_name)
+    for flag in settings:
+        try:
             _check_may_change(flag, given, actions)
-    except UserError as error:
-        raise UserError(f"--train-stages, after step {step}: {error}") from None
-    return settings
+        except UserError as error:
+            refusals.append(Refusal(str(error)))
+    return settings, [Refusal(f"--train-stages, after step {step}: {one.text}") for one in refusals]
 
 
 def _check_may_change(flag: str, given: set[str], actions: Actions) -> None:

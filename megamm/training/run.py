@@ -16,8 +16,8 @@ from megamm.config import Config
 from megamm.data.loader.workers import Workers
 from megamm.data.sources import hub_sets
 from megamm.flags.megatron_args import DatasetProvider, call_provider
-from megamm.flags.parser import AddFlags, parse_flags
-from megamm.flags.rules import check_flags
+from megamm.flags.parser import AddFlags, read_flags
+from megamm.flags.review import Review
 from megamm.flags.script_flags import WITHHELD
 from megamm.objectives.stored import describe_model
 from megamm.parallel.agreement import errors_shared, host_group
@@ -38,7 +38,7 @@ from megamm.training.setup.megatron_config import configure_megatron, set_connec
 from megamm.training.setup.mock_data import provider_for
 from megamm.training.setup.optimizer_groups import group_overrides
 from megamm.training.setup.outputs import open_outputs
-from megamm.training.setup.recipe import Recipe, read_recipe, sizes_to_lay_out
+from megamm.training.setup.recipe import Recipe, reviewed_recipe, sizes_to_lay_out
 from megamm.training.setup.starting_point import describe_origin, download_weights
 from megamm.training.stages.boundaries import check_resumes_within_stage, late_parts, next_stage_is_due
 from megamm.training.stages.processes import answer
@@ -62,21 +62,24 @@ def start_run(
     """Yields the run that the flags describe, and finishes it. `task` is that of a script that has its own."""
     job = Job()
     with contextlib.ExitStack() as held, job.failing_together():
-        parse = functools.partial(parse_flags, extra_args_provider=extra_args_provider, task=task)
-        check_flags(config := parse(sys.argv[1:] if argv is None else argv))
+        parse = functools.partial(read_flags, extra_args_provider=extra_args_provider, task=task)
+        config = (review := Review.of_flags(parse(sys.argv[1:] if argv is None else argv))).config
         retries.timeout = config.data.storage_timeout
-        if takes_all_stages := config.stages.changes is not None and config.stages.number is None:
-            config = stage_of_this_process(job, config, parse, provider)
+        takes_all_stages = config.stages.changes is not None and config.stages.number is None
+        if takes_all_stages and not config.refusals:
+            config = (review := Review(stage_of_this_process(job, config, parse, provider))).config
         if notice := set_connection_limit(config):
             job.say(notice)
-        check_profiling_fits(config, job.device.type == "cuda")
-        check_clients(config)
-        own_callbacks = load_callbacks(config.watching.callbacks)
+        review.attempt(lambda config: check_profiling_fits(config, job.device.type == "cuda"))
+        review.attempt(check_clients)
+        own_callbacks = review.attempt_once(lambda config: load_callbacks(config.watching.callbacks)) or []
+        if review.config.refusals:  # It raises them, with those of the model and the machine, and waits for no rank.
+            reviewed_recipe(review, job.device)
         job.meet(timedelta(minutes=config.sharding.timeout_minutes))
         if config.checkpoints.save and job.rank == 0:  # before the folder is read, as another job could still change it
             held.enter_context(sole_writer(as_path(config.checkpoints.save), job.say))
         heap_callbacks = start_heap(config, job.device)
-        recipe = read_recipe(config)
+        recipe = reviewed_recipe(review, job.device)
         check_resumes_within_stage(config, recipe.start.resumed)
         with advising_on_memory(recipe.config, recipe.objective):
             run = Run(job, recipe, provider, [*heap_callbacks, *own_callbacks])

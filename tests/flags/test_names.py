@@ -7,8 +7,10 @@ import pytest
 
 from megamm import UserError
 from megamm.flags.megatron_args import as_args
-from megamm.flags.names import check_name, refused_flags
+from megamm.flags.names import _OF_OTHER_VERSIONS, check_name, refused_flags
 from megamm.flags.parser import parse_flags
+from megamm.flags.taken import TAKEN
+from megamm.flags.taken.anyway import ANYWAY
 from tests.support.flags import EVERY_SECTION, HONOURED
 
 from megatron.training.arguments import add_megatron_arguments
@@ -58,7 +60,9 @@ def test_every_megatron_flag_is_honoured_or_refused_with_a_remedy_that_exists(pa
         for flag in [] if HONOURED & set(action.option_strings) else action.option_strings:
             with pytest.raises(UserError, match=f"{flag} is a Megatron flag"):
                 check_name(accepted, refused, flag)
-    assert set(re.findall(r"--[\w-]+", " ".join(refused.values()))) - accepted == {"--max-restarts"}
+    remedies = [*refused.values(), *_OF_OTHER_VERSIONS.values(), *(one.instead for one in ANYWAY.values())]
+    assert set(re.findall(r"--[\w-]+", " ".join(remedies))) - accepted == {"--max-restarts"}
+    assert TAKEN - refused.keys() == set()
 
 
 @pytest.mark.parametrize(
@@ -74,21 +78,24 @@ def test_every_megatron_flag_is_honoured_or_refused_with_a_remedy_that_exists(pa
         ("--tp", "Did you mean --tensor-model-parallel-size?"),
         ("--zzz", "See --help-all."),
         ("--draft-layers", "pretrain_draft.py"),
-        ("--num_layers", "config.json"),
-        ("--swiglu", "config.json"),
-        ("--tokenizer-type", "comes from --hf-model"),
+        ("--num_layers", "Did you mean --num-layers?"),
+        ("--hiden-size", "Did you mean --hidden-size?"),
+        ("--mamba-state-dim", "config.json"),
+        ("--vocab-file", "the model's own"),
+        ("--freeze-ViT", "--freeze vision"),
+        ("--DDP-impl", "Megatron has dropped it"),
+        ("--virtual-pipeline-model-parallel-size", "--num-virtual-stages-per-pipeline-rank"),
         ("--rampup-batch-size", "--step-batch-size-schedule"),
         ("--logits-load-dir", "--teacher-logits"),
         ("--inprocess-restart", "--max-restarts"),
-        ("--use-flash-attn", "--attention-backend"),
         ("--delay-wgrad-compute", "Megatron's own layers"),
-        ("--tp-comm-overlap-rs-dgrad", "--tp-comm-overlap alone"),
+        ("--tp-comm-overlap-rs-dgrad", "no further settings"),
         ("--fine-grained-activation-offloading", "--cpu-offloading-num-layers"),
     ],
 )
 def test_a_flag_that_is_not_taken_gets_a_guess_or_a_remedy(parser, refused, flag, answer):
     with pytest.raises(UserError, match=f"^{flag} is .*{re.escape(answer)}"):
-        check_name(parser._option_string_actions.keys() - refused, refused, flag)
+        check_name(parser._option_string_actions.keys() - refused, refused, flag, TAKEN)
 
 
 @pytest.mark.parametrize("word", ["-hf-model", "\N{EM DASH}hf-model=m"])

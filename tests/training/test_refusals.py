@@ -25,7 +25,7 @@ IN_ORDER = "--no-shuffle --no-packing --global-batch-size 2"
     ("flags", "message"),
     [
         ("--fp16", "--fp16 is a Megatron flag that megamm does not honour. Use --bf16"),
-        ("--num-layers=2", "--num-layers is a Megatron flag .* config.json"),
+        ("--mamba-num-heads=2", "--mamba-num-heads is a Megatron flag .* config.json"),
         ("--train-epochs 2", "one of --train-iters and --train-epochs"),
         ("--seq-length 0", "--seq-length is 0"),
         ("--lr nan", "--lr is nan"),

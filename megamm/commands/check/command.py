@@ -22,14 +22,14 @@ from megamm.commands.main import main as megamm_command
 from megamm.config import Config
 from megamm.errors import UserError
 from megamm.families.remembering import remembering
+from megamm.flags.review import Review
+from megamm.flags.taken import taken_notices
 from megamm.objectives.objective import Objective, Setup
 from megamm.objectives.plain.run import PlainRun
 from megamm.objectives.registry import objective_for
-from megamm.training.setup.dropout_rules import check_dropout_fits
-from megamm.training.setup.layout_rules import layout_string, plan_stages
+from megamm.training.setup.layout_rules import layout_string
 from megamm.training.setup.model import processor_for
-from megamm.training.setup.optimizer_groups import check_components
-from megamm.training.setup.overlap_rules import check_shared_experts
+from megamm.training.setup.recipe import reviewed_layout, reviewed_start
 from megamm.training.setup.starting_point import find_model
 from megamm.training.setup.towers import on_all_stages
 from megamm.training.watching.summary import describe_layout, describe_towers
@@ -41,15 +41,16 @@ _MOST_MINIATURES = 3
 def run(argv: Sequence[str]) -> None:
     torch.set_num_threads(1)  # The ranks are forked, and OpenMP's threads do not survive that.
     transformers.logging.disable_progress_bar()
-    config = parse_check_flags(argv)
-    start = find_model(config)
-    source, processor = start.source, processor_for(config.processor, start.source)
+    review = Review(parse_check_flags(argv))
+    start = reviewed_start(review, find_model)
+    source = start.source
+    processor = review.required(lambda config: processor_for(config.processor, source), flags_stay=True)
     processor.chat_template = processor.chat_template or miniature.TEMPLATE
-    objective = objective_for(Setup(config, start, lambda: processor))
-    config, stages = plan_stages(config, source.architecture.sizes)
-    check_dropout_fits(config, objective)  # The miniature has none.
-    check_shared_experts(config, objective.architecture)
-    check_components(config, objective.architecture)
+    objective = review.required(lambda config: objective_for(Setup(config, start, lambda: processor)))
+    stages = reviewed_layout(review, objective, source.architecture.sizes)
+    config = review.passed()
+    for notice in taken_notices(config):
+        print(f"notice: {notice}")
 
     depth = 1 + min(config.recompute.num_layers or 1, 2)
     small = [min(layers, depth) for layers in stages]

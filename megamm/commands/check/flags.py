@@ -7,8 +7,8 @@ from dataclasses import replace
 from megamm.config import Config
 from megamm.config.rules import ANY_MODEL, CHECKED, POSITIVE, UNCHECKED
 from megamm.config.section import Changes, Section, flag
-from megamm.flags.parser import parse_flags
-from megamm.flags.rules import check_flags
+from megamm.flags.parser import read_flags
+from megamm.flags.review import Review
 from megamm.models.architecture import Architecture
 from megamm.objectives.registry import tasks
 
@@ -26,11 +26,14 @@ class CheckFlags(Section, reach=ANY_MODEL):
 
 
 def parse_check_flags(argv: Sequence[str]) -> Config:
-    """With the ranks, the batch sizes and the steps of the miniature's run, which saves nothing."""
-    config = parse_flags(argv, command=CheckFlags).with_values(train_epochs=None, save=None)
+    """With the ranks, the batch sizes and the steps of the miniature's run, which saves nothing.
+
+    It holds the flags' refusals, to which the command adds those of the model.
+    """
+    config = read_flags(argv, command=CheckFlags).with_values(train_epochs=None, save=None)
     config = config.with_values(train_iters=None if config.steps.samples else STEPS)
     unused = {name for name, one in config.checkpoints.FLAGS.items() if one.is_megatrons or name.startswith("--keep-")}
-    check_flags(config := replace(config, given=config.given - unused))
+    config = Review.of_flags(replace(config, given=config.given - unused)).config
     config = config.with_values(step_batch_size_schedule=None)
     parallel, sharding = config.parallel, config.sharding
     shards = sharding.fsdp or sharding.distributed_optimizer or sharding.overlap_grad_reduce

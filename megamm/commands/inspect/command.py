@@ -8,14 +8,16 @@ import torch
 from megamm.checkpoint.weights.start import Start
 from megamm.commands.inspect.page import render_page
 from megamm.commands.inspect.survey import survey_set
+from megamm.config import Config
 from megamm.config.rules import ANY_MODEL
 from megamm.config.section import Changes, Section, flag
 from megamm.data.loader.workers import Workers
 from megamm.data.streaming.first_rows import first_rows
 from megamm.data.streaming.shard_list import StreamedSet
 from megamm.errors import UserError
-from megamm.flags.parser import parse_flags
-from megamm.flags.rules import check_flags
+from megamm.flags.parser import read_flags
+from megamm.flags.review import Review
+from megamm.flags.taken import taken_notices
 from megamm.objectives.objective import Setup
 from megamm.objectives.registry import objective_for
 from megamm.training.setup.data import build_data_setup, stream_settings
@@ -23,6 +25,7 @@ from megamm.training.setup.datasets import checked_datasets, datasets_from_flags
 from megamm.training.setup.mock_data import mock_datasets
 from megamm.training.setup.model import processor_for
 from megamm.training.setup.outputs import append_text
+from megamm.training.setup.recipe import reviewed_start
 from megamm.training.setup.source import open_model
 
 
@@ -39,16 +42,17 @@ class InspectFlags(Section, reach=ANY_MODEL):
 
 def run(argv: Sequence[str]) -> None:
     torch.set_num_threads(1)  # The workers are forked, and OpenMP's threads do not survive that.
-    config = parse_flags(argv, command=InspectFlags)
-    if (model := config.model.name) is None:
-        raise UserError("--hf-model is required: its processor makes the tokens.")
+    config = read_flags(argv, command=InspectFlags)
     if not (config.steps.epochs or config.steps.iters or config.steps.samples):
         config = config.with_values(train_iters=1)
-    check_flags(config)
+    review = Review.of_flags(config)
+    start = reviewed_start(review, _find_model)
+    processor = review.required(lambda config: processor_for(config.processor, start.source), flags_stay=True)
+    objective = review.required(lambda config: objective_for(Setup(config, start, lambda: processor)))
+    config = review.passed()
     own = config.of(InspectFlags)
-    source = open_model(config, model)
-    processor = processor_for(config.processor, source)
-    objective = objective_for(Setup(config, Start(source, None), lambda: processor))
+    for taken in taken_notices(config):
+        print(f"notice: {taken}")
     provided = mock_datasets(config, objective) if config.data.mock else datasets_from_flags(config.data)
     datasets = checked_datasets(provided, config)
     for name, dataset in datasets.items():
@@ -79,3 +83,9 @@ def run(argv: Sequence[str]) -> None:
         for notice in survey.notices.values():
             print(f"notice: {notice.cause} (first at {notice.where})".encode(errors="backslashreplace").decode())
     print(f"wrote {own.output}")
+
+
+def _find_model(config: Config) -> Start:
+    if config.model.name is None:
+        raise UserError("--hf-model is required: its processor makes the tokens.")
+    return Start(open_model(config, config.model.name), None)

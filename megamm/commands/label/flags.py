@@ -6,6 +6,7 @@ from typing import Literal
 
 from megamm.config.data import RowFlags
 from megamm.config.model import ProcessorFlags
+from megamm.config.refusals import raise_any
 from megamm.config.rules import FRACTION, NOT_NEGATIVE, POSITIVE, Condition, must_be, needs
 from megamm.config.section import Changes, Section, flag
 from megamm.errors import UserError
@@ -92,7 +93,8 @@ def parse_flags(argv: Sequence[str]) -> LabelFlags:
         if name not in parser._option_string_actions:
             refuse(f"{name} is not a flag of megamm label")
 
-    words = with_config_file(argv, parser._option_string_actions, check_name, labelling_settings)
+    words, refusals = with_config_file(argv, parser._option_string_actions, check_name, labelling_settings)
+    raise_any(refusals)
     given = set(flags_in(words))
     # A server may name its models as it likes.
     check_path_flags(parser, exempt=["--teacher-model"] if "--teacher-url" in given else [])

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import json
+import sys
 from collections.abc import Sequence
 
 from megamm.commands.plan import report
@@ -12,6 +13,7 @@ from megamm.commands.plan.ranking import GIB, Estimate, Plan, Planner
 from megamm.commands.plan.timeline.page import render_page
 from megamm.commands.plan.workload import open_workload
 from megamm.errors import UserError
+from megamm.flags.taken import taken_notices
 from megamm.training.setup.outputs import append_text
 
 
@@ -19,9 +21,11 @@ def run(argv: Sequence[str]) -> None:
     gc.freeze()  # or the many small objects to come would have all of the imports' scanned, again and again
     atexit.register(gc.unfreeze)
     config = parse(argv)
-    if page := config.of(PlanFlags).timeline:
+    if (page := config.of(PlanFlags).timeline) and not config.refusals:
         append_text("--timeline", page, "")
     workload = open_workload(config)
+    for notice in taken_notices(config):
+        print(f"notice: {notice}", file=sys.stderr)
     flags, planner = workload.flags, Planner(workload)
     results, texts = dict[str, object](), []
     plan = planner.plan() if flags.gpu_memory else None

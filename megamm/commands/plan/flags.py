@@ -1,6 +1,6 @@
 """The command line: the flags of a training run, less those that it needs only to train, plus the cluster."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -8,9 +8,8 @@ from typing import Literal
 from megamm.config import Config
 from megamm.config.rules import ANY_MODEL, BELOW_ONE, FRACTION, NOT_NEGATIVE, Condition, must_be, needs
 from megamm.config.section import Changes, Section, flag
-from megamm.errors import UserError
-from megamm.flags.parser import parse_flags
-from megamm.flags.rules import check_flags
+from megamm.flags.parser import read_flags
+from megamm.flags.review import Review
 
 _SEQ_LENGTH = 4096
 _COUNT = must_be("above 0, and at most 100,000", lambda x: 0 < x <= 100_000)
@@ -69,24 +68,30 @@ class PlanFlags(Section, topic="the plan", reach=ANY_MODEL):
 
 
 def parse(argv: Sequence[str]) -> Config:
-    config = parse_flags(argv, command=PlanFlags, any_task=True)
-    lr, steps, plan = config.optimizer.lr, config.steps, config.of(PlanFlags)
+    """The result holds the flags' refusals. `open_workload` raises them, with those of the model."""
+    config = read_flags(argv, command=PlanFlags, any_task=True)
+    lr, steps = config.optimizer.lr, config.steps
     config = config.with_values(lr=1.0 if lr is None else lr, train_epochs=None)
-    config = config.with_values(train_iters=None if steps.samples else steps.iters or 1)
-    check_flags(config)
-    if plan.gpu_memory is None and not plan.dry_run:
-        raise UserError("--gpu-memory is required. Give the GB of one GPU, such as 80.")
-    if (
-        plan.sample_rows
-        and "--sample-rows" in config.given
-        and not (config.data.train or config.data.to_split or config.data.mock)
-    ):
-        raise UserError("--sample-rows needs the data. Give --train-data-path or --data-path, or remove it.")
+    review = Review.of_flags(config.with_values(train_iters=None if steps.samples else steps.iters or 1))
+    review.refuse(*_problems(review.config))
+    config = review.config
+    steps, gpus = config.steps, config.of(PlanFlags).gpus
     if not steps.batch_size_schedule:
-        config = config.with_values(global_batch_size=steps.global_batch_size or plan.gpus * steps.micro_batch_size)
-    elif (most := max(config.batch_sizes.still_to_come(0))) > config.global_batch_size:
-        raise UserError(
+        config = config.with_values(global_batch_size=steps.global_batch_size or gpus * steps.micro_batch_size)
+    return replace(config, world_size=gpus)
+
+
+def _problems(config: Config) -> Iterator[str]:
+    plan, data = config.of(PlanFlags), config.data
+    if plan.gpu_memory is None and not plan.dry_run:
+        yield "--gpu-memory is required. Give the GB of one GPU, such as 80."
+    if plan.sample_rows and "--sample-rows" in config.given and not (data.train or data.to_split or data.mock):
+        yield "--sample-rows needs the data. Give --train-data-path or --data-path, or remove it."
+    if (
+        config.steps.batch_size_schedule
+        and (most := max(config.batch_sizes.still_to_come(0))) > config.global_batch_size
+    ):
+        yield (
             "a plan is for the last size of --step-batch-size-schedule, and here an earlier one needs more memory. "
             f"Give --global-batch-size {most} in its place."
         )
-    return replace(config, world_size=plan.gpus)

@@ -111,7 +111,7 @@ def _if_accepted(config: Config, choices: Iterable[Settings], sizes: DecoderSize
     trial = changed(config, **{name: value for choice in choices for name, value in choice.items()})
     try:
         stages = place_layers(trial, sizes)
-        check_flags(trial)
+        check_flags(replace(trial, refusals=()))
     except UserError:
         return
     yield Candidate(trial, stages)

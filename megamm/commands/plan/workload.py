@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from megamm.commands.plan.flags import PlanFlags
+from megamm.commands.plan.layouts import candidates
 from megamm.commands.plan.packs.made_up import average_micro_batch, made_up_steps
 from megamm.commands.plan.packs.micro_batch import MicroBatch
 from megamm.commands.plan.packs.pack import Pack, Steps, joined
@@ -16,14 +17,16 @@ from megamm.commands.plan.packs.real_data import fullest_micro_batch, real_steps
 from megamm.config import Config
 from megamm.data.batch import Work
 from megamm.families.skeleton import DecoderSizes
+from megamm.flags.review import Review
 from megamm.models.architecture import Architecture
 from megamm.objectives.objective import Objective, Setup
 from megamm.objectives.registry import objective_for
 from megamm.parallel.media_spread import assign_largest_first
+from megamm.training.setup.layout_rules import plan_stages
 from megamm.training.setup.mock_data import mock_datasets
 from megamm.training.setup.model import processor_for
 from megamm.training.setup.optimizer_groups import check_components
-from megamm.training.setup.recipe import sizes_to_lay_out
+from megamm.training.setup.recipe import reviewed_start, sizes_to_lay_out
 from megamm.training.setup.starting_point import find_model
 
 
@@ -72,11 +75,15 @@ class Workload:
 
 
 def open_workload(config: Config) -> Workload:
-    start = find_model(config)
-    data = training_set(config, start.source)
+    review = Review(config)
+    start = reviewed_start(review, find_model)
+    data = "the flags are refused" if review.config.refusals else training_set(config, start.source)
     processor = functools.cache(functools.partial(processor_for, config.processor, start.source))
-    objective = objective_for(Setup(config, start, _no_processor if isinstance(data, str) else processor))
-    check_components(config, objective.architecture)
+    offered = _no_processor if isinstance(data, str) else processor
+    objective = review.required(lambda config: objective_for(Setup(config, start, offered)))
+    review.attempt(lambda config: check_components(config, objective.architecture))
+    review.if_refused(lambda: review.attempt(lambda config: _check_some_layout_fits(config, objective)))
+    config = review.passed()
     if isinstance(data, str):
         micro_batch = average_micro_batch(config, objective)
         steps = made_up_steps(config, objective, micro_batch, why=data)
@@ -86,6 +93,12 @@ def open_workload(config: Config) -> Workload:
         steps = real_steps(config, objective, train)
         micro_batch = fullest_micro_batch(config, objective, steps)
     return Workload(config, start.source.name, objective, micro_batch, steps)
+
+
+def _check_some_layout_fits(config: Config, objective: Objective) -> None:
+    sizes = sizes_to_lay_out(objective)
+    if not any(candidates(config, sizes, config.of(PlanFlags).gpus_per_node)):
+        plan_stages(config, sizes)
 
 
 @functools.cache

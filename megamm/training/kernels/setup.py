@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megamm.compat.adam import use_adam_of
 from megamm.config import Config
 from megamm.errors import UserError
+from megamm.flags.review import Review
 from megamm.kernels.attention import NAMES, keep_sdpa_off_cudnn, takes_many
 from megamm.kernels.choice import Kernels, active
 from megamm.kernels.engine import FP8_MULTIPLE
@@ -38,8 +39,10 @@ def set_up_kernels(
 
     keep_sdpa_off_cudnn()
     with errors_shared(group):
-        choices = kernel_choices(config, device, models)
-        settings = kernel_settings(config, device, models[0].sizes.hidden)
+        review = Review(config)
+        choices = review.required(lambda config: kernel_choices(config, device, models))
+        settings = review.required(lambda config: kernel_settings(config, device, models[0].sizes.hidden))
+        review.passed()
     settle(settings, choices, TrialInputs(device, compute_dtype(config.bf16)), group, notice)
     use_adam_of(active().adam)
     for text in (*_left_to_sdpa(models), *without_fla(config, device, models)):

@@ -79,9 +79,7 @@ class Job:
 
     def take_device(self, backend: str | None) -> None:
         """Starts CUDA, where there is a GPU. `backend` is the one that the user has asked for."""
-        device = self.device
-        if backend not in (None, _BACKENDS[device.type]):
-            raise UserError(f"--distributed-backend {backend} does not work on {device.type}. Remove the flag.")
+        check_backend(backend, device := self.device)
         if device.type == "cuda":
             if device.index >= (count := torch.cuda.device_count()):
                 raise UserError(f"this node has {count} GPU(s). Start at most that many with --nproc-per-node.")
@@ -194,6 +192,11 @@ class Job:
             alarm.add(key, 1)
             while alarm.add(key, 0) < self.size:
                 time.sleep(SIGN_SECONDS / 4)
+
+
+def check_backend(backend: str | None, device: torch.device) -> None:
+    if backend not in (None, _BACKENDS[device.type]):
+        raise UserError(f"--distributed-backend {backend} does not work on {device.type}. Remove the flag.")
 
 
 def _within_patience(action: Callable[..., None], *args: object) -> None:

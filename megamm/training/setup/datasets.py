@@ -136,7 +136,9 @@ def columns_from(rows: RowFlags) -> Columns:
 
 def split_shares(split: str) -> list[float]:
     try:
-        shares = [float(share) for share in re.split(r"[,/\s]+", split.strip())]
+        shares = [
+            float(share) for share in re.split(r"[,/\s]+", split.strip(" '\""))
+        ]  # Scripts may leave their quotes on.
     except ValueError:
         shares = []
     if not 0 < len(shares) <= 3 or shares[0] <= 0 or not all(0 <= share < math.inf for share in shares):

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from megamm.config import Config
 from megamm.config.parallel import PipelineFlags
+from megamm.config.refusals import FlagsDoNotFit
 from megamm.errors import UserError
 from megamm.families.skeleton import DecoderSizes
+from megamm.flags.parsing import flags_named_in
 
 from megatron.core.transformer.enums import LayerType
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
@@ -23,7 +25,11 @@ def plan_stages(config: Config, sizes: DecoderSizes) -> tuple[Config, list[int]]
     except UserError as error:
         nearest = "".join(f"\n  {flags}" for flags in _nearest_layouts(config, sizes))
         heading = f"\nThe nearest layouts that work on {config.world_size} rank(s):" if nearest else ""
-        raise UserError(f"{error}{heading}{nearest}") from None
+        if nearest and (placing := sorted(config.given & PipelineFlags.FLAGS.keys())):
+            heading = f"{heading[:-1]}, without {' and '.join(placing)}:"
+        named = flags_named_in(str(error))
+        sizes_named = itertools.takewhile(lambda name: name in config.parallel.FLAGS, named)
+        raise FlagsDoNotFit(f"{error}{heading}{nearest}", (x for x in sizes_named if config.value_of(x) > 1)) from None
 
 
 def layers_of_chunk(stages: list[int], chunk: int, depth: int) -> range:

@@ -109,7 +109,7 @@ def validated_by_megatron(
     tp, multiple = args.tensor_model_parallel_size, 2 * args.context_parallel_size
     heads = -(-sizes.heads // tp) * tp  # with the padding heads, as Megatron checks that TP divides them
     vars(args).update(
-        _FIXED,
+        args.before_taken | _FIXED,
         num_layers=sizes.layers,
         hidden_size=sizes.hidden,
         ffn_hidden_size=sizes.intermediate,

@@ -7,15 +7,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from megamm.checkpoint.weights.start import Start
 from megamm.config import Config
 from megamm.families.skeleton import DecoderSizes
+from megamm.flags.review import Review
 from megamm.flags.rules import idle_flags
+from megamm.flags.taken import taken_notices
+from megamm.flags.taken.model_flags import disagreements
 from megamm.objectives.objective import Objective, Setup
 from megamm.objectives.registry import objective_for
 from megamm.training.setup import changes
 from megamm.training.setup.dropout_rules import check_dropout_fits
 from megamm.training.setup.layout_rules import check_batch_sizes, plan_stages
+from megamm.training.setup.look_ahead import Model, look_ahead
 from megamm.training.setup.model import processor_for
 from megamm.training.setup.optimizer_groups import check_components
 from megamm.training.setup.overlap_rules import check_shared_experts, overlap_notices
@@ -46,25 +52,53 @@ class Recipe:
     def notices(self, has_held_out: bool) -> list[str]:
         """Returns those that follow the summary."""
         notices = changes.loss_notices(self.config, self.objective, self.start.resumed)
-        return notices + idle_flags(self.config, has_held_out) + overlap_notices(self.config, self.stages)
+        notices += idle_flags(self.config, has_held_out) + overlap_notices(self.config, self.stages)
+        return notices + taken_notices(self.config)
 
 
 def read_recipe(config: Config) -> Recipe:
     """Returns the recipe, whose configuration also has the values that follow from the checkpoint and the layout."""
-    start = find_start(config)
-    if start.resumed is not None:
-        config = changes.inherit_processor_flags(config, start.resumed)
-    processor = functools.cache(functools.partial(processor_for, config.processor, start.source))
-    objective = objective_for(Setup(config, start, processor))
-    if start.resumed is not None:
-        changes.check_same_model(config, start.source, objective.architecture, start.resumed)
-    config, stages = plan_stages(config, sizes_to_lay_out(objective))
-    check_batch_sizes(config, stages, start.resumed.packs if start.resumed else 0)
-    check_dropout_fits(config, objective)
-    check_shared_experts(config, objective.architecture)
-    config = config.with_values(global_batch_size=config.global_batch_size)
-    check_components(config, objective.architecture)
-    return Recipe(config, start, objective, stages, processor)
+    return reviewed_recipe(Review(config))
+
+
+def reviewed_recipe(review: Review, device: torch.device | None = None) -> Recipe:
+    """Does the same, or raises all of the review's refusals. With a `device`, they include what it cannot run."""
+    opened: list[Model] = []
+    if device is not None:
+        review.if_refused(lambda: look_ahead(review, device, *opened))
+    start = reviewed_start(review, find_start)
+    if (resumed := start.resumed) is not None:
+        review.config = changes.inherit_processor_flags(review.config, resumed)
+    processor = functools.cache(functools.partial(processor_for, review.config.processor, start.source))
+    objective = review.required(lambda config: objective_for(Setup(config, start, processor)))
+    opened.append(Model(objective, sizes := sizes_to_lay_out(objective)))
+    if resumed is not None:
+        review.attempt_once(
+            lambda config: changes.check_same_model(config, start.source, objective.architecture, resumed)
+        )
+    stages = reviewed_layout(review, objective, sizes)
+    review.attempt_once(lambda config: check_batch_sizes(config, stages, resumed.packs if resumed else 0))
+    config = review.passed()
+    return Recipe(config.with_values(global_batch_size=config.global_batch_size), start, objective, stages, processor)
+
+
+def reviewed_start(review: Review, find: Callable[[Config], Start]) -> Start:
+    """Opens the model, and holds the flags that describe it to what it is."""
+    start = review.required(find, flags_stay=True)
+    review.refuse(*disagreements(review.config, start.source.architecture))
+    return start
+
+
+def reviewed_layout(review: Review, objective: Objective, sizes: DecoderSizes) -> list[int]:
+    """Returns the layers of each chunk of the pipeline. They mean nothing unless the review has passed."""
+    stages = [sizes.layers]
+    if planned := review.attempt(lambda config: plan_stages(config, sizes)):
+        review.config = review.config.with_values(sequence_parallel=planned[0].parallel.sequence_parallel)
+        stages = planned[1]
+    review.attempt(lambda config: check_dropout_fits(config, objective))
+    review.attempt(lambda config: check_shared_experts(config, objective.architecture))
+    review.attempt(lambda config: check_components(config, objective.architecture))
+    return stages
 
 
 def sizes_to_lay_out(objective: Objective) -> DecoderSizes:

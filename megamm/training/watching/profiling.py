@@ -33,6 +33,13 @@ def check_profiling_fits(config: Config, on_gpu: bool) -> None:
         )
 
 
+def check_window_is_reached(config: Config, last_step: int) -> None:
+    if config.profiling.profile and (start := config.profiling.start) >= last_step:
+        raise UserError(
+            f"--profile-step-start is {start}, and the run ends with step {last_step}. Lower it, or remove --profile."
+        )
+
+
 def left_to_megatron(config: Config, on_gpu: bool) -> dict[str, bool]:
     """Returns the values that Megatron is to see for the profiling flags."""
     return {
@@ -46,10 +53,7 @@ def profilers(config: Config, on_gpu: bool, steps: range) -> list[Callback]:
     """Returns this rank's profilers. `steps` are those that the run has yet to take, numbered from 1."""
     flags = config.profiling
     window = range(flags.start + 1, flags.end + 1)
-    if flags.profile and window.start >= steps.stop:
-        raise UserError(
-            f"--profile-step-start is {flags.start}, and the run ends with step {steps.stop - 1}. Lower it."
-        )
+    check_window_is_reached(config, steps.stop - 1)
     if flags.profile and window.stop <= steps.start and config.rank == 0:  # No error: a requeued job keeps its flags.
         print(f"notice: nothing is profiled, as the run resumes past --profile-step-end {flags.end}.")
     callbacks: list[Callback] = []
