@@ -92,7 +92,7 @@ def name_of(launcher):
 def test_each_model_size_has_a_launcher_that_the_manual_lists_with_its_gpus():
     named = {re.search(r"hf-model: (\S+)", launcher.with_suffix(".yaml").read_text())[1] for launcher in LAUNCHERS}
     assert named == set(MODELS)
-    manual = (EXAMPLES.parent / "docs/training.md").read_text()
+    manual = (EXAMPLES.parent / "docs/launchers.md").read_text()
     for launcher in LAUNCHERS:
         assert re.search(rf"`{launcher.relative_to(EXAMPLES)}`[^|]*\| {hardware_of(launcher)[0]} \|", manual), launcher
 
@@ -146,6 +146,47 @@ def test_under_slurm_each_node_of_the_allocation_starts_its_ranks(tmp_path):
     assert len(calls) == 2
     for node, (torchrun, _) in enumerate(calls):
         assert f"--nnodes 2 --node-rank {node} --master-addr node7 --master-port 20042" in torchrun
+
+
+def test_on_one_node_of_slurm_the_ranks_are_a_step_with_the_callers_gpus(tmp_path):
+    script(tmp_path / "srun", 'shift 2; CUDA_VISIBLE_DEVICES=0,1,2,3 SLURM_STEP_ID=0 "$@"')
+    python = script(tmp_path / "python", 'echo "$SLURM_STEP_ID $CUDA_VISIBLE_DEVICES ${SLURM_CPUS_PER_TASK:-all}"')
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PYTHON": python, "CUDA_VISIBLE_DEVICES": "2,3"}
+    environment |= {"SLURM_JOB_ID": "42", "SLURM_CPUS_PER_TASK": "4"}
+    assert subprocess.check_output(["bash", LAUNCHERS[0]], env=environment, text=True) == "0 2,3 all\n"
+
+
+def test_of_a_nodes_tasks_only_the_first_starts_ranks(tmp_path):
+    step = {"SLURM_JOB_ID": "42", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "3"}
+    assert [len(commands_of(tmp_path, LAUNCHERS[0], SLURM_LOCALID=task, **step)) for task in "012"] == [1, 0, 0]
+    with pytest.raises(subprocess.CalledProcessError):  # That task would see one GPU.
+        commands_of(tmp_path, LAUNCHERS[0], SLURM_LOCALID="0", SLURM_GPUS_PER_TASK="1", **step)
+
+
+@pytest.mark.parametrize("is_piped", [False, True], ids=["by-its-path", "from-stdin"])
+def test_the_copy_that_sbatch_runs_finds_its_files_and_asks_for_a_signal(tmp_path, is_piped):
+    script(tmp_path / "srun", 'shift 2; SLURM_STEP_ID=0 "$@"')
+    (checkout := tmp_path / "a checkout").symlink_to(EXAMPLES.parent)
+    slurm = {"SLURM_JOB_ID": "42", "SLURM_SUBMIT_DIR": str(checkout if is_piped else tmp_path)}
+    for launcher in [*LAUNCHERS, EXAMPLES / "launch.sh"]:
+        original = checkout / launcher.relative_to(EXAMPLES.parent)
+        script(tmp_path / "scontrol", f"echo JobId=42; echo '   Command={'(null)' if is_piped else original} --lr 1'")
+        (tmp_path / "slurm_script").write_text(text := launcher.read_text())
+        config = [] if launcher in LAUNCHERS else [original.with_suffix(".yaml")]
+        ((_, flags),) = commands_of(tmp_path, tmp_path / "slurm_script", *config, **slurm)
+        assert flags[:2] == ["--config", str(original.with_suffix(".yaml"))]
+        assert re.match(r"(#.*\n)+#SBATCH --signal=B:TERM@\d+ --requeue --open-mode=append\n", text), launcher
+
+
+def test_the_batch_script_passes_sigterm_on_and_waits_for_its_step(tmp_path):
+    script(
+        tmp_path / "srun", "trap 'sleep 0.3; exit 7' USR1; sleep 0.3; echo up; for _ in $(seq 200); do sleep 0.1; done"
+    )
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "42"}
+    with subprocess.Popen(["bash", LAUNCHERS[0]], env=environment, stdout=subprocess.PIPE) as batch:
+        batch.stdout.readline()
+        batch.terminate()
+        assert batch.wait() == 7
 
 
 def test_a_launcher_really_trains_on_one_node(tmp_path, tiny, data):

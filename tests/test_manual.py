@@ -22,6 +22,7 @@ FLAG = re.compile(r"(?<![\w#-])--[a-z][a-z0-9*-]*")
 CODE = re.compile(r"^```.*?^```$", re.DOTALL | re.MULTILINE)
 # Of torchrun, sbatch, pip, nsys and pytest.
 OTHER_PROGRAMS = {"--nproc-per-node", "--nodes", "--gpus-per-node", "--wrap", "--no-deps", "--capture-range", "--gpu"}
+OTHER_PROGRAMS |= {"--max-restarts", "--time", "--signal", "--requeue", "--open-mode"}
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

@@ -1,4 +1,9 @@
 #!/usr/bin/env bash
 # DATA=train.jsonl bash examples/gemma3/4b.sh [flags]. ../launch.sh lists the other variables.
+#SBATCH --signal=B:TERM@300 --requeue --open-mode=append
 here=$(cd "$(dirname "$0")" && pwd)
+if [[ ! -e $here/../launch.sh ]]; then  # sbatch runs a copy, and knows of what.
+    here=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's|^ *Command=\(/.*\)/4b.sh.*|\1|p')
+    : "${here:=$SLURM_SUBMIT_DIR/examples/gemma3}"
+fi
 exec bash "$here/../launch.sh" "$here/4b.yaml" "$@"

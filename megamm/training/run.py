@@ -19,6 +19,7 @@ from megamm.flags.megatron_args import DatasetProvider, call_provider
 from megamm.flags.parser import AddFlags, read_flags
 from megamm.flags.review import Review
 from megamm.flags.script_flags import WITHHELD
+from megamm.launcher.reports import Event, report
 from megamm.objectives.stored import describe_model
 from megamm.parallel.agreement import errors_shared, host_group
 from megamm.storage import as_path, retries
@@ -43,9 +44,11 @@ from megamm.training.setup.starting_point import describe_origin, download_weigh
 from megamm.training.stages.boundaries import check_resumes_within_stage, late_parts, next_stage_is_due
 from megamm.training.stages.processes import answer
 from megamm.training.stages.sequence import stage_of_this_process
+from megamm.training.stopping import Stopping, stop_signals
 from megamm.training.tower_phases import TowerPhases
 from megamm.training.waits import FewerWaits
 from megamm.training.watching.metrics import Metrics
+from megamm.training.watching.metrics_file import UndoneLines
 from megamm.training.watching.out_of_memory import advising_on_memory
 from megamm.training.watching.profiling import check_profiling_fits, left_to_megatron, profilers
 from megamm.training.watching.summary import summary
@@ -65,6 +68,7 @@ def start_run(
         parse = functools.partial(read_flags, extra_args_provider=extra_args_provider, task=task)
         config = (review := Review.of_flags(parse(sys.argv[1:] if argv is None else argv))).config
         retries.timeout = config.data.storage_timeout
+        job.stop_signal.listen(stop_signals(config))
         takes_all_stages = config.stages.changes is not None and config.stages.number is None
         if takes_all_stages and not config.refusals:
             config = (review := Review(stage_of_this_process(job, config, parse, provider))).config
@@ -88,6 +92,7 @@ def start_run(
             goes_on = run.finish()
     if takes_all_stages and goes_on:
         answer()
+    report(Event.FINISHED if goes_on or run.is_complete else Event.STOPPED)
 
 
 class Run:
@@ -148,7 +153,8 @@ class Run:
         saving.save_with(self.saver.save)
         waits = FewerWaits(group, lambda: metrics.logged)
         biases = [BiasUpdate(models, config.routers.bias_rate)] if config.routers.moves_bias else []
-        self.callbacks = [models, state, waits, *biases, *metrics.callbacks, *profiling, feed, self.saver]
+        self.callbacks = [Stopping(config, job, group, self.saver), UndoneLines(config, self._steps, job.say)]
+        self.callbacks += [models, state, waits, *biases, *metrics.callbacks, *profiling, feed, self.saver]
         self.callbacks += further_callbacks
         if towers:
             self.callbacks.append(towers)
@@ -156,6 +162,11 @@ class Run:
         job.say(summary(recipe, job.device, data_setup.encoder.template, feed, log.name))
         for notice in recipe.notices(has_held_out=len(data_setup.datasets) > 1):
             job.say(f"  notice   {notice}")
+
+    @property
+    def is_complete(self) -> bool:
+        """A run that is stopped after its last step still has its held-out sets to score."""
+        return self.saver.steps_done >= self._steps and not self.saver.was_stopped
 
     def finish(self) -> bool:
         """Returns whether a stage has ended, and the job is to go on with the next."""

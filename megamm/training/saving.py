@@ -13,6 +13,7 @@ from megamm.checkpoint.finite import name_not_finite
 from megamm.checkpoint.megatron_checkpoint import prepare_checkpoint
 from megamm.config import Config
 from megamm.errors import UserError
+from megamm.launcher.reports import Event, report
 from megamm.parallel.agreement import AgreedError, host_group
 from megamm.parallel.pieces import Piece
 from megamm.storage import as_path
@@ -73,7 +74,12 @@ class Saver(Callback):
             pieces = {key: list(map(_copied_to_host, held)) for key, held in pieces.items()}
         fields, entries = self._fields | state.fields(), state.models.weights.entries
         write = prepare_checkpoint(self._series, iteration, pieces, self._describe, entries, fields, self._group)
-        self._in_turn(write)
+
+        def write_and_report() -> None:
+            write()
+            report(Event.SAVED)
+
+        self._in_turn(write_and_report)
         self._then_on_rank_0(lambda: self._job.say(f"saved {self._series.folder(iteration)}"))
 
     @contextlib.contextmanager

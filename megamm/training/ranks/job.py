@@ -15,17 +15,23 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from megamm.data.forked_pool import end_with_parent
 from megamm.data.loader.workers import WORKER_DIED
 from megamm.errors import UserError
+from megamm.launcher.reports import Event, Report, has_launcher, kind_of_failure, report
 from megamm.parallel.agreement import host_group
 from megamm.parallel.before_groups import sharing_through
 from megamm.storage import redact
+from megamm.training.ranks.attempts import join_attempt
 from megamm.training.ranks.node_settings import name_gloo_interface
 from megamm.training.ranks.roll_call import SIGN_SECONDS, RollCall, Silence
+from megamm.training.ranks.stop_signal import StoppedInStartUp, StopSignal
 
 _BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 _PATIENCE_SECONDS = 6.0  # with a rank that is slow to learn of a failure, or dead
 _LOST_PEER = re.compile(r"gloo|nccl|timed out|timeout", re.IGNORECASE)  # gloo raises a plain RuntimeError
+_NAMED_RANK = re.compile(r"^rank \d+ failed: ")
+_STOPPED = Report(Event.STOPPED, "a signal came during the start-up, when there was nothing to save.")
 
 
 class Job:
@@ -34,14 +40,17 @@ class Job:
         self.size = int(os.environ.get("WORLD_SIZE", 1))
         self.before_failing: list[Callable[[], None]] = []
         self.meetings = 0  # that this rank's earlier processes have had, in a run in stages
+        self.stop_signal = StopSignal()
         self._store: dist.Store = dist.HashStore()
         self._opened: dist.Store | None = None  # by this process, or by the one that it was forked from
         self._alarm: dist.Store | None = None
         self._roll_call: RollCall | None = None
-        self._key = f"megamm/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._key = ""  # of this attempt's alarm, and the prefix of its other keys
         self._looks = 0  # at the store, that it has answered
         self._finished = threading.Event()
         self._failing = threading.Lock()
+        if has_launcher():  # A rank that outlived it would keep the next job out of --save.
+            end_with_parent(os.getppid())
 
     @property
     def device(self) -> torch.device:
@@ -55,21 +64,25 @@ class Job:
 
     def open_store(self, timeout: timedelta) -> dist.Store:
         """Returns a new connection to the store that all ranks share. Without a launcher's, rank 0 serves one."""
+        report(Event.STARTING)
         if self.size == 1:
             return self._store
         if self._opened is None:
-            self._opened, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+            self._opened = store = next(dist.rendezvous("env://", timeout=timeout))[0]
+            restarted = Report(Event.OUTAGE, f"rank {self.rank} has been restarted. See its node's output.")
+            self._key = join_attempt(store, self.rank, abandon=lambda key: _sound_alarm(store, key, restarted))
         return self._opened.clone()
 
     def meet(self, timeout: timedelta) -> None:
         """Finds the other ranks. From here on a failure reaches them all, even in a collective or on another node."""
+        self._store = self.open_store(timeout)
         if self.size > 1:
-            self._store = self.open_store(timeout)
             self._alarm = self._store.clone()
             roll = dist.PrefixStore(f"{self._key}/{self.meetings}/roll", self._alarm)
             self._roll_call = RollCall(roll, self.rank, self.size, timeout)
             threading.Thread(target=self._watch, daemon=True).start()
             threading.Thread(target=self._watch_store, args=(timeout,), daemon=True).start()
+        self.stop_signal.interrupt_from_now_on()
 
     def sharing_work(self) -> contextlib.AbstractContextManager[None]:
         """Within the block, `from_rank_0` works. Enter it once, after `meet`."""
@@ -102,17 +115,24 @@ class Job:
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
         try:
-            yield
+            try:
+                yield
+            finally:
+                self.stop_signal.interrupt_no_longer()
+        except StoppedInStartUp:
+            self._end(self._failure_elsewhere() or _STOPPED)
         except UserError as error:
-            self._fail(str(error))
+            self._end(Report(kind_of_failure(str(error), Event.REFUSAL), str(error)))
         except BrokenProcessPool:
-            self._fail(WORKER_DIED)
+            self._end(Report(Event.OUTAGE, WORKER_DIED))
         except KeyboardInterrupt:
-            self._fail("interrupted.")
+            self._end(Report(Event.REFUSAL, "interrupted."))
         except Exception as error:
             # A rank whose peer has gone sees only a broken connection. The peer has said why.
-            cause = self._failure_elsewhere() or self._absence_behind(error)
-            self._fail(cause or traceback.format_exc(), cause or f"{type(error).__name__}: {error}")
+            if cause := self._failure_elsewhere() or self._absence_behind(error):
+                self._end(cause)
+            details = traceback.format_exc()
+            self._end(Report(kind_of_failure(details, Event.CRASH), f"{type(error).__name__}: {error}"), details)
 
     def finish(self, group: dist.ProcessGroup) -> None:
         """Ranks keep watching for a failure until the last has done its work."""
@@ -124,7 +144,7 @@ class Job:
     def _watch(self) -> None:
         while not self._finished.wait(SIGN_SECONDS):
             if cause := self._failure_elsewhere() or self._silence_elsewhere():
-                self._fail(cause)
+                self._end(cause)
             self._looks += 1
 
     def _watch_store(self, timeout: timedelta) -> None:
@@ -132,58 +152,69 @@ class Job:
         silence = Silence(timeout)
         while not self._finished.wait(SIGN_SECONDS):
             if silence.is_too_long(self._looks):
-                self._fail(
+                cause = (
                     "rank 0 has given no sign of life for --distributed-timeout-minutes, or the launcher that "
                     "coordinates the job has not. See its node's output."
                 )
+                self._end(Report(Event.OUTAGE, cause))
 
-    def _absence_behind(self, error: Exception) -> str | None:
+    def _absence_behind(self, error: Exception) -> Report | None:
         """Names the rank behind a collective that has timed out or broken, which its error does not."""
         if self._roll_call is None or not (isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))):
             return None
         with contextlib.suppress(dist.DistError):
             if absent := self._roll_call.absent_ranks():
-                return (
+                cause = (
                     f"rank {absent[0]} has given no sign of life, and a collective has failed or has outlasted "
                     f"--distributed-timeout-minutes. See its node's output.\n{str(error).splitlines()[0]}"
                 )
+                return Report(Event.OUTAGE, cause)
         return None
 
-    def _silence_elsewhere(self) -> str | None:
+    def _silence_elsewhere(self) -> Report | None:
         with contextlib.suppress(dist.DistError):  # The next look for a failure reports that.
             if self._roll_call is not None and (rank := self._roll_call.silent_rank()) is not None:
                 cause = f"rank {rank} has given no sign of life for --distributed-timeout-minutes."
-                return f"{cause} See its node's output."
+                return Report(Event.OUTAGE, f"{cause} See its node's output.")
         return None
 
-    def _failure_elsewhere(self) -> str | None:
+    def _failure_elsewhere(self) -> Report | None:
         try:
             if self._alarm is not None and self._alarm.check([self._key]):
-                return self._alarm.get(self._key).decode()
+                event, _, text = self._alarm.get(self._key).decode().partition(" ")
+                return Report(Event(event), text)
         except dist.DistError:
-            return None if self._finished.is_set() else "the process that coordinates the job is gone."
+            if not self._finished.is_set():
+                return Report(Event.OUTAGE, "the process that coordinates the job is gone.")
         return None
 
-    def _fail(self, message: str, summary: str | None = None) -> NoReturn:
-        """Prints `message` and ends the job. The other ranks print the `summary`, which by default is the same."""
+    def _end(self, cause: Report, details: str | None = None) -> NoReturn:
+        """Prints the cause and ends the job. This rank prints the `details` in its place, if there are any."""
         self._failing.acquire()  # The first of the main thread and the watcher speaks.
-        message, summary = redact(message), summary and redact(summary)
-        prefix = f"[rank {self.rank}] " if self.size > 1 else ""
-        sys.stdout.flush()
-        sys.stderr.write(f"{prefix}error: {message}\n")
-        sys.stderr.flush()
+        cause, is_stop = Report(cause.event, redact(cause.text)), cause.event is Event.STOPPED
+        with contextlib.suppress(OSError):  # The console may be on the disk that is full.
+            sys.stdout.flush()
+            if is_stop:
+                self.say(f"stopped: {cause.text}")
+            else:
+                prefix = f"[rank {self.rank}] " if self.size > 1 else ""
+                sys.stderr.write(f"{prefix}error: {redact(details or cause.text)}\n")
+                sys.stderr.flush()
+        if not is_stop:
+            report(cause.event, _NAMED_RANK.sub("", cause.text))  # Which rank speaks first is chance.
         if self._alarm is not None:
-            _within_patience(self._sound_alarm, self._alarm, summary or message)
+            named = cause if is_stop else cause._replace(text=f"rank {self.rank} failed: {cause.text}")
+            _within_patience(_sound_alarm, self._alarm, self._key, named)
         for action in self.before_failing:
             action()
+        all_know = self._alarm is None or _within_patience(self._wait_until_all_have_spoken, self._alarm)
+        # torchrun also signals the ranks that are left after one has died. That is no stop, but calls for a restart.
+        if is_stop:
+            report(Event.STOPPED if all_know else Event.OUTAGE)
+        code = 0 if is_stop and all_know else 1
         if self._alarm is None:
-            sys.exit(1)
-        _within_patience(self._wait_until_all_have_spoken, self._alarm)
-        os._exit(1)  # A normal exit would wait for collectives that will never finish.
-
-    def _sound_alarm(self, alarm: dist.Store, summary: str) -> None:
-        with contextlib.suppress(dist.DistError):
-            alarm.compare_set(self._key, "", f"rank {self.rank} failed: {summary}")
+            sys.exit(code)
+        os._exit(code)  # A normal exit would wait for collectives that will never finish.
 
     def _wait_until_all_have_spoken(self, alarm: dist.Store) -> None:
         """Waits until all have printed. Once one rank exits, the launcher ends the others."""
@@ -199,8 +230,14 @@ def check_backend(backend: str | None, device: torch.device) -> None:
         raise UserError(f"--distributed-backend {backend} does not work on {device.type}. Remove the flag.")
 
 
-def _within_patience(action: Callable[..., None], *args: object) -> None:
-    """Leaves `action` behind if it takes too long, as a call to a stopped store does."""
+def _sound_alarm(store: dist.Store, key: str, cause: Report) -> None:
+    with contextlib.suppress(dist.DistError):
+        store.compare_set(key, "", f"{cause.event} {cause.text}")
+
+
+def _within_patience(action: Callable[..., None], *args: object) -> bool:
+    """Returns whether `action` has ended. It is left behind if it takes too long, as a call to a stopped store does."""
     thread = threading.Thread(target=action, args=args, daemon=True)
     thread.start()
     thread.join(_PATIENCE_SECONDS)
+    return not thread.is_alive()

@@ -33,12 +33,20 @@ def ask_a_child() -> int | None:
     if (child := os.fork()) == 0:
         end_with_parent(parent)
         return None
-    handlers = {number: signal.signal(number, lambda number, _: os.kill(child, number)) for number in _PASSED_ON}
+    received: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        received.append(number)
+        os.kill(child, number)
+
+    handlers = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
     os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)  # Until it is reaped, its number is no other process's.
     for number, handler in handlers.items():
         signal.signal(number, handler)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if code >= _FIRST_ANSWER:
+        for late in received:  # They came too late for the child.
+            signal.raise_signal(late)
         return code - _FIRST_ANSWER
     if code < 0:
         raise UserError(f"this rank's training process was ended by {signal.Signals(-code).name}.")

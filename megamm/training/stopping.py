@@ -1,0 +1,59 @@
+"""Answers the signal of `--exit-signal-handler` where Megatron would not: in its set-up, and in a long validation."""
+
+import signal
+import time
+
+import torch.distributed as dist
+
+from megamm.config import Config
+from megamm.launcher.reports import Event, report
+from megamm.parallel.agreement import gather_objects
+from megamm.training.ranks.job import Job
+from megamm.training.saving import Saver
+
+from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.global_vars import get_signal_handler
+
+_PATIENCE_SECONDS = 20  # with a validation, once the signal has come
+
+
+def stop_signals(config: Config) -> list[int]:
+    """Returns the signals on which the run saves and stops. The first is the one that Megatron listens for."""
+    if not config.checkpoints.exit_on_signal:
+        return []
+    return [signal.SIGTERM]
+
+
+class Stopping(Callback):
+    """It must precede the feed among the callbacks, so that it can end a validation between two steps."""
+
+    def __init__(self, config: Config, job: Job, group: dist.ProcessGroup, saver: Saver) -> None:
+        self._saves, self._job, self._group, self._saver = bool(config.checkpoints.save), job, group, saver
+        self._signals = list(job.stop_signal.numbers)
+        self._deadline: float | None = None
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        if self._signals:
+            self._megatrons_handler = signal.getsignal(self._signals[0])
+            self._job.stop_signal.listen(self._signals)
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        for number in self._signals:
+            signal.signal(number, self._megatrons_handler)
+        if self._job.stop_signal.has_come:  # and some code has swallowed the interruption
+            signal.raise_signal(self._signals[0])
+        report(Event.TRAINING)
+
+    def on_eval_step_start(self, context: CallbackContext) -> None:
+        if not (self._signals and any(get_signal_handler().signals_received())):
+            return
+        if self._deadline is None:
+            self._deadline = time.monotonic() + _PATIENCE_SECONDS
+        if any(gather_objects(time.monotonic() >= self._deadline, self._group)):
+            self._job.say(f"notice: the scoring after step {self._saver.steps_done} is cut short by the signal.")
+            if self._saves:
+                self._saver.save(self._saver.steps_done)
+            raise SystemExit(0)  # as Megatron's loop leaves
+
+    def on_test_step_start(self, context: CallbackContext) -> None:
+        self.on_eval_step_start(context)
