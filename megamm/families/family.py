@@ -116,6 +116,10 @@ class Family:
     def takes_media(self) -> bool:
         return self.own_forward.takes_media if self.own_forward else bool(self.modalities)
 
+    @property
+    def only_hears(self) -> bool:
+        return self.modalities.keys() == {"audio"}
+
     def component_of(self, name: str) -> str:
         matches = [
             (len(path), component)

@@ -80,8 +80,7 @@ def _load_multimodal(
     try:
         processor = AutoProcessor.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
         processor = with_converted_tokenizer(processor, source.folder)
-        only_hears = source.family.modalities.keys() == {"audio"}
-        if only_hears or (source.family.own_forward and media_readers(processor)):
+        if source.family.only_hears or (source.family.own_forward and media_readers(processor)):
             images = getattr(processor, "image_processor", None)
         else:
             images = processor.image_processor

@@ -27,7 +27,7 @@ class FlopCounter:
         audio = tuple(f"{path}." for path in family.components.get("audio", ()))
         for name, module in skeleton.named_modules():
             component = family.component_of(name)
-            if component == "projector" and name.startswith(audio):
+            if component == "projector" and (name.startswith(audio) or family.only_hears):
                 component = "audio projector"
             # An audio tower's convolutions run at rates of their own, so its plans count those.
             counted = nn.Linear if component == "audio" else nn.Linear | nn.Conv2d | nn.Conv3d

@@ -105,6 +105,7 @@ def _finished_config(design: Design, language: HFSource) -> Any:
     config = with_vocabulary(design.config, size)
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         part.dtype = language.config.dtype or language.config.get_text_config().dtype or torch.float32
+    config.text_config._name_or_path = ""  # a folder of this machine
     config.architectures = [auto_class(config)._model_mapping[type(config)].__name__]
     return config
 

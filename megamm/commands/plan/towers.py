@@ -9,8 +9,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from megamm.models.architecture import Architecture
 
-_AUDIO_ROWS = 2  # for a token
-
 
 class TowerBytes(NamedTuple):
     inputs: float = 0
@@ -26,11 +24,13 @@ def patches_per_token(config: Any) -> float:
     vision = getattr(getattr(config, "thinker_config", config), "vision_config", None)
     if vision and (tokens := getattr(config, "mm_tokens_per_image", None)):
         return (vision.image_size // vision.patch_size) ** 2 / tokens
-    if frames := getattr(config, "audio_merge_size", None):
-        return frames
     merged = getattr(vision, "spatial_merge_size", None) or getattr(config, "spatial_merge_size", None)
     merged = merged or getattr(vision, "pooling_kernel_size", None) or getattr(config, "downsample_factor", None)
     return (merged or getattr(config, "scale_factor", None) or 1 / getattr(config, "downsample_ratio", 1)) ** 2
+
+
+def audio_rows_per_token(config: Any) -> int:
+    return getattr(config, "audio_merge_size", 2)
 
 
 def tower_bytes(
@@ -44,8 +44,7 @@ def tower_bytes(
         modules[component_of(name)].append(module)
     projecting = width * sum(x.in_features + x.out_features for x in modules["projector"] if isinstance(x, nn.Linear))
     found, features = [TowerBytes()], (1 + model.sizes.deepstack) * model.sizes.hidden * width
-    audio_rows = getattr(model.config, "audio_merge_size", _AUDIO_ROWS)
-    for tower, rows in (("vision", patches_per_token(model.config)), ("audio", audio_rows)):
+    for tower, rows in (("vision", patches_per_token(model.config)), ("audio", audio_rows_per_token(model.config))):
         blocks = (x for x in modules[tower] if isinstance(x, GradientCheckpointingLayer))
         with_mlps = (x for x in blocks if sum(isinstance(part, nn.Linear) for part in x.modules()) > 2)
         if not (layers := [_Layer.of(x, width) for x in with_mlps]):

@@ -9,8 +9,14 @@ import torch
 import transformers as tf
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torch.utils.flop_counter import FlopCounterMode
 
 from megamm.commands.main import main
+from megamm.data.batch import Work
+from megamm.data.media.audio import AudioHeader
+from megamm.families.moss_transcribe import plan_audio
+from megamm.hf.source import open_source
+from megamm.models.flops import FlopCounter
 from tests.support import oracle, tiny_models
 from tests.support.conversations import chat, noise_image, write_conversations, write_rows
 from tests.support.launch import command, train, words
@@ -183,8 +189,18 @@ def test_generation_stops_where_the_template_ends_a_turn_and_the_seed_draws_the_
     assert {oracle.component(key) for key in first if not torch.equal(first[key], other[key])} == {"projector"}
 
 
-def test_check_passes_on_a_model_that_only_hears(tmp_path, tiny, towers):
-    command(tmp_path, "check --hf-model", assemble(tmp_path / "whole", towers["whisper"], tiny("llama"))).succeeded()
+def test_a_model_that_only_hears_passes_the_check_and_has_its_flops_counted(tmp_path, tiny, towers):
+    folder = assemble(tmp_path / "whole", towers["whisper"], tiny("llama"))
+    command(tmp_path, "check --hf-model", folder).succeeded()
+
+    source, model = open_source(str(folder)), oracle.load_model(folder, attn_implementation="eager").model
+    processor = tf.AutoProcessor.from_pretrained(folder)
+    inputs, plan = inputs_for(processor, SOUND), plan_audio(processor, source.config, AudioHeader(len(SOUND), 16_000))
+    with FlopCounterMode(display=False) as counted:
+        features = model.get_audio_features(inputs["input_features"], inputs["input_features_mask"], None).pooler_output
+    sizes = {"audio_rows": plan.patches, "audio_attended": plan.attended, "audio_stem": plan.stem}
+    work = Work(media_tokens=len(features), audio_tokens=len(features), **sizes)
+    assert FlopCounter(source.architecture, ("audio", "projector"))(work) == counted.get_total_flops()
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 from megamm.commands.plan.flags import PlanFlags
 from megamm.commands.plan.packs.micro_batch import SHORTEST_SAMPLE, MicroBatch
 from megamm.commands.plan.packs.pack import MediaItem, Pack, Steps, joined, steps_to_time
-from megamm.commands.plan.towers import patches_per_token
+from megamm.commands.plan.towers import audio_rows_per_token, patches_per_token
 from megamm.config import Config
 from megamm.data.batch import Work
 from megamm.errors import UserError
@@ -43,13 +43,15 @@ def made_up_steps(config: Config, objective: Objective, average: MicroBatch, why
     """`why` says why no data is read."""
     flags, model = config.of(PlanFlags), objective.architecture.config
     slices, length = _slices(flags, _vision_config(model)), average.length
+    only_hears = objective.architecture.family.only_hears
     of_objective = Work()
     for part in objective.parts:
         of_objective = part.work(average.row(), of_objective)
 
     @functools.cache
     def row(tokens: int) -> Pack:
-        item = MediaItem(_tower_work(model, tokens, slices), slices, config.data.seq_length)
+        in_tower = _sound_work(model, tokens) if only_hears else _tower_work(model, tokens, slices)
+        item = MediaItem(in_tower, slices, config.data.seq_length)
         work = item.work._replace(
             samples=1,
             tokens=average.group * length,
@@ -71,6 +73,7 @@ def made_up_steps(config: Config, objective: Objective, average: MicroBatch, why
     origin = f"made up, as {why}: {average.group * rows_a_pack} sample(s) a pack"
     if average.media:
         kind = f"a video of {flags.video_frames:,} frames and" if flags.video_frames else "an image of"
+        kind = "a sound of" if only_hears else kind
         tokens = f"{sizes[0]:,} to {sizes[-1]:,}" if sizes[0] < sizes[-1] else f"{average.media:,}"
         origin += f", each with {kind} {tokens} tokens"
     return Steps([list(step) for step in itertools.batched(packs, packs_a_step)], packs, origin, is_made_up=True)
@@ -82,6 +85,13 @@ def _vision_config(model: Any) -> Any:
 
 def _slices(flags: PlanFlags, vision: Any) -> int:
     return -(-(flags.video_frames or 1) // getattr(vision, "temporal_patch_size", 1))
+
+
+def _sound_work(model: Any, tokens: int) -> Work:
+    """The tower takes whole windows, and attends within each."""
+    window = getattr(getattr(model, "audio_config", None), "max_source_positions", 1)
+    rows = -(-tokens * audio_rows_per_token(model) // window) * window
+    return Work(media_tokens=tokens, audio_tokens=tokens, audio_rows=rows, audio_attended=rows * window)
 
 
 def _tower_work(model: Any, tokens: int, slices: int) -> Work:
