@@ -65,6 +65,7 @@ fi
 
 flags=(--save "$OUTPUT/checkpoints" --load "$OUTPUT/checkpoints" --export-hf "$OUTPUT/model")
 flags+=(--save-interval 500 --keep-last-checkpoints 2 --exit-signal-handler)
+flags+=(--grad-norm-skip-factor 10 --max-rollbacks 3 --log-straggler --check-weight-hash-across-dp-replicas-interval 500)
 flags+=(--metrics-file "$OUTPUT/metrics.jsonl" --tensorboard-dir "$OUTPUT/tensorboard")
 [[ -z ${MODEL:-} ]] || flags+=(--hf-model "$MODEL")
 [[ -z ${DATA:-} ]] || flags+=(--train-data-path "$DATA")

@@ -31,7 +31,7 @@ class Slot:
     master: torch.Tensor
     updater: torch.optim.Optimizer
     pieces: Callable[[torch.Tensor], list[Piece]]  # of any tensor that is laid out like `master`
-    is_copy: bool  # the model computes with a rounded copy of `master`
+    is_copy: bool  # the model computes with a copy of `master`
     answers: bool  # no other rank saves the same values
 
     @property
@@ -126,7 +126,7 @@ def _slot(optimizer: Any, stage: Stage, name: str, parameter: torch.nn.Parameter
     group, place = optimizer.model_param_group_index_map[parameter]
     master = inner.param_groups[group]["params"][place]
     if isinstance(inner, HybridDeviceOptimizer):  # Its parts update copies, on the host or on the device.
-        master = inner.param_to_inner_param[master]
+        master, is_copy = inner.param_to_inner_param[master], True
         inner = next(one for one in inner.sub_optimizers if any(master is x for x in _masters(one)))
     start, shape = optimizer._get_model_param_range_map(parameter)["param"].start, tuple(parameter.shape)
 

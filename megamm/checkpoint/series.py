@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from megamm.atomic_files import flush_to_disk, remove_atomically, write_atomically
 from megamm.errors import UserError
@@ -13,6 +14,13 @@ from megamm.storage import AnyPath, Missing
 LATEST = "latest_checkpointed_iteration.txt"
 _BEST = "best_checkpoint.json"
 NAME = re.compile(r"iter_(\d{7,})|release")
+
+
+class Retention(NamedTuple):
+    """The exceptions to keeping the last few checkpoints."""
+
+    needed: Collection[int] = ()  # for a rollback
+    abandoned: Collection[int] = ()  # by one
 
 
 class Series:
@@ -89,11 +97,13 @@ class Series:
         best = {"format_version": 1, "iteration": iteration, "valid_loss": loss}
         write_atomically(self.root / _BEST, json.dumps(best))
 
-    def prune(self, latest: int, keep: int) -> None:
+    def prune(self, latest: int, keep: int, retention: Retention = Retention()) -> None:  # noqa: B008
         """Keeps the best, an imported model, and the last `keep` up to `latest`."""
         best, _ = self.best() or (None, None)
-        for iteration in [number for number in self.iterations() if 0 < number <= latest][:-keep]:
-            if iteration != best:
+        present = [number for number in self.iterations() if 0 < number <= latest]
+        last = [number for number in present if number not in retention.abandoned][-keep:]
+        for iteration in present:
+            if iteration not in (*last, best, *retention.needed):
                 self._remove(iteration)
 
     def _name_latest(self, iteration: int) -> None:

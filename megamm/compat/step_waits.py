@@ -21,7 +21,7 @@ class Logged(NamedTuple):
     """What Megatron's log shows of a step."""
 
     losses: dict[str, float]  # as the loss_func reports them
-    grad_norm: float
+    grad_norm: float | None
     learning_rate: float | None  # the largest of all ranks', since a pipeline stage may train nothing
 
 

@@ -5,6 +5,7 @@ from dataclasses import field, replace
 from typing import Any, Self
 
 from megamm.config.batch_sizes import BatchSizes, read_schedule
+from megamm.config.care import CareFlags
 from megamm.config.checkpoints import CheckpointFlags
 from megamm.config.data import DataFlags
 from megamm.config.kernels import KernelFlags, TowerFlags
@@ -43,6 +44,7 @@ class Config(Section, topic="steps", reach=ANY_MODEL):
     lora: LoraFlags = LoraFlags()
     kernels: KernelFlags = KernelFlags()
     towers: TowerFlags = TowerFlags()
+    care: CareFlags = CareFlags()
     added: tuple[Section, ...] = ()  # those of the objectives and of a command; see `of`
 
     bf16: bool = megatron("* --bf16", "Compute in bf16, with fp32 master weights. Default: fp32.")

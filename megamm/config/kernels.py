@@ -43,10 +43,10 @@ class KernelFlags(Section, topic="kernels", check=UNCHECKED, reach=_OWN_KERNELS)
         Condition("must be torch under --use-torch-fsdp2", lambda c: c.kernels.adam == "torch" or not c.sharding.fsdp),
         ANY_MODEL)
     tp_regather: bool = flag("--tp-regather",
-        "Under --sequence-parallel, gather each block's input again in the backward pass and do not keep it.", CHECKED,
+        "Under --sequence-parallel, gather each block's input again for backward.", CHECKED,
         NoEffect("without sequence parallelism", lambda c: c.parallel.tp > 1 and c.parallel.sequence_parallel))
     linear_attention: Literal["fla", "torch"] | None = flag("--linear-attention-impl",
-        "Whose gated delta rule runs. Default: fla, with --bf16 on a GPU, if installed.",
+        "Whose gated delta rule runs. Default: fla if installed, in bf16 on a GPU.",
         Condition("fla needs --bf16", lambda c: c.bf16 or c.kernels.linear_attention != "fla"))
     experts: Literal["grouped_mm", "eager"] | None = flag("--experts-impl",
         "A rank's experts in one matmul, or in one each. Default: grouped_mm, except in fp32 on a GPU.", ANY_MODEL)
@@ -103,7 +103,7 @@ class TowerFlags(Section, topic="towers", check=CHECKED, reach=_OWN_TOWERS):
         "Micro-batches that the towers take at once. Default: 1, or step if balanced.",
         parse=_micro_batches)
     cache_gib: float | None = flag("--tower-cache-gib GIB",
-        "Keep a frozen tower's results for later epochs, in up to this much disk space for each rank.", POSITIVE,
+        "Keep a frozen tower's results for later epochs, in so much disk a rank.", POSITIVE,
         Condition("sends each item to the rank that has kept it. Remove --no-balance-towers",
             lambda c: c.towers.balance is not False))
 

@@ -15,6 +15,8 @@ class BiasUpdate(Callback):
         self._models, self._rate = models, rate
 
     def on_train_step_end(self, context: CallbackContext) -> None:
+        if context.skipped_iter:
+            return
         watched = [(stage.hf, stage.routing) for stage in self._models.stages if stage.routing]
         dist.all_reduce(counts := torch.stack([routing.counts for _, routing in watched]).sum(0))
         for model, routing in watched:

@@ -23,6 +23,7 @@ from megamm.launcher.reports import Event, report
 from megamm.objectives.stored import describe_model
 from megamm.parallel.agreement import errors_shared, host_group
 from megamm.storage import as_path, retries
+from megamm.training.care.callbacks import with_care
 from megamm.training.export import describe_run, export_run, trained_in_fp32
 from megamm.training.feed import Feed
 from megamm.training.heap import start_heap
@@ -158,6 +159,7 @@ class Run:
         self.callbacks += further_callbacks
         if towers:
             self.callbacks.append(towers)
+        self.callbacks = with_care(self.callbacks, state, metrics, self.saver, towers, fields | {"data": data}, log)
 
         job.say(summary(recipe, job.device, data_setup.encoder.template, feed, log.name))
         for notice in recipe.notices(has_held_out=len(data_setup.datasets) > 1):

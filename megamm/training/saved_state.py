@@ -90,8 +90,18 @@ class RunState(Callback):
         torch.manual_seed(self.config.seed + self.job.rank + self.job.size * context.train_state.iteration)
 
     def on_train_step_end(self, context: CallbackContext) -> None:
-        self.optimizer_steps += 1
-        self.schedule_steps += 1
+        if not context.skipped_iter:
+            self.optimizer_steps += 1
+            self.schedule_steps += 1
+
+    def go_back_to(self, checkpoint: Checkpoint) -> None:
+        """Takes the weights, the optimizer's state and the schedule's position from a checkpoint of this run."""
+        models = self.models
+        for pieces in (*(stage.pieces() for stage in models.stages), models.optimizer.masters_to_load()):
+            fill(models.weights.by_key(pieces), checkpoint.read)
+        self.schedule_steps = 0
+        self._scheduler.step(increment=-self._scheduler.num_steps)
+        self._restore_optimizer(checkpoint)
 
     def _restore_optimizer(self, resumed: Checkpoint) -> None:
         saved, kind = resumed.manifest["optimizer"], self.config.optimizer.name
@@ -121,8 +131,10 @@ class RunState(Callback):
         if config.stages.own_schedules and config.stages.begins_after(resumed.iteration):
             return
         self.schedule_steps = saved["schedule"]
-        if config.steps.samples:
-            packs = saved.get("schedule_packs", saved["schedule"] * resumed.manifest["data"]["global_batch_size"])
+        sizes, data = config.steps.batch_size_schedule, resumed.manifest["data"]
+        # After a skipped step, the number of steps no longer says which sizes they had.
+        if config.steps.samples or (sizes and sizes == data.get("step_batch_size_schedule")):
+            packs = saved.get("schedule_packs", saved["schedule"] * data["global_batch_size"])
         else:
             packs = config.batch_sizes.packs_in(saved["schedule"])
         self._scheduler.step(increment=packs)

@@ -11,6 +11,7 @@ from typing import Any
 from megamm.checkpoint.bucket_series import series_at
 from megamm.checkpoint.finite import name_not_finite
 from megamm.checkpoint.megatron_checkpoint import prepare_checkpoint
+from megamm.checkpoint.series import Retention
 from megamm.config import Config
 from megamm.errors import UserError
 from megamm.launcher.reports import Event, report
@@ -34,6 +35,8 @@ class Saver(Callback):
             raise UserError("--keep-best-checkpoint needs validation data. Give --valid-data-path, or --split.")
         self._flags, self._state, self._metrics = config.checkpoints, state, metrics
         self._describe, self._fields = describe, fields
+        self.further_fields: Callable[[], dict[str, Any]] = dict  # which change from step to step
+        self.retention: Callable[[], Retention] = Retention
         self._series, self._job = series_at(as_path(config.checkpoints.save or "")), state.job
         # Its own, as it may be used beside a training step.
         self._group = host_group(timedelta(minutes=config.sharding.timeout_minutes))
@@ -72,7 +75,7 @@ class Saver(Callback):
         self._saved = iteration
         if self._flags.async_save:  # Training goes on to change the tensors.
             pieces = {key: list(map(_copied_to_host, held)) for key, held in pieces.items()}
-        fields, entries = self._fields | state.fields(), state.models.weights.entries
+        fields, entries = self._fields | state.fields() | self.further_fields(), state.models.weights.entries
         write = prepare_checkpoint(self._series, iteration, pieces, self._describe, entries, fields, self._group)
 
         def write_and_report() -> None:
@@ -127,6 +130,7 @@ class Saver(Callback):
     def _then_on_rank_0(self, action: Callable[[], None]) -> None:
         """Runs `action` once the write before it has succeeded, and prunes."""
         earlier, latest, keep = list(self._pending), self._saved, self._flags.keep_last
+        retention = self.retention()
 
         def run() -> None:
             for future in earlier:
@@ -134,7 +138,7 @@ class Saver(Callback):
             try:
                 action()
                 if keep is not None:
-                    self._series.prune(latest, keep)
+                    self._series.prune(latest, keep, retention)
             except OSError as error:
                 raise UserError(f"--save {self._series.root} cannot be updated ({error}). Check it.") from None
 

@@ -55,7 +55,8 @@ class TowerPhases(Callback):
         megatron.finalize_model_grads_func = functools.partial(self._backward, megatron.finalize_model_grads_func)
 
     def on_train_step_start(self, context: CallbackContext) -> None:
-        self._forward(self._loaders["train"])
+        if context.train_state.iteration + 1 not in self._recipe.config.care.listed_steps:
+            self._forward(self._loaders["train"])
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         self._unsent = self._unsent or list(self._trained)
@@ -65,6 +66,11 @@ class TowerPhases(Callback):
 
     def on_test_step_start(self, context: CallbackContext) -> None:
         self._forward(self._loaders["test"])
+
+    def update_copies(self) -> None:
+        """Sends the later stages the weights that have changed. Every rank must call it."""
+        tower_copies.broadcast_weights(self._unsent, self._pipeline)
+        self._unsent = []
 
     def _copy_beside(self, chunk: Stage) -> Stage:
         recipe, groups = self._recipe, chunk.pg_collection
@@ -76,8 +82,7 @@ class TowerPhases(Callback):
         # Replicas may have no media, and must not differ in the order of overlapped parameter gathers.
         ensure_params_ready(self._trained)
         if shares:
-            tower_copies.broadcast_weights(self._unsent, self._pipeline)
-            self._unsent = []
+            self.update_copies()
         if not stage.pre_process:
             stage.train(self._models.stages[0].training)
         reference = self._recipe.objective.reference

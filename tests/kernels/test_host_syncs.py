@@ -70,8 +70,9 @@ def test_no_micro_batch_waits_for_the_device_and_a_step_waits_once(tmp_path, tin
         (f"{pp(2)} {INTERLEAVED}", 4),
         (f"{tp(2)} {SP} --exit-signal-handler", 5),
         (f"{OVERLAPPED} --balance-towers", 3),
+        (f"{OVERLAPPED} --grad-norm-skip-factor 10 --log-straggler", 3),  # One more decides on the update.
     ],
-    ids=["pp2", "tp2", "dp2"],
+    ids=["pp2", "tp2", "dp2", "guarded"],
 )
 def test_a_parallel_step_waits_once_whatever_it_reports(tmp_path, tiny, data, layout, collectives):
     second_source = write_conversations(tmp_path / "second.jsonl", (1, 0))

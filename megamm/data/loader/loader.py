@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +78,11 @@ class Loader:
         self.position: tuple[Progress, ...] = ()  # of the first packs that no started step has taken
         self.step_sizes: Callable[[], Iterator[int]] = lambda: itertools.repeat(shape.packs)  # in packs, from there on
         self.begin(Layout(), 0)
+
+    @property
+    def batches(self) -> Sequence[Batch]:
+        """This rank's micro-batches of the current step."""
+        return self._batches
 
     def count_steps(self, epochs: int, at_most: int | None = None) -> int:
         """Returns the number of steps from `self.position` until that many epochs have ended."""

@@ -45,7 +45,7 @@ def watch_router(mixture: Mixture) -> None:
 
 
 class Routing:
-    """One stage's tally since it was last taken. The losses reach the gradients where they arise, on any stage."""
+    """One stage's tally since it was last cleared. The losses reach the gradients where they arise, on any stage."""
 
     def __init__(
         self,
@@ -60,16 +60,15 @@ class Routing:
         self._routers = {one.path: (row, one.score_function, one.takes_top_logits) for row, one in enumerate(mixtures)}
         self._biases = [one.bias for one in mixtures]
         self._balance, self._z = coefficients["aux_loss"], coefficients.get("z_loss")
-        self._tally = torch.zeros(len(mixtures), self._experts + _LOSSES, dtype=torch.float64, device=device)
+        self.tally = torch.zeros(len(mixtures), self._experts + _LOSSES, dtype=torch.float64, device=device)
 
     @property
     def counts(self) -> torch.Tensor:
         """This rank's tokens for each expert of each layer."""
-        return self._tally[:, :-_LOSSES]
+        return self.tally[:, :-_LOSSES]
 
-    def take(self) -> torch.Tensor:
-        tally, self._tally = self._tally, torch.zeros_like(self._tally)
-        return tally
+    def clear(self) -> None:
+        self.tally = torch.zeros_like(self.tally)
 
     def move_biases(self, model: nn.Module, counts: torch.Tensor, rate: float) -> None:
         """Raises the bias of each expert that had fewer tokens than its layer's mean, and lowers the others'."""
@@ -103,7 +102,7 @@ class Routing:
                 added = added + losses[1] * (self._z * scale)
             if is_first_pass:
                 found = torch.cat([counts.sum(0), *(loss.detach()[None] for loss in losses)])
-                self._tally[row, : len(found)] += found
+                self.tally[row, : len(found)] += found
             return MoEAuxLossAutoScaler.apply(weights, added) if added.requires_grad else weights
 
         token = _WATCHER.set(watcher)

@@ -29,7 +29,7 @@ class PreferenceFlags(Section, topic="preference tuning", check=CHECKED):
     gamma: float = flag("--simpo-gamma X", "The margin of rewards that SimPO aims for. Default: 0.5.", NOT_NEGATIVE,
         needs("--preference-loss simpo"), default=0.5)
     reference: str | None = flag("--reference-model NAME_OR_DIR",
-        "The frozen model to stay close to. Default: the starting weights, without any adapter.",
+        "To stay close to. Default: the starting weights, without any adapter.",
         excludes("--preference-loss simpo", "does not apply to --preference-loss simpo, which has none. Remove one"))
 
     @property

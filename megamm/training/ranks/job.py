@@ -102,6 +102,12 @@ class Job:
         if self._roll_call is not None:
             self._roll_call.wait_for_all(self.say)
 
+    def suspect_self(self, text: str) -> None:
+        """Has a collective that times out on any rank blame this one, with that text. An empty one takes it back."""
+        if self._roll_call is not None:
+            with contextlib.suppress(dist.DistError):
+                self._roll_call.suspect_self(text)
+
     def start_process_groups(self, timeout: timedelta) -> dist.ProcessGroup:
         """Returns a gloo group of all ranks. `timeout` starts to count once the slowest has come here."""
         if self._roll_call is not None:
@@ -168,6 +174,9 @@ class Job:
                     f"rank {absent[0]} has given no sign of life, and a collective has failed or has outlasted "
                     f"--distributed-timeout-minutes. See its node's output.\n{str(error).splitlines()[0]}"
                 )
+                return Report(Event.OUTAGE, cause)
+            if suspicion := self._roll_call.suspicion():
+                cause = f"a collective has failed or has outlasted --distributed-timeout-minutes, and {suspicion}"
                 return Report(Event.OUTAGE, cause)
         return None
 

@@ -46,6 +46,14 @@ class RollCall:
         time.sleep(_ANSWER_SECONDS)
         return [rank for rank, signs in before.items() if self._signs_of(rank) == signs]
 
+    def suspect_self(self, text: str) -> None:
+        self._store.set(f"stuck/{self._rank}", text)
+
+    def suspicion(self) -> str | None:
+        """Returns what the first rank that may be stuck has said of itself."""
+        keys = (f"stuck/{rank}" for rank in range(self._size))
+        return next(filter(None, (self._store.get(key).decode() for key in keys if self._store.check([key]))), None)
+
     def wait_for_all(self, say: Callable[[str], None]) -> None:
         """Returns once every rank has called it."""
         ready, pause = self._store.add("ready", 1), _FIRST_PAUSE

@@ -36,6 +36,10 @@ _FIXED = {
     "check_for_nan_in_loss_and_grad": False,
     "rerun_mode": "disabled",
     "enable_one_logger": False,
+    # training/care/ does these.
+    "iterations_to_skip": [],
+    "log_straggler": False,
+    "check_weight_hash_across_dp_replicas_interval": None,
     # Megatron's loop says when to save. The writing and the loading are megamm's.
     "load": None,
     "pretrained_checkpoint": None,
@@ -92,7 +96,7 @@ def configure_megatron(
     run = validated_by_megatron(config, sizes, stages, train_iters, eval_iters)
     run.model.transformer.variable_seq_lengths = True
     run.model.transformer.deallocate_pipeline_outputs = False  # a stage without layers returns its input
-    # Each of these would wait for the device. No update is ever skipped, and all ranks have the whole norm.
+    # Each of these would wait for the device. All ranks skip an update alike, and have the whole norm.
     run.model.transformer.batch_p2p_sync = False
     run.train.check_optimizer_step_success = False
     run.train.skip_sync_grad_norm_across_mp = True

@@ -20,11 +20,17 @@ def named_losses(reported: dict[str, float]) -> dict[str, float]:
 
 def routing_tally(models: ModelProvider) -> torch.Tensor:
     """Returns all ranks' routers' counts on the device, or an empty tensor. Every rank must call it."""
-    if not (tallies := [stage.routing.take() for stage in models.stages if stage.routing]):
+    if not (tallies := [stage.routing.tally for stage in models.stages if stage.routing]):
         return torch.empty(0)
     tally = torch.stack(tallies).sum(0)
     dist.all_reduce(tally)
     return tally
+
+
+def clear_routing(models: ModelProvider) -> None:
+    for stage in models.stages:
+        if stage.routing:
+            stage.routing.clear()
 
 
 def with_parts(losses: dict[str, float], tally: torch.Tensor, models: ModelProvider) -> dict[str, float]:

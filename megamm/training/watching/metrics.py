@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, TextIO
 
+import torch
 import torch.distributed as dist
 
 from megamm.checkpoint.finite import name_not_finite
@@ -18,19 +19,35 @@ from megamm.parallel.agreement import gather_objects
 from megamm.training.feed import Feed
 from megamm.training.model_provider import ModelProvider
 from megamm.training.ranks.job import Job
+from megamm.training.reporting import MAIN_LOSS
 from megamm.training.setup.data import skipped_file
 from megamm.training.setup.model import compute_dtype
 from megamm.training.setup.outputs import append_text
 from megamm.training.tower_phases import TowerPhases
 from megamm.training.watching import console, hardware
 from megamm.training.watching.gradient_norms import GradientNorms
-from megamm.training.watching.loss_parts import named_losses, routing_tally, with_parts
+from megamm.training.watching.loss_parts import clear_routing, named_losses, routing_tally, with_parts
 from megamm.training.watching.not_finite import explain_held_out_loss, explain_not_finite
 from megamm.training.watching.row_losses import RowLosses, SourceSums
 from megamm.training.watching.trackers import Trackers
 
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.training.callbacks import Callback, CallbackContext
+
+_DECISIONS = {"skipped", "rolled_back_to", "slow_rank"}  # Trackers get a line with one of these at any step.
+
+
+class _Figures(NamedTuple):
+    """What this rank has read from the device."""
+
+    squares: torch.Tensor  # of the parts' gradient norms
+    row_sums: torch.Tensor
+    tally: torch.Tensor  # the routers'
+    losses: dict[str, float]  # as the loss_func reports them
+
+    @property
+    def grad_norm(self) -> float:
+        return float(self.squares.sum().sqrt().float())
 
 
 class _Rank(NamedTuple):
@@ -71,8 +88,9 @@ class Metrics(Callback):
         self._config, self._job, self._group, self._feed, self._flops = config, job, group, feed, flops
         self._models, self._trackers, self._log, self._train = models, trackers, log, feed.loaders["train"]
         self._norms = GradientNorms(models, config.optimizer.freeze)
-        self._row_losses = RowLosses(models, self._train.dataset, group)
-        self.callbacks = [trackers, self._norms, self._row_losses, self]
+        self.row_losses = RowLosses(models, self._train.dataset, group)
+        self.callbacks = [trackers, self._norms, self.row_losses, self]
+        self.additions: list[Callable[[dict[str, Any]], dict[str, Any]]] = []  # Each adds fields to a step's line.
         self.validates = "valid" in feed.loaders
         self.latest: dict[str, Any] = {}  # the last line, on every rank
         self.logged = Logged({}, 0.0, None)  # of the last step, for Megatron's own log
@@ -84,20 +102,52 @@ class Metrics(Callback):
     def on_train_step_start(self, context: CallbackContext) -> None:
         self._started = time.perf_counter()
         self._lr = context.scheduler.get_lr({})  # after the step, the scheduler has the next one's
+        self._figures: _Figures | None = None
+
+    def norm_and_loss(self, losses: dict[str, torch.Tensor]) -> tuple[float, float | None]:
+        """Reads the step's figures early, for a decision about its update. Every rank must call it."""
+        figures = self._read(losses)
+        norms, by_rank = zip(
+            *gather_objects((figures.grad_norm, figures.losses.get(MAIN_LOSS)), self._group), strict=True
+        )
+        return float(torch.tensor(norms).max()), by_rank[self._reporter] if self._train.work.weight else None
 
     def on_train_step_end(self, context: CallbackContext) -> None:
-        self._train.prepare_step()  # while the device still works
-        on_device = [self._norms.squares, self._row_losses.sums(), routing_tally(self._models)]
-        on_device += context.loss_dict.values()
-        squares, sums, tally, *values = hardware.read_together(on_device, self._job.device)
-        reported = dict(zip(context.loss_dict, map(float, values), strict=True))
-        ranks = gather_objects(self._own_part(reported, self._row_losses.source_sums(sums), context), self._group)
+        iteration = context.train_state.iteration + 1
+        if iteration in self._config.care.listed_steps:  # Nothing has run.
+            self.logged = Logged({}, None, self._lr)
+            line = {"iteration": iteration, "loss": None, "grad_norm": None, "lr": self._lr, **self._contents()}
+        else:
+            line = self._measured_line(iteration, context)
+        for addition in self.additions:
+            line |= addition(line)
+        if context.skipped_iter:  # JSON has no NaN.
+            line |= {key: None for key, value in line.items() if isinstance(value, float) and not math.isfinite(value)}
+        self._publish(line, context)
+        if iteration % self._config.watching.tracker_interval == 0:
+            self._trackers.log(line, context.loss_dict)
+        elif _DECISIONS & line.keys():
+            self._trackers.log(line, ())
+        if not context.skipped_iter:
+            self._show(line)
 
-        context.grad_norm = float(squares.sum().sqrt().float())
+    def _read(self, losses: dict[str, torch.Tensor]) -> _Figures:
+        if self._figures is None:
+            self._train.prepare_step()  # while the device still works
+            on_device = [self._norms.squares, self.row_losses.sums(), routing_tally(self._models), *losses.values()]
+            squares, sums, tally, *values = hardware.read_together(on_device, self._job.device)
+            self._figures = _Figures(squares, sums, tally, dict(zip(losses, map(float, values), strict=True)))
+        return self._figures
+
+    def _measured_line(self, iteration: int, context: CallbackContext) -> dict[str, Any]:
+        squares, sums, tally, reported = figures = self._read(context.loss_dict)
+        clear_routing(self._models)
+        ranks = gather_objects(self._own_part(reported, self.row_losses.source_sums(sums), context), self._group)
+
+        context.grad_norm = figures.grad_norm
         next_lr = max((rank.next_lr for rank in ranks if rank.next_lr is not None), default=None)
         self.logged = Logged(reported, context.grad_norm, next_lr)
         self.any_saving = any(rank.is_saving for rank in ranks)
-        iteration = context.train_state.iteration + 1
         losses = with_parts(named_losses(ranks[self._reporter].losses), tally, self._models)
         line: dict[str, Any] = {
             "iteration": iteration,
@@ -107,18 +157,15 @@ class Metrics(Callback):
             **self._contents(),
             **self._costs(ranks),
             **self._norms.by_part(squares),
-            **self._row_losses.by_source(rank.sources for rank in ranks),
+            **self.row_losses.by_source(rank.sources for rank in ranks),
         }
         line |= {key: None for key, value in losses.items() if key != "loss" and math.isnan(value)}
         if not self._train.work.weight:
             line |= dict.fromkeys(losses)
-        elif not math.isfinite(line["loss"] + line["grad_norm"]):
+        elif not (context.skipped_iter or math.isfinite(line["loss"] + line["grad_norm"])):
             # Not an agreed error: these weights must not be saved.
-            raise UserError(explain_not_finite(line, self._train, self._row_losses, self._log))
-        self._publish(line, context)
-        if iteration % self._config.watching.tracker_interval == 0:
-            self._trackers.log(line, context.loss_dict)
-        self._show(line)
+            raise UserError(explain_not_finite(line, self._train, self.row_losses, self._log))
+        return line
 
     def on_eval_end(self, context: CallbackContext) -> None:
         self._report_set("valid", context)
@@ -193,6 +240,7 @@ class Metrics(Callback):
             parts = [losses[f"loss/{source.name}"] for source in dataset.sources]
             losses["loss"] = math.sumprod(dataset.weights, parts)
         losses = with_parts(losses, routing_tally(self._models).cpu(), self._models)
+        clear_routing(self._models)
         losses = {f"{name}_{key}": value for key, value in losses.items()}
         line = {"iteration": iteration, **{key: None if math.isnan(x) else x for key, x in losses.items()}}
         self._publish(line, context)

@@ -1,4 +1,4 @@
-"""The messages that end a run whose loss or gradients are not finite."""
+"""The messages about a loss or gradients that are not finite, and about a step's rows."""
 
 import math
 from typing import Any, TextIO
@@ -11,16 +11,25 @@ _MOST_NAMED = 8
 
 def explain_not_finite(line: dict[str, Any], loader: Loader, losses: RowLosses, log: TextIO) -> str:
     """Names a few of the step's rows, and writes them all to `log`. Every rank must call it."""
-    rows = [loader.dataset.where(row) for pack in loader.packs for row in pack]
-    print(f"the rows of step {line['iteration']}:", *rows, sep="\n  ", file=log, flush=True)
-    blamed = [loader.dataset.where(row) for row in losses.not_finite()]
     parts = [key.partition("/")[2] for key in line if key.startswith("grad_norm/") and not math.isfinite(line[key])]
     text = f"step {line['iteration']} has loss {line['loss']} and gradient norm {line['grad_norm']}"
     if parts:
         text += f" (not finite in: {', '.join(parts)})"
     text += ". Lower --lr, or check the model's weights and these rows."
-    if 0 < len(blamed) < len(rows):
-        text += _listed("Rows whose loss is not finite", blamed)
+    return text + name_rows(line["iteration"], loader, losses.not_finite(), log)
+
+
+def rows_of_step(loader: Loader) -> list[str]:
+    """Returns the file and the row of each, over all replicas."""
+    return [loader.dataset.where(row) for pack in loader.packs for row in pack]
+
+
+def name_rows(step: int, loader: Loader, not_finite: list[int], log: TextIO) -> str:
+    """Returns lines that name a few of the step's rows, and writes them all to `log`."""
+    rows, text = rows_of_step(loader), ""
+    print(f"the rows of step {step}:", *rows, sep="\n  ", file=log, flush=True)
+    if 0 < len(not_finite) < len(rows):
+        text = _listed("Rows whose loss is not finite", list(map(loader.dataset.where, not_finite)))
     return text + _listed("The step's rows, which Megatron's log lists in full", rows)
 
 

@@ -52,7 +52,7 @@ class Trackers(Callback):
     def log(self, line: dict[str, Any], reported: Collection[str]) -> None:
         """Sends a line to the trackers. Megatron itself writes to TensorBoard what the loss_func has `reported`."""
         step = line["iteration"]
-        values = {key: value for key, value in line.items() if value is not None and key != "iteration"}
+        values = {key: value for key, value in line.items() if isinstance(value, int | float) and key != "iteration"}
         if self._board:
             for key in values.keys() - {*reported, *_IN_MEGATRONS_WORDS}:
                 self._board.add_scalar(key, values[key], step)

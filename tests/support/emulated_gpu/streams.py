@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import time as host_time
 import weakref
 
 import torch
@@ -71,6 +72,13 @@ class Event:
     def record(self, stream=None):
         stream = stream or current_stream()
         self.copies, self.clock = stream.copies, stream.clock.copy()
+        self.recorded_at = host_time.perf_counter()
+
+    def elapsed_time(self, later):
+        """In milliseconds. On a GPU it may be asked only once both have happened."""
+        if not all(is_done(stream, time) for event in (self, later) for stream, time in event.clock.items()):
+            raise RuntimeError("the host has not waited for these events")
+        return 1000 * (later.recorded_at - self.recorded_at)
 
     def wait(self, stream=None):
         (stream or current_stream()).wait_event(self)
