@@ -43,7 +43,7 @@ def main(
             ModelType.encoder_or_decoder,
             partial(forward_step, loss_func),
             model_provider=run.model_provider,  # of the target's stages, with the draft on the last
-            callbacks=[*run.callbacks, *callbacks],
+            callbacks=run.callbacks_with(callbacks),
             build_tokenizer=False,
             suppress_microbatch_rampup_handling=True,  # or it would exit wherever the batch size changes
         )

@@ -58,7 +58,7 @@ def main(
             ModelType.encoder_or_decoder,
             partial(forward_step, loss_func),
             model_provider=run.model_provider,
-            callbacks=[*run.callbacks, *callbacks],
+            callbacks=run.callbacks_with(callbacks),
             build_tokenizer=False,
             suppress_microbatch_rampup_handling=True,  # or it would exit wherever the batch size changes
         )

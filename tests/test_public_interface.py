@@ -117,7 +117,7 @@ def test_metrics_fields(tmp_path, tiny):
     classes = write_rows(tmp_path / "classes.jsonl", [{"messages": row["messages"][:1], "label": 1} for row in rows])
     base, model = "--seq-length 140 --num-workers 0 --lr 1e-3 --train-iters 1 --hf-model", tiny("qwen3_5_moe")
     data = ("--train-data-path", a, b, "--valid-data-path", a, b, "--test-data-path", a, "--on-bad-sample skip")
-    data += ("--grad-norm-skip-threshold inf",)
+    data += ("--grad-norm-skip-threshold inf --log-params-norm",)
     draft = ("--draft-layers 1 --draft-block-size 2 --train-data-path", a)
     pairs = ("--task preference --preference-loss mpo --train-data-path", write_pairs(tmp_path / "pairs.jsonl", (0,)))
     runs = [

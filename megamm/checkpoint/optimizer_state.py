@@ -133,7 +133,8 @@ def _slot(optimizer: Any, stage: Stage, name: str, parameter: torch.nn.Parameter
     def pieces(flat: torch.Tensor) -> list[Piece]:
         return flat_pieces(flat, start, shape, cut)
 
-    return Slot(name, master, inner, pieces, is_copy, stage.is_original(name))
+    in_first_instance = stage.replica_of(name).rank < optimizer.data_parallel_group.size()
+    return Slot(name, master, inner, pieces, is_copy, stage.is_original(name) and in_first_instance)
 
 
 def _merged(items: Iterator[tuple[str, list[Piece]]]) -> Pieces:

@@ -1,15 +1,19 @@
-"""Has some of the optimizer's groups updated by other code. Megatron still clips, schedules and copies their weights.
+"""Changes how Megatron's optimizer updates the master weights. It still clips, schedules and copies them.
 
-Its own Muon needs a package that it cannot import, knows only its own layers' cuts, and refuses FSDP.
+Its own Muon needs a package that it cannot import, knows only its own layers' cuts, and refuses FSDP. Its bf16 moments
+need Transformer Engine and the distributed optimizer.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+type Groups = list[dict[str, Any]]
+type Stepping = Callable[[Any, Callable[[Groups], None]], None]
 
-def update_groups_with(optimizer: Any, mark: str, update: Callable[[], None]) -> None:
-    """Calls `update` on every rank in each step that is taken, and hides the groups that have `mark` from Adam."""
+
+def update_first(optimizer: Any, update: Callable[[], None]) -> None:
+    """Calls `update` on every rank in each step that is taken, once the gradients are clipped."""
     take_step = optimizer.step_with_ready_grads
 
     def step_with_ready_grads() -> bool:
@@ -17,15 +21,19 @@ def update_groups_with(optimizer: Any, mark: str, update: Callable[[], None]) ->
         return take_step()
 
     optimizer.step_with_ready_grads = step_with_ready_grads
+
+
+def step_adam_with(optimizer: Any, stepping: Stepping) -> None:
+    """Replaces each Adam's step. `stepping` gets the Adam, and a function that takes its step for some groups."""
     for member in optimizer.chained_optimizers:
         if not member.is_stub_optimizer:
-            member.optimizer.step = functools.partial(_step_without, mark, member.optimizer, member.optimizer.step)
+            adam = member.optimizer
+            adam.step = functools.partial(stepping, adam, functools.partial(_step_groups, adam, adam.step))
 
 
-def _step_without(mark: str, adam: Any, step: Callable[[], object]) -> None:
-    groups = adam.param_groups
-    adam.param_groups = [group for group in groups if not group.get(mark)]
+def _step_groups(adam: Any, step: Callable[[], object], groups: Groups) -> None:
+    all_groups, adam.param_groups = adam.param_groups, groups
     try:
         step()
     finally:
-        adam.param_groups = groups
+        adam.param_groups = all_groups

@@ -10,7 +10,7 @@ from megamm.config.checkpoints import CheckpointFlags
 from megamm.config.data import DataFlags
 from megamm.config.kernels import KernelFlags, TowerFlags
 from megamm.config.model import LoraFlags, ModelFlags, ProcessorFlags
-from megamm.config.optimizers import MuonFlags
+from megamm.config.optimizers import MomentFlags, MuonFlags
 from megamm.config.overlap import OffloadFlags, OverlapFlags
 from megamm.config.parallel import ParallelFlags, PipelineFlags, RecomputeFlags, ShardingFlags
 from megamm.config.refusals import Refusal
@@ -30,6 +30,7 @@ class Config(Section, topic="steps", reach=ANY_MODEL):
     stages: StageFlags = StageFlags()
     optimizer: OptimizerFlags = OptimizerFlags()
     muon: MuonFlags = MuonFlags()
+    moments: MomentFlags = MomentFlags()
     loss: LossFlags = LossFlags()
     routers: RouterFlags = RouterFlags()
     checkpoints: CheckpointFlags = CheckpointFlags()

@@ -81,8 +81,6 @@ class KernelFlags(Section, topic="kernels", check=UNCHECKED, reach=_OWN_KERNELS)
         Range("is {}. Give up to 1, above 0", lambda x: 0 < x <= 1), _OFFLOAD, CHECKED, ANY_MODEL, default=1.0)
     overlap_offload: bool = megatron("--overlap-cpu-optimizer-d2h-h2d",
         "Update one offloaded tensor while others are copied.", _OFFLOAD, CHECKED, ANY_MODEL)
-    precision_aware: bool = megatron("--use-precision-aware-optimizer", "Implied by --optimizer-cpu-offload.",
-        _OFFLOAD, CHECKED, ANY_MODEL)
 
     def problems(self, config: object) -> Iterator[str]:
         backend, version = self.attention, self.flash_version

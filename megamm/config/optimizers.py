@@ -3,7 +3,17 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from megamm.config.rules import ANY_MODEL, BELOW_ONE, CHECKED, POSITIVE, UNCHECKED, NoEffect, Range, needs
+from megamm.config.rules import (
+    ANY_MODEL,
+    BELOW_ONE,
+    CHECKED,
+    POSITIVE,
+    UNCHECKED,
+    Condition,
+    NoEffect,
+    Range,
+    needs,
+)
 from megamm.config.section import Section, megatron
 
 if TYPE_CHECKING:
@@ -12,6 +22,11 @@ if TYPE_CHECKING:
 COEFFICIENT_TYPES = ("simple", "quintic", "polar_express", "cans", "aol", "deepseekv4")
 _WHOLE_MATRIX_MODES = ("duplicated", "distributed", "auto", "layer_sharded")
 _MUON = needs("--optimizer muon")
+_STORED = Range("{} is not supported. Use fp32 or bf16", lambda x: x in ("fp32", "bf16"))
+_AWARE = Condition(
+    "needs --use-precision-aware-optimizer", lambda c: c.moments.precision_aware or not c.moments.are_narrow
+)
+_LARGEST_BF16_BETA = 1 - 2**-8  # Beyond it, a step's decay can be less than what rounding takes back.
 
 
 # fmt: off
@@ -43,3 +58,34 @@ class MuonFlags(Section, topic="optimizer", check=CHECKED, reach=ANY_MODEL):
     def problems(self, config: "Config") -> Iterator[str]:
         if config.optimizer.name == "muon" and config.kernels.offload:
             yield "--optimizer muon updates on the device. Remove --optimizer-cpu-offload, or use --optimizer adam."
+
+
+class MomentFlags(Section, topic="optimizer", check=UNCHECKED, reach=ANY_MODEL):
+    precision_aware: bool = megatron("--use-precision-aware-optimizer", "Lets AdamW store its moments in bf16.",
+        needs("--optimizer adam"), CHECKED,
+        NoEffect("while both moments are in fp32", lambda c: c.moments.are_narrow or c.kernels.offload))
+    first_dtype: str = megatron("--exp-avg-dtype fp32|bf16", "Of the first moment. Default: fp32.", _STORED, _AWARE,
+        default="fp32")
+    second_dtype: str = megatron("--exp-avg-sq-dtype fp32|bf16", "Of the second. Default: fp32.", _STORED, _AWARE,
+        default="fp32")
+
+    @property
+    def dtypes(self) -> tuple[str, str]:
+        return self.first_dtype, self.second_dtype
+
+    @property
+    def are_narrow(self) -> bool:
+        return "bf16" in self.dtypes
+
+    def notices(self, beta2: float) -> Iterator[str]:
+        if self.second_dtype == "bf16" and beta2 > _LARGEST_BF16_BETA:
+            yield (
+                f"under --exp-avg-sq-dtype bf16, rounding undoes the decay of --adam-beta2 {beta2}, so the second "
+                "moment cannot fall. Use 0.99 or less"
+            )
+
+    def problems(self, config: "Config") -> Iterator[str]:
+        if self.are_narrow and config.kernels.offload:
+            yield "--optimizer-cpu-offload keeps the moments in fp32. Remove it, or the --exp-avg-*dtype flags."
+        if self.are_narrow and config.kernels.adam not in (None, "torch"):
+            yield f"moments in bf16 need torch's Adam. Remove --adam-impl {config.kernels.adam}."

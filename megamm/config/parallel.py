@@ -109,8 +109,9 @@ class ShardingFlags(Section, topic="data parallelism"):
         "Gather the weights once a step, and keep them.", needs("--use-torch-fsdp2"), CHECKED, ANY_MODEL,
         dest="torch_fsdp2_reshard_after_forward", default=True)
     replicas: int = megatron("--num-distributed-optimizer-instances N",
-        "Under FSDP: keep N sharded copies of the model.", POSITIVE, CHECKED,
-        Condition("needs --use-torch-fsdp2", lambda c: c.sharding.fsdp or c.sharding.replicas == 1),
+        "Keep N sharded copies of the optimizer's state, or under FSDP of the model.", POSITIVE, CHECKED,
+        Condition("needs --use-distributed-optimizer or --use-torch-fsdp2",
+            lambda c: c.sharding.distributed_optimizer or c.sharding.fsdp or c.sharding.replicas == 1),
         ANY_MODEL, default=1)
     given_expert_replicas: int | None = megatron("--expert-num-distributed-optimizer-instances N",
         "The same for the experts. Default: as many.", POSITIVE, CHECKED, ANY_MODEL,

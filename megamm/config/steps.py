@@ -76,6 +76,10 @@ class OptimizerFlags(Section, topic="optimizer", reach=ANY_MODEL):
     warmup_init: float = megatron("--lr-warmup-init X", "The rate that the warm-up starts from. Default: 0.",
         NOT_NEGATIVE, NoEffect("without a warm-up", lambda c: c.optimizer.warms_up), default=0.0)
     min_lr: float = megatron("--min-lr X", "The rate that the decay ends at. Default: 0.", NOT_NEGATIVE, default=0.0)
+    decoupled_lr: float | None = megatron("--decoupled-lr X", "The peak rate of the embedding and the head.",
+        NOT_NEGATIVE)
+    decoupled_min_lr: float | None = megatron("--decoupled-min-lr X", "Where theirs ends. Default: --min-lr.",
+        NOT_NEGATIVE, Condition("needs --decoupled-lr", lambda c: c.optimizer.decoupled_lr is not None))
     decay_iters: int | None = megatron("--lr-decay-iters N", "The step that the decay ends at. Default: the last.",
         POSITIVE, _IN_STEPS)
     decay_samples: int | None = megatron("--lr-decay-samples N", "The same, in packs.", POSITIVE, _IN_PACKS)
@@ -106,7 +110,7 @@ class OptimizerFlags(Section, topic="optimizer", reach=ANY_MODEL):
     component_lr: tuple[tuple[str, float], ...] = flag("--component-lr PART=RATE",
         "The peak learning rate of a part, such as vision=2e-6.", default=(), parse=_component_rate, extend=True)
     no_weight_decay: tuple[str, ...] = flag("--no-weight-decay PATTERN",
-        "Globs or parts of names, besides norms and biases.", default=(), extend=True)
+        "Globs, parts of names or module classes, besides norms and biases.", default=(), extend=True)
 
     @property
     def has_adam(self) -> bool:
@@ -117,7 +121,14 @@ class OptimizerFlags(Section, topic="optimizer", reach=ANY_MODEL):
     def warms_up(self) -> bool:
         return bool(self.warmup_iters or self.warmup_samples or self.warmup_fraction)
 
+    @property
+    def decoupled_floor(self) -> float:
+        return self.min_lr if self.decoupled_min_lr is None else self.decoupled_min_lr
+
     def problems(self, config: object) -> Iterator[str]:
+        if self.decoupled_lr is not None and self.decoupled_floor > self.decoupled_lr:
+            yield (f"--decoupled-lr {self.decoupled_lr} is below the {self.decoupled_floor} that it would end at. "
+                   "Give a lower --decoupled-min-lr.")
         for name, rate in (("--min-lr", self.min_lr), ("--lr-warmup-init", self.warmup_init)):
             if rate > self.lr:
                 yield f"{name} {rate} is above --lr {self.lr}. Lower it."

@@ -22,6 +22,7 @@ class WatchingFlags(Section, topic="watching", reach=ANY_MODEL):
         "Events that may wait to be written. Default: 1000.", POSITIVE, _BOARD, default=1000)
     log_ppl: bool = megatron("--log-validation-ppl-to-tensorboard", "Add the validation's perplexity there.", _BOARD)
     log_world_size: bool = megatron("--log-world-size-to-tensorboard", "Add the number of ranks there.", _BOARD)
+    log_params_norm: bool = megatron("--log-params-norm", "Report the parameters' L2 norm after each step.")
     wandb_project: str | None = megatron("* --wandb-project NAME", "Log to this Weights & Biases project.")
     wandb_name: str | None = megatron("--wandb-exp-name NAME", "The run's name there. Runs of one name are one run.",
         _WANDB)

@@ -25,7 +25,7 @@ _BY_NAME = {
     r"^phase-transition": "Use --train-stages.",
     r"^warmup$": "Use --lr-warmup-iters or --lr-warmup-fraction.",
     r"^freeze-": "Use --freeze.",
-    r"^decoupled-|^head-lr": "Use --component-lr.",
+    r"^head-lr": "Use --component-lr.",
     r"megatron-fsdp|fsdp-|hsdp|sharding-strategy": "Use --use-torch-fsdp2.",
     r"^use-checkpoint-|checkpoint-args$": "A run takes its settings from its flags and its model. Remove it.",
     r"^ckpt-convert": "Use `megamm export` or `megamm import`.",

@@ -15,7 +15,7 @@ from megamm.flags.parsing import json_object
 _MAY_CHANGE = """
     --train-data-path --valid-data-path --data-path --seq-length --no-packing --on-long-sample --num-workers
     --max-pixels --processor-kwargs --freeze --global-batch-size --micro-batch-size --eval-interval --save-interval
-    --lr --min-lr --component-lr --weight-decay --clip-grad --tp-regather
+    --lr --min-lr --decoupled-lr --decoupled-min-lr --component-lr --weight-decay --clip-grad --tp-regather
 """
 _OF_A_SCHEDULE = """
     --lr-decay-style --lr-decay-iters --lr-warmup-iters --lr-warmup-fraction --lr-warmup-init --lr-wsd-decay-style

@@ -48,6 +48,7 @@ from megamm.training.stages.sequence import stage_of_this_process
 from megamm.training.stopping import Stopping, stop_signals
 from megamm.training.tower_phases import TowerPhases
 from megamm.training.waits import FewerWaits
+from megamm.training.watching.epochs import with_epoch_events
 from megamm.training.watching.metrics import Metrics
 from megamm.training.watching.metrics_file import UndoneLines
 from megamm.training.watching.out_of_memory import advising_on_memory
@@ -135,7 +136,7 @@ class Run:
         if resumed is not None:
             for notice in feed.resume(resumed, changes.keeps_position(config, data, resumed)):
                 job.say(f"notice: {notice}")
-        self._steps = feed.steps["train"]
+        self._steps, self._train = feed.steps["train"], train
         self.model_provider, self.data_iterators = models, feed.provider()
         self.megatron_config = self._configure(config, feed)
 
@@ -169,6 +170,10 @@ class Run:
     def is_complete(self) -> bool:
         """A run that is stopped after its last step still has its held-out sets to score."""
         return self.saver.steps_done >= self._steps and not self.saver.was_stopped
+
+    def callbacks_with(self, own: Sequence[Callback]) -> list[Callback]:
+        """Returns all that `pretrain()` is handed, given a script's own."""
+        return with_epoch_events([*self.callbacks, *own], self._train)
 
     def finish(self) -> bool:
         """Returns whether a stage has ended, and the job is to go on with the next."""

@@ -17,6 +17,8 @@ from megamm.hf.source import open_source
 from megamm.models.lora.adapter import Lora
 from megamm.models.own_forward.stage import OwnForwardStage
 from megamm.parallel import tower_copies
+from megamm.training.optimizers.muon import newton_schulz
+from megamm.training.optimizers.muon import update as muon_update
 from tests.support.launch import command, launch, words
 from tests.support.layouts import EP_OVERLAP, TP_OVERLAP, ep
 
@@ -52,6 +54,20 @@ def test_a_sound_layout_passes_with_a_table(tmp_path, tiny, model, flags):
 def check_without_the_copies_gradients(flags, folder):
     with mock.patch.object(tower_copies, "reduce_gradients"):
         main(["check", *flags])
+
+
+def check_with_shards_orthogonalised_alone(flags, folder):
+    def in_halves(stack, *settings):
+        return torch.cat([newton_schulz.orthogonalise(half, *settings) for half in stack.chunk(2, 1)], 1)
+
+    with mock.patch.object(muon_update, "orthogonalise", in_halves):
+        main(["check", *flags])
+
+
+def test_it_runs_muon_and_notices_a_wrong_update(tmp_path, tiny):
+    flags = words("--hf-model", tiny("qwen3_moe"), "--optimizer muon --muon-nesterov --lora-rank 2")
+    assert "3 Muon steps" in command(tmp_path, "check", *flags).succeeded().outputs[0]
+    launch(functools.partial(check_with_shards_orthogonalised_alone, flags), tmp_path).refused("differs from plain")
 
 
 def test_it_runs_the_towers_where_the_real_model_would(tmp_path, tiny):

@@ -34,11 +34,12 @@ ONLY = "--tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"  # so t
 CUT = "--tensor-model-parallel-size 1 --context-parallel-size 1"
 LATER = {"seq-length": 2048, "tensor-model-parallel-size": 1, "context-parallel-size": 2}
 DRAFT = f"--gpus 1 --gpu-memory 80 --json --top 1 {ONLY} --no-packing --draft-layers 1 --draft-taps 2"
+MUON, NARROW = "--bf16 --optimizer muon", "--use-precision-aware-optimizer --exp-avg-dtype bf16"
 # The tiny models' sizes are odd, so tensor parallelism, FSDP and the optimizer's buckets all pad.
 REAL = {  # model, ranks, flags
-    "experts": ("qwen3_vl_moe", 4, f"{TP} {EP} {SHARDED} --overlap-grad-reduce --ddp-bucket-size 3000 --bf16"),
+    "experts": ("qwen3_vl_moe", 4, f"{TP} {EP} {SHARDED} --overlap-grad-reduce --ddp-bucket-size 3000 {MUON}"),
     "tied": ("qwen3_vl", 4, f"{PP} {INTERLEAVED} {SHARDED} --freeze vision --ddp-pad-buckets-for-high-nccl-busbw"),
-    "fsdp": ("qwen3_vl", 2, "--use-torch-fsdp2 --bf16 --freeze vision --teacher-model {qwen3_vl}"),
+    "fsdp": ("qwen3_vl", 2, f"--use-torch-fsdp2 --bf16 --freeze vision --teacher-model {{qwen3_vl}} {NARROW}"),
     "lora": ("qwen3_vl", 1, "--lora-rank 3 --optimizer sgd --bf16 --grad-reduce-in-bf16"),
 }
 SEEING = ("idefics3", "smolvlm", "llava", "llava_onevision", "gemma3", "internvl", "qwen2_vl", "glm4v", "hunyuan_vl")

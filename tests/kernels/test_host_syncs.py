@@ -68,7 +68,7 @@ def test_no_micro_batch_waits_for_the_device_and_a_step_waits_once(tmp_path, tin
     ("layout", "collectives"),
     [  # One ends the step, and one starts the next. Ranks that share rows take two more; signals or media take one.
         (f"{pp(2)} {INTERLEAVED}", 4),
-        (f"{tp(2)} {SP} --exit-signal-handler", 5),
+        (f"{tp(2)} {SP} --exit-signal-handler --optimizer muon", 5),
         (f"{OVERLAPPED} --balance-towers", 3),
         (f"{OVERLAPPED} --grad-norm-skip-factor 10 --log-straggler", 3),  # One more decides on the update.
     ],

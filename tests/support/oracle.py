@@ -179,6 +179,7 @@ def train(
     dtype=torch.float32,
     keep_gradients=None,
     muon=None,
+    moments=torch.float32,
 ):
     """Returns the steps and the trained model. Samples come in order, and start over at the end.
 
@@ -192,7 +193,7 @@ def train(
     groups = [
         {
             "params": [parameter],
-            "lr": (rates or {}).get(component(name), lr),
+            "lr": (rates or {}).get(name.split(".")[-2]) or (rates or {}).get(component(name), lr),
             "weight_decay": weight_decay * (parameter.ndim > 1 and not any(part in name for part in no_decay)),
         }
         for name, parameter in trained.items()
@@ -228,6 +229,9 @@ def train(
         steps.append(Step(loss, norm, gradients, tokens, supervised))
         update.step()
         scheduler.step()
+        for state in update.state.values():
+            for moment in state.keys() & {"exp_avg", "exp_avg_sq"}:
+                state[moment] = state[moment].to(moments).float()
         for name, parameter in trained.items():
             working[name].data.copy_(parameter)
     return steps, model

@@ -55,6 +55,13 @@ class Candidate:
         self.recomputes = config.recompute.is_full
         self.recomputes_attention = "core_attn" in config.recompute.selected
 
+    def optimizer_shards(self, of_experts: bool) -> int:
+        """Returns how many ranks share one copy of a parameter's state, without FSDP."""
+        sharding = self.config.sharding
+        if not sharding.distributed_optimizer:
+            return 1
+        return self.ranks_a_stage // (self.ep if of_experts else self.tp) // sharding.replicas
+
     def chunks_of(self, rank: int) -> range:
         return range(rank, len(self.stages), self.pp)
 

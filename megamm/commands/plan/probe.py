@@ -83,7 +83,7 @@ def probe(workload: Workload, like: Candidate, recomputed: bool) -> list[Probed]
     with megatron_on_meta(ranks), fake_stage(workload, layout, megatron_config(workload, layout), 0, 0) as stage:
         if isinstance(stage, OwnForwardStage):
             with needing_no_values(workload.name):
-                return [_probe_own_forward(stage, _sample_length(workload, stage))]
+                return [_probe_own_forward(workload, stage, _sample_length(workload, stage))]
         return _probe_stages(workload, stage, _short_batch(workload, stage))
 
 
@@ -109,7 +109,7 @@ def _sample_length(workload: Workload, stage: OwnForwardStage) -> int:
 
 def _probe_stages(workload: Workload, trained: Stage, shape: MicroBatch) -> list[Probed]:
     stages, calls = with_reference(trained), dict[nn.Module, Any]()
-    inventories = list(map(Inventory, stages))
+    inventories = [Inventory(stage, workload.config) for stage in stages]
     kinds = prepare_to_run(trained)
     decoders = [stage.hf.get_submodule(stage.architecture.family.decoder) for stage in stages]
     on_slots = [trained.hf.get_submodule(one.path) for one in workload.model.additions if one.slot_layers()]
@@ -131,9 +131,9 @@ def _probe_stages(workload: Workload, trained: Stage, shape: MicroBatch) -> list
     return found
 
 
-def _probe_own_forward(stage: OwnForwardStage, length: int) -> Probed:
+def _probe_own_forward(workload: Workload, stage: OwnForwardStage, length: int) -> Probed:
     """Runs a layer of each kind on one sample of text. A layer that text does not reach counts as the one before."""
-    inventory, model, layers = Inventory(stage), stage.architecture, list(stage.hf_layers)
+    inventory, model, layers = Inventory(stage, workload.config), stage.architecture, list(stage.hf_layers)
     if isinstance(tuples := model.proven.tuples, str):
         raise UserError(f"megamm plan cannot measure this model's layers apart: {tuples}. Measure a short run.")
     prepare_to_run(stage)

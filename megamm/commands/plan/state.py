@@ -10,15 +10,25 @@ import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from megamm.commands.plan.layouts import Candidate
+from megamm.commands.plan.muon import Matrices, MuonLoad, muon_load
 from megamm.config import Config
 from megamm.families.mixtures import find_mixtures
 from megamm.models.stage import Stage
 from megamm.parallel.fsdp.meshes import sharded_dimension
+from megamm.training.optimizers.narrow_moments import WIDENED_VALUES
+from megamm.training.optimizers.setup import matrices_of
 
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
-_Entry = tuple[int, bool, bool]  # a parameter's values, whether they are experts', and whether two stages share them
+
+class _Entry(NamedTuple):
+    """A parameter as the distributed optimizer sees it."""
+
+    values: int
+    state_bytes: int  # of each value
+    is_expert: bool
+    is_shared: bool  # by two stages
 
 
 class State(NamedTuple):
@@ -34,7 +44,8 @@ class State(NamedTuple):
     gathered: int  # by FSDP, through a whole micro-batch
     in_layer: int  # in a layer's backward pass: its gradients before they join the buffer, and what FSDP gathers
     after_layers: int  # the same, at the end of the backward pass
-    in_step: int  # the optimizer's fp32 copy of bf16 gradients, or the flat copy of those that are summed
+    in_step: int  # the optimizer's working memory, or the flat copy of the gradients that are summed
+    muon: MuonLoad
     # What it sends for FSDP:
     sent_a_micro_batch: float = 0
     sent_a_step: float = 0  # beside that
@@ -52,6 +63,7 @@ class _Tensor(NamedTuple):
     late_gradients: int  # how many whole ones it has at the end of the backward pass, outside the buffer
     unit: int  # under FSDP: 0 for the root, and another number for each layer
     in_decoder: bool
+    matrices: Matrices | None  # of the whole parameter, if Muon updates it
 
     @property
     def is_expert(self) -> bool:
@@ -65,8 +77,9 @@ class _Tensor(NamedTuple):
 class Inventory:
     """The parameters of a stage that holds a whole model, in Megatron's order, and where a pipeline puts each."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, config: Config) -> None:
         model, parameters = stage.architecture, dict(stage.hf.named_parameters())
+        muons = {name: Matrices(len(each), each[0].shape) for name, each in matrices_of(config, model).items()}
         layers = (name for name, x in stage.hf.named_modules() if isinstance(x, GradientCheckpointingLayer))
         in_decoder, embedding = f"{model.layers}.", f"{model.embedding}.weight"
         if own_forward := model.family.own_forward:  # Its towers are in FSDP's root.
@@ -99,7 +112,8 @@ class Inventory:
                 expert_dim = 1 if name.endswith("_lora.B") else 0
             is_reduced = x.sum_gradients_across_tp_domain or getattr(x, "average_gradients_across_tp_domain", False)
             roles = name == embedding, is_reduced and stage.layout.tp.size > 1, late.get(name, 0)
-            return _Tensor(tuple(x.shape), x.numel(), x.requires_grad, expert_dim, *roles, unit, is_language)
+            shape, matrices = tuple(x.shape), muons.get(name) if x.requires_grad else None
+            return _Tensor(shape, x.numel(), x.requires_grad, expert_dim, *roles, unit, is_language, matrices)
 
         in_towers = [x for name, x in parameters.items() if model.family.component_of(name) != "language"]
         self.tower_values = sum(x.numel() for x in in_towers)
@@ -132,26 +146,29 @@ def _replicated(layout: Candidate, rank: int, chunks: list[list[_Tensor]], tied:
     config, width = layout.config, layout.value_bytes
     tensors = [x for chunk in layout.chunks_of(rank) for x in chunks[chunk]]
     trained = [x for x in tensors if x.trains]
-    buffers = updated = sum(x.values for x in trained)
-    of_experts = sum(x.values for x in trained if x.is_expert)
-    if config.sharding.distributed_optimizer and not exact:
-        updated = ((buffers - of_experts) * layout.tp + of_experts * layout.ep) // layout.ranks_a_stage
-    elif config.sharding.distributed_optimizer:
+    buffers, of_experts = sum(x.values for x in trained), sum(x.values for x in trained if x.is_expert)
+    shards = [layout.optimizer_shards(x.is_expert) for x in trained]
+    updated = round(sum(x.values / count for x, count in zip(trained, shards, strict=True)))
+    state = sum(x.values * _state_bytes(config, x) / count for x, count in zip(trained, shards, strict=True))
+    if config.sharding.distributed_optimizer and exact:
         parts = [_distributed(layout, chunk, chunks[chunk], tied) for chunk in layout.chunks_of(rank)]
-        buffers, updated = sum(size for size, _ in parts), int(np.sum([shares for _, shares in parts], 0).max())
+        buffers = sum(size for size, _ in parts)
+        updated, state = np.sum([shares for _, shares in parts], 0).max(1).tolist()
+    muon, working = _update(layout, trained, shards)
     summed = sum(x.values for x in trained if x.is_summed) * layout.gradient_bytes
     on_device = 1 - config.kernels.offload_fraction if config.kernels.offload else 1
     return State(
         weights=(sum(x.values for x in tensors if not x.trains) + buffers) * width,
         gradients=buffers * layout.gradient_bytes,
-        optimizer=round(updated * 4 * (_moments(config) + (1 if config.bf16 else 0)) * on_device),
+        optimizer=round(state * on_device),
         expert_gradients=of_experts * layout.gradient_bytes,
         tied_gradients=sum(x.values for x in trained if x.is_embedding and tied) * layout.gradient_bytes,
         summed_gradients=summed,
         gathered=0,
         in_layer=max((x.values for x in trained if x.unit), default=0) * width,
         after_layers=sum(x.values * x.late_gradients for x in trained) * width if rank == 0 else 0,
-        in_step=max(updated * 4 if config.sharding.reduce_in_bf16 else 0, summed),
+        in_step=max(working + (updated * 4 if config.sharding.reduce_in_bf16 else 0), summed),
+        muon=muon,
     )
 
 
@@ -160,6 +177,7 @@ def _sharded(layout: Candidate, tensors: list[_Tensor], experts_are_apart: bool)
     width, shards, whole, trained = layout.value_bytes, Counter[bool](), Counter[int](), Counter[int]()
     sharding, with_backward = layout.config.sharding, {x.unit for x in tensors if x.trains or x.in_decoder} - {0}
     reshards, gathers, scatters, across_replicas = sharding.reshard_after_forward, 0, 0, 0.0
+    state, shard_counts = 0, []
     for x in tensors:
         ranks, replicas = layout.fsdp_shards, sharding.replicas
         if x.is_expert and experts_are_apart:
@@ -170,14 +188,17 @@ def _sharded(layout: Candidate, tensors: list[_Tensor], experts_are_apart: bool)
         trained[x.unit] += x.values if x.trains else 0
         gathers += shard * width * (ranks - 1) * (2 if reshards and x.unit in with_backward else 1)
         if x.trains:
+            state += shard * _state_bytes(layout.config, x)
+            shard_counts.append(ranks)
             scatters += shard * 4 * (ranks - 1)
             across_replicas += 2 * shard * 4 * (replicas - 1) / replicas
     root, root_trained = whole.pop(0, 0), trained.pop(0, 0)
     summed = sum(x.values for x in tensors if x.trains and x.is_summed) * 4
+    muon, working = _update(layout, [x for x in tensors if x.trains], shard_counts)
     return State(
         weights=shards[False] * width + shards[True] * 4,
         gradients=shards[True] * 4,
-        optimizer=shards[True] * 4 * _moments(layout.config),
+        optimizer=state,
         expert_gradients=0,
         tied_gradients=0,
         summed_gradients=summed,
@@ -186,45 +207,70 @@ def _sharded(layout: Candidate, tensors: list[_Tensor], experts_are_apart: bool)
         in_layer=(2 * width * max(whole.values(), default=0) if reshards else 0)
         + (width + 4) * max(trained.values(), default=0),
         after_layers=root_trained * 4,
-        in_step=2 * summed,  # They are gathered first.
+        in_step=max(2 * summed, working),  # They are gathered first.
+        muon=muon,
         sent_a_micro_batch=scatters + (gathers if reshards else 0),
         sent_a_step=across_replicas + (0 if reshards else gathers),
     )
 
 
-def _moments(config: Config) -> int:
-    return 2 if config.optimizer.name == "adam" else int(config.optimizer.sgd_momentum > 0)
+def _state_bytes(config: Config, tensor: _Tensor) -> int:
+    """Returns the optimizer's bytes for each value: its moments, and a master weight that is not the weight itself."""
+    master = 4 if config.bf16 and not config.sharding.fsdp else 0
+    if tensor.matrices:
+        return master + 4
+    if config.optimizer.has_adam:
+        return master + sum(2 if dtype == "bf16" else 4 for dtype in config.moments.dtypes)
+    return master + (4 if config.optimizer.sgd_momentum else 0)
+
+
+def _update(layout: Candidate, trained: list[_Tensor], shards: list[int]) -> tuple[MuonLoad, int]:
+    """Returns Muon's work, and the bytes that the update works in. `shards` says how many ranks share each tensor."""
+    held = [(x, x.values / count) for x, count in zip(trained, shards, strict=True)]
+    muon = muon_load(layout, [(x.matrices, values) for x, values in held if x.matrices])
+    shares = [values for _, values in held]
+    widened = max([min(WIDENED_VALUES, sum(shares)), *shares])
+    return muon, round(muon.working + 4 * widened * layout.config.moments.dtypes.count("bf16"))
 
 
 def _distributed(layout: Candidate, chunk: int, tensors: list[_Tensor], tied: bool) -> tuple[int, np.ndarray]:
     sharding, apart, shared = layout.config.sharding, layout.tp * layout.ep > 1, tied and layout.pp > 1
-    entries = tuple((x.values, x.is_expert and apart, x.is_embedding and shared) for x in tensors if x.trains)
+    entries = tuple(
+        _Entry(x.values, _state_bytes(layout.config, x), x.is_expert and apart, x.is_embedding and shared)
+        for x in tensors
+        if x.trains
+    )
     count = sharding.num_buckets
     buckets = {
         "overlap_grad_reduce": sharding.overlap_grad_reduce and chunk == 0,  # Any other chunk gets one bucket.
         "bucket_size": sum(x.values for x in tensors) // count if count else sharding.bucket_size,
         "pad_buckets_for_high_nccl_busbw": sharding.pad_buckets,
     }
-    return _cut_buffers(entries, layout.ranks_a_stage, layout.tp, layout.ep, **buckets)
+    return _cut_buffers(entries, layout.ranks_a_stage // sharding.replicas, layout.tp, layout.ep, **buckets)
 
 
 @functools.cache
 def _cut_buffers(entries: tuple[_Entry, ...], ranks: int, tp: int, ep: int, **buckets: Any) -> tuple[int, np.ndarray]:
-    """Returns the values in Megatron's padded buffers, and how many real ones each of a stage's ranks updates."""
+    """Returns the values in Megatron's padded buffers, and [2, ranks]: each rank's real values and bytes of state.
+
+    `ranks` are those of a stage that share one copy of the state.
+    """
     config = DistributedDataParallelConfig(use_distributed_optimizer=True, **buckets)
     dp = ranks // tp
     config.resolve_bucket_size(num_parameters=0, data_parallel_size=dp)
-    parameters = [torch.empty(values, device="meta", requires_grad=True) for values, _, _ in entries]
-    for parameter, (_, is_expert, is_shared) in zip(parameters, entries, strict=True):
-        vars(parameter).update(allreduce=not is_expert, shared_embedding=is_shared)
+    parameters = [torch.empty(entry.values, device="meta", requires_grad=True) for entry in entries]
+    for parameter, entry in zip(parameters, entries, strict=True):
+        vars(parameter).update(allreduce=not entry.is_expert, shared_embedding=entry.is_shared, entry=entry)
     whole = DistributedOptimizer.compute_full_param_layout(parameters, config.bucket_size, dp, config, ranks // ep)
-    total, shares = 0, np.zeros(ranks, dtype=np.int64)
+    total, shares = 0, np.zeros((2, ranks), dtype=np.int64)
     for key, buffer in whole.layouts.items():
         alike = ep if key.is_expert_parallel else tp  # neighbours that stand at the same place in their own groups
-        spans = np.array(sorted(buffer.param_index_map.values()))[:, :2]
-        real = np.concatenate([[0], np.diff(spans)[:, 0].cumsum()]).repeat(2)[1:-1]  # up to each end of each span
-        for start, stop in buffer.bucket_indices:
-            edges = np.arange(start, stop + 1, (stop - start) * alike // ranks)
-            shares += np.diff(np.interp(edges, spans.flatten(), real).round()).astype(np.int64).repeat(alike)
+        placed = np.array(sorted((*span[:2], x.entry.state_bytes) for x, span in buffer.param_index_map.items()))
+        spans, values = placed[:, :2], placed[:, 1] - placed[:, 0]
+        for row, amounts in zip(shares, (values, values * placed[:, 2]), strict=True):
+            real = np.concatenate([[0], amounts.cumsum()]).repeat(2)[1:-1]  # up to each end of each span
+            for start, stop in buffer.bucket_indices:
+                edges = np.arange(start, stop + 1, (stop - start) * alike // ranks)
+                row += np.diff(np.interp(edges, spans.flatten(), real).round()).astype(np.int64).repeat(alike)
         total += buffer.bucket_indices[-1][1]
     return total, shares

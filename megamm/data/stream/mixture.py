@@ -30,6 +30,11 @@ class Progress(NamedTuple):
     remaining: bytes = b""
     reading: Any = None  # under --streaming, a `Reading`
 
+    @property
+    def is_at_epoch_start(self) -> bool:
+        is_within = self.position.window or self.position.offset or self.remaining
+        return not is_within and (self.reading is None or self.reading.is_at_epoch_start)
+
 
 class Step(NamedTuple):
     packs: list[Pack]

@@ -25,6 +25,12 @@ class Reading(NamedTuple):
     turn: int = 0  # the buffer's number, over all epochs. It seeds the order of its rows.
     pieces: tuple[Piece, ...] = ()  # none between two buffers
 
+    @property
+    def is_at_epoch_start(self) -> bool:
+        _, sources, cursors = self.frontier
+        none_has_ended = sum(source.opened for source in sources) == len(cursors)
+        return not self.pieces and none_has_ended and not any(cursor.offset for cursor in cursors)
+
 
 class Filling:
     """The next buffer, while it is fetched. Small shards take several goes to give it a window of rows."""

@@ -28,7 +28,8 @@ class Memory:
         care = config.care
         limits = care.skip_factor, care.skip_threshold, care.max_rollbacks, care.loss_rise, care.max_bad_steps
         model = fields.get("origin"), fields["model"]
-        self.run = _checksum([task, model, vars(config.optimizer), limits, care.listed_steps])
+        update = vars(config.optimizer), vars(config.muon), vars(config.moments)
+        self.run = _checksum([task, model, update, limits, care.listed_steps])
 
     def as_field(self, history: History, totals: Totals) -> dict[str, Any]:
         parts = {"history": dataclasses.asdict(history), "totals": dataclasses.asdict(totals)}

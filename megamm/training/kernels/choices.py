@@ -83,7 +83,7 @@ def _adam(config: Config, device: torch.device) -> Choice:
         PACKAGES[config.kernels.adam].require(flag, device)
     if config.kernels.adam:
         kinds: list[str] = [config.kernels.adam]
-    elif config.optimizer.has_adam and not config.sharding.fsdp:
+    elif config.optimizer.has_adam and not (config.sharding.fsdp or config.moments.are_narrow):
         kinds = [*(kind for kind in ("transformer_engine", "apex") if PACKAGES[kind].usable_on(device)), "torch"]
     else:
         kinds = ["torch"]

@@ -112,6 +112,7 @@ def describe_kernels(kernels: Kernels, config: Config) -> str:
         parts.append("experts: grouped matmul")
     if kernels.fixed_shapes:
         parts.append("fixed shapes")
-    if config.optimizer.name == "muon":
-        optimizer += "'s Adam for the rest"
-    return "; ".join([*parts, f"{config.optimizer.name}: {optimizer}"])
+    if config.moments.are_narrow:
+        optimizer += f", moments in {' and '.join(dict.fromkeys(config.moments.dtypes))}"
+    name = "muon, and adam" if config.optimizer.name == "muon" else config.optimizer.name
+    return "; ".join([*parts, f"{name}: {optimizer}"])

@@ -1,17 +1,20 @@
 """Says what state each parameter has, and puts the run's own updates into Megatron's optimizer."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from megamm.checkpoint.optimizer_state import ADAM_MOMENTS, MOMENTUM, OptimizerState
-from megamm.compat.own_update import update_groups_with
+from megamm.compat.own_update import Groups, step_adam_with, update_first
 from megamm.config import Config
 from megamm.models.architecture import Architecture
 from megamm.models.stage import Stage
 from megamm.training.optimizers.muon.matrices import Matrix, muon_matrices
 from megamm.training.optimizers.muon.update import Muon
+from megamm.training.optimizers.narrow_moments import step_with_narrow_moments
 
 MUON_GROUP = "muon"  # a key of the optimizer's groups
 
@@ -29,13 +32,21 @@ def set_up_optimizer(
 ) -> OptimizerState:
     """`optimizer` is Megatron's, and `host` a gloo group of all ranks. Every rank must call it."""
     matrices = matrices_of(config, stages[0].architecture)
+    stored = (torch.bfloat16 if dtype == "bf16" else torch.float32 for dtype in config.moments.dtypes)
+    of_adam = dict(zip(ADAM_MOMENTS, stored, strict=True))
 
     def moments_of(name: str) -> dict[str, torch.dtype]:
-        has_momentum = name in matrices or config.optimizer.name == "sgd"
-        return dict.fromkeys((MOMENTUM,) if has_momentum else ADAM_MOMENTS, torch.float32)
+        return {MOMENTUM: torch.float32} if name in matrices or not config.optimizer.has_adam else of_adam
 
     state = OptimizerState(optimizer, stages, moments_of)
     if matrices:
         muon = Muon(state.slots, matrices, config.muon, config.bf16, stages[0].pg_collection.tp_dp_cp, host, device)
-        update_groups_with(optimizer, MUON_GROUP, muon.step)
+        update_first(optimizer, muon.step)
+        step_adam_with(optimizer, _step_without_matrices)
+    elif config.moments.are_narrow:
+        step_adam_with(optimizer, functools.partial(step_with_narrow_moments, of_adam))
     return state
+
+
+def _step_without_matrices(adam: Any, step: Callable[[Groups], None]) -> None:
+    step([group for group in adam.param_groups if not group.get(MUON_GROUP)])

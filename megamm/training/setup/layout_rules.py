@@ -110,9 +110,10 @@ def _check_experts(config: Config, sizes: DecoderSizes) -> None:
             "rank(s) of a pipeline stage."
         )
     if ep > 1 and in_stage // ep % (replicas := config.sharding.expert_replicas):
+        flag = "--expert-num" if config.sharding.fsdp else "--num"
         raise UserError(
             f"under --expert-model-parallel-size {ep}, {in_stage // ep} rank(s) hold the same experts, and cannot keep "
-            f"{replicas} copies of them. Set --expert-num-distributed-optimizer-instances to a divisor of that number."
+            f"{replicas} copies of them. Set {flag}-distributed-optimizer-instances to a divisor of that number."
         )
 
 

@@ -50,6 +50,13 @@ _FIXED = {
     "lr_decay_samples": None,
     "lr_warmup_samples": 0,
     "lr_wsd_decay_samples": None,
+    # megamm makes these updates and figures itself.
+    "muon_tp_mode": "duplicated",
+    "exp_avg_dtype": "fp32",
+    "exp_avg_sq_dtype": "fp32",
+    "decoupled_lr": None,
+    "decoupled_min_lr": None,
+    "log_params_norm": False,
     # megamm reads these itself, and Megatron would check them against layers that it does not build.
     "recompute_granularity": None,
     "recompute_method": None,
@@ -125,7 +132,6 @@ def validated_by_megatron(
         save_interval=args.save and (args.save_interval or last_step),
         use_precision_aware_optimizer=args.optimizer_cpu_offload,  # whose code path Megatron's offload takes
         optimizer="adam" if config.optimizer.has_adam else "sgd",  # Muon's groups are then taken from Adam.
-        muon_tp_mode="duplicated",
         train_iters=scheduled_steps,
         eval_iters=eval_iters,
     )

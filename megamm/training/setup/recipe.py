@@ -53,6 +53,7 @@ class Recipe:
         """Returns those that follow the summary."""
         notices = changes.loss_notices(self.config, self.objective, self.start.resumed)
         notices += idle_flags(self.config, has_held_out) + overlap_notices(self.config, self.stages)
+        notices += self.config.moments.notices(self.config.optimizer.adam_beta2)
         return notices + taken_notices(self.config)
 
 

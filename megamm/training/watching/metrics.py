@@ -28,6 +28,7 @@ from megamm.training.watching import console, hardware
 from megamm.training.watching.gradient_norms import GradientNorms
 from megamm.training.watching.loss_parts import clear_routing, named_losses, routing_tally, with_parts
 from megamm.training.watching.not_finite import explain_held_out_loss, explain_not_finite
+from megamm.training.watching.params_norm import params_norm
 from megamm.training.watching.row_losses import RowLosses, SourceSums
 from megamm.training.watching.trackers import Trackers
 
@@ -159,6 +160,8 @@ class Metrics(Callback):
             **self._norms.by_part(squares),
             **self.row_losses.by_source(rank.sources for rank in ranks),
         }
+        if self._config.watching.log_params_norm:
+            line["params_norm"] = params_norm(self._models, self._group)
         line |= {key: None for key, value in losses.items() if key != "loss" and math.isnan(value)}
         if not self._train.work.weight:
             line |= dict.fromkeys(losses)

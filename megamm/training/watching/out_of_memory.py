@@ -67,7 +67,7 @@ def _for_state(config: Config, objective: Objective) -> list[tuple[object, str]]
          "add --use-distributed-optimizer"),
         (replicated and pp == 1, "shard the weights too, with --use-torch-fsdp2"),
         (fsdp and not config.sharding.reshard_after_forward, "remove --torch-fsdp2-no-reshard-after-forward"),
-        (fsdp and config.sharding.replicas > 1, "lower --num-distributed-optimizer-instances"),
+        (config.sharding.replicas > 1, "lower --num-distributed-optimizer-instances"),
         (architecture.sizes.experts > ep, "raise --expert-model-parallel-size"),
         (True, f"raise --tensor-model-parallel-size{'' if fsdp else ' or --pipeline-model-parallel-size'}, "
                "on more ranks if need be"),

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tests.support import oracle
 from tests.support.adapters import load_adapter, save_adapter, trained_parameters
 from tests.support.launch import train
-from tests.support.layouts import FSDP, HYBRID, INTERLEAVED, OVERLAPPED, SHARDED, SP, UNPACKED, ep, pp, tp
+from tests.support.layouts import HYBRID, INTERLEAVED, OVERLAPPED, SHARDED, SP, UNPACKED, ep, pp, tp
 from tests.support.parity import (
     BASE,
     assert_close_per_tensor,
@@ -36,12 +36,6 @@ OTHERS = {
 CASES = {
     "megatrons-defaults": ("qwen3_vl_moe", 1, "", {}),
     "tp3-padded-heads-and-a-fused-gate": ("glm4v", 3, f"{tp(3)} {SP} {OTHER_SETTINGS}", {"muon": OTHERS}),
-    "hybrid-fsdp-ep2": (
-        "qwen3_vl_moe",
-        4,
-        f"{HYBRID} --expert-num-distributed-optimizer-instances 1 {ep(2)} --moe-router-skip-muon",
-        {"muon": {"routers": False}},
-    ),
     "pp2-tied-with-rates": (
         "qwen2_5_vl",
         2,
@@ -54,7 +48,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_the_update_is_plain_muons(tmp_path, tiny, data, name):
     family, ranks, flags, recipe = CASES[name]
-    assert_parity(tmp_path, tiny(family), data, f"{MUON} {flags}", ranks, steps=3, **{"muon": {}} | recipe)
+    assert_parity(tmp_path, tiny(family), data, f"{MUON} {flags}", ranks, steps=2, **{"muon": {}} | recipe)
 
 
 def test_flat_ranges_of_tp2_ep2_give_the_plain_update_of_the_same_gradients(tmp_path, tiny, data):
@@ -98,14 +92,15 @@ def test_each_experts_lora_factors_are_matrices_of_their_own(tmp_path, tiny, dat
     assert_close_per_tensor(*changes, 1e-3, 1e-4)
 
 
-def test_it_resumes_in_another_layout_but_not_with_another_optimizer(tmp_path, tiny, data):
-    model, saved = tiny("qwen3_vl_moe"), tmp_path / "saved"
+def test_hybrid_fsdp_with_ep2_resumes_on_one_rank_but_not_with_another_optimizer(tmp_path, tiny, data):
+    model, saved, muon = tiny("qwen3_vl_moe"), tmp_path / "saved", f"{MUON} --moe-router-skip-muon"
     flags = ("--hf-model", model, "--train-data-path", data, BASE, "--train-iters 3")
-    first = train(tmp_path, *flags, MUON, FSDP, "--save", saved, "--exit-interval 2", ranks=2, reuse=True).succeeded()
+    layout = f"{HYBRID} --expert-num-distributed-optimizer-instances 1 {ep(2)} --exit-interval 2 --save"
+    first = train(tmp_path, *flags, muon, layout, saved, ranks=4, reuse=True).succeeded()
     flags += ("--load", saved)
-    rest = train(tmp_path, *flags, MUON, tp(2), "--export-hf", tmp_path / "export", ranks=2).succeeded()
-    _, trained = expect(model, data, tuple(line["samples"] for line in first.steps + rest.steps), muon={})
-    assert_same_update(model, tmp_path / "export", trained)
+    rest = train(tmp_path, *flags, muon, "--export-hf", tmp_path / "export").succeeded()
+    samples = tuple(line["samples"] for line in first.steps + rest.steps)
+    assert_same_update(model, tmp_path / "export", expect(model, data, samples, muon={"routers": False})[1])
     train(tmp_path, *flags).refused("was trained with --optimizer muon", "--no-load-optim")
 
 

@@ -29,8 +29,9 @@ def closing_seconds(layout: Candidate, machine: Machine, state: State, covers: t
     values = state.gradients / (4 if sharding.fsdp else layout.gradient_bytes)
     if sharding.distributed_optimizer:
         of_experts = state.expert_gradients / layout.gradient_bytes
-        values = ((values - of_experts) * layout.tp + of_experts * layout.ep) / layout.ranks_a_stage
+        values = (values - of_experts) / layout.optimizer_shards(False) + of_experts / layout.optimizer_shards(True)
     on_host = values * config.kernels.offload_fraction if config.kernels.offload else 0
     parts = on_host / machine.updates_on_host, on_host * (4 + layout.value_bytes) / machine.to_host
     update = (values - on_host) / machine.updates + (max(parts) if config.kernels.overlap_offload else sum(parts))
+    update += state.muon.flops / machine.layers.forward + state.muon.sent / machine.speed(layout.ranks_a_stage)
     return Closing(reduction, sent.tied_sum / machine.speed(config.world_size), update, gather)

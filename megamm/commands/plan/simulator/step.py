@@ -125,7 +125,7 @@ class Simulator:
         sent = count * self._shares.average[TOKENS] * sum(one.sent_a_token() for one in self._decoders(layout))
         for rank, state in enumerate(self._memory.states(layout, exact=False)):
             once = step_traffic(layout, state)
-            data = count * state.sent_a_micro_batch + once.reduction + once.gather
+            data = count * state.sent_a_micro_batch + once.reduction + once.gather + state.muon.sent
             sent[rank] += Traffic(once.tensor_sum, pipeline=once.tied_sum + simulated.around_bytes[rank], data=data)
         in_pipeline = simulated.passes.seconds.sum() + simulated.towers.sum() + simulated.played.blocked.sum()
         busy = in_pipeline + sum(phase.seconds.sum() for phase in simulated.phases)

@@ -80,13 +80,16 @@ def step_traffic(layout: Candidate, state: State) -> StepTraffic:
     if sharding.fsdp:
         return StepTraffic(sums, 0, state.sent_a_step, 0)
     tied, dense = state.tied_gradients if layout.pp > 1 else 0, state.gradients - state.expert_gradients
-    scattered = state.expert_gradients * away(layout.ranks_a_stage // layout.ep) + dense * away(layout.dp * layout.cp)
     if not sharding.distributed_optimizer:
-        return StepTraffic(sums, tied, 2 * scattered, 0)
+        reduced = state.expert_gradients * away(layout.ranks_a_stage // layout.ep) + dense * away(layout.dp * layout.cp)
+        return StepTraffic(sums, tied, 2 * reduced, 0)
+    parts = (state.expert_gradients, layout.optimizer_shards(True)), (dense, layout.optimizer_shards(False))
+    scattered = sum(size * away(shards) for size, shards in parts)
+    across_instances = sum(2 * size / shards * away(sharding.replicas) for size, shards in parts)
     gather = scattered * layout.value_bytes / layout.gradient_bytes
     if state.expert_gradients and layout.tp * layout.ep > 1 and not sharding.overlap_param_gather:
         gather *= 2  # The experts' optimizer and the other each gather all weights.
-    return StepTraffic(sums, tied, scattered, gather)
+    return StepTraffic(sums, tied, scattered + across_instances, gather)
 
 
 def away(ranks: int) -> float:
