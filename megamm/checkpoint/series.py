@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ class Retention(NamedTuple):
 
     needed: Collection[int] = ()  # for a rollback
     abandoned: Collection[int] = ()  # by one
+    is_retained: Callable[[int], bool] = lambda iteration: False  # by --save-retain-interval
 
 
 class Series:
@@ -101,9 +102,10 @@ class Series:
         """Keeps the best, an imported model, and the last `keep` up to `latest`."""
         best, _ = self.best() or (None, None)
         present = [number for number in self.iterations() if 0 < number <= latest]
-        last = [number for number in present if number not in retention.abandoned][-keep:]
+        sound = [number for number in present if number not in retention.abandoned]
+        kept = {*sound[-keep:], *filter(retention.is_retained, sound), best, *retention.needed}
         for iteration in present:
-            if iteration not in (*last, best, *retention.needed):
+            if iteration not in kept:
                 self._remove(iteration)
 
     def _name_latest(self, iteration: int) -> None:

@@ -1,13 +1,19 @@
 """The flags for saving, resuming and exporting."""
 
+import signal
 from typing import Literal
 
-from megamm.config.rules import ANY_MODEL, POSITIVE, Condition, needs
+from megamm.config.rules import ANY_MODEL, POSITIVE, Condition, Range, needs
 from megamm.config.section import Section, flag, megatron
 from megamm.storage import AnyPath, as_path, is_url
 
 ExportDtype = Literal["float32", "bfloat16", "float16"]
 _SAVE, _LOAD = needs("--save"), needs("--load")
+_NO_REQUESTS = "SIGKILL SIGSTOP SIGSEGV SIGBUS SIGFPE SIGILL SIGABRT SIGCHLD SIGPIPE"
+_WEIGHTS = Condition(
+    "needs --load or --pretrained-checkpoint. Add one, or remove this flag",
+    lambda c: c.checkpoints.load or c.checkpoints.pretrained,
+)
 
 
 # fmt: off
@@ -22,20 +28,26 @@ class CheckpointFlags(Section, topic="checkpoints", reach=ANY_MODEL):
         "Default: fp32 for what trains in fp32, and else the source's.", needs("--export-hf"))
     keep_last: int | None = flag("--keep-last-checkpoints N", "Delete all but the last N (and the best).", POSITIVE,
         _SAVE)
+    retain_interval: int | None = megatron("--save-retain-interval N",
+        "Keep the checkpoints of every Nth step. Each other is deleted once the next is saved.", POSITIVE,
+        Condition("{} must be a multiple of --save-interval. Change it, or give that",
+            lambda c: c.checkpoints.save_interval and c.checkpoints.retain_interval % c.checkpoints.save_interval == 0))
     keep_best: bool = flag("--keep-best-checkpoint", "Save and keep the one of lowest validation loss.", _SAVE)
     on_changed_data: Literal["error", "continue", "restart"] = flag("--on-changed-data",
         "When resuming with other data: stop, go on with the rows that have not trained, or start the data over.",
         _LOAD, default="error")
     pretrained: str | None = megatron("--pretrained-checkpoint DIR", "Start from these weights when --load holds none.")
     step: int | None = megatron("--ckpt-step N", "Load that step. Default: the latest.", POSITIVE, _LOAD)
-    finetune: bool = megatron("--finetune", "Take only the weights from --load, and start at step 0.",
-        Condition("needs --load", lambda c: c.checkpoints.load or c.checkpoints.pretrained))
-    no_load_optim: bool = megatron("--no-load-optim", "Resume with a fresh optimizer and schedule.", _LOAD)
-    no_load_rng: bool = megatron("--no-load-rng", "Resume without the random state.", _LOAD)
+    finetune: bool = megatron("--finetune", "Take only the weights from --load, and start at step 0.", _WEIGHTS)
+    no_load_optim: bool = megatron("--no-load-optim", "Resume with a fresh optimizer and schedule.", _WEIGHTS)
+    no_load_rng: bool = megatron("--no-load-rng", "Resume without the random state.", _WEIGHTS)
     no_save_optim: bool = megatron("--no-save-optim", "Leave the optimizer's state out of checkpoints.", _SAVE)
     no_save_rng: bool = megatron("--no-save-rng", "Leave the random state out.", _SAVE)
     async_save: bool = megatron("--async-save", "Write in the background, from a copy in host memory.", _SAVE)
-    exit_on_signal: bool = megatron("--exit-signal-handler", "On SIGTERM, finish the step, save and stop.")
+    exit_on_sigterm: bool = megatron("--exit-signal-handler", "On SIGTERM, finish the step, save and stop.")
+    exit_signal: str | None = megatron("--exit-signal NAME", "The same, and on this signal too, such as SIGUSR1.",
+        Range("{} is no request to stop that a process can answer. Use one such as SIGUSR1",
+            lambda x: x in signal.Signals.__members__ and x not in _NO_REQUESTS.split()))
     exit_interval: int | None = megatron("--exit-interval N", "Save and stop at each multiple of N steps.", POSITIVE)
     exit_minutes: int | None = megatron("--exit-duration-in-mins N", "Save and stop after N minutes.", POSITIVE)
     format: str = megatron("--ckpt-format torch_dist", "The only format.",
@@ -44,6 +56,10 @@ class CheckpointFlags(Section, topic="checkpoints", reach=ANY_MODEL):
         "Always on: a checkpoint resumes in any layout.")
     override_schedule: bool = megatron("--override-opt-param-scheduler",
         "Always on: the schedule follows the flags, not the checkpoint.")
+
+    @property
+    def exit_on_signal(self) -> bool:
+        return self.exit_on_sigterm or self.exit_signal is not None
 
     @property
     def local_save(self) -> str | None:

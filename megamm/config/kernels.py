@@ -37,6 +37,10 @@ def _micro_batches(text: str) -> int | str:
 class KernelFlags(Section, topic="kernels", check=UNCHECKED, reach=_OWN_KERNELS):
     fused: Literal["auto", "on", "off"] = flag("--fused-kernels",
         "Compile norms, RoPE, gating and the loss. auto: on a GPU.", ANY_MODEL, default="auto")
+    deterministic: bool = megatron("--deterministic-mode",
+        "Use only kernels that repeat their results, and let no timing or free memory choose among them.",
+        excludes("--linear-attention-impl fla", "cannot use fla, which tunes its kernels by timing them. Remove one"),
+        CHECKED, ANY_MODEL)
     fixed_shapes: bool = flag("--fixed-shapes", "Pad every micro-batch to the full length.", CHECKED)
     adam: Literal["transformer_engine", "apex", "torch"] | None = flag("--adam-impl",
         "Whose fused Adam and clipping run. Default: the first that is installed.", WITH_ADAM,

@@ -138,8 +138,8 @@ class OptimizerFlags(Section, topic="optimizer", reach=ANY_MODEL):
 
 
 class LossFlags(Section, topic="objective", reach=ANY_MODEL):
-    normalization: Literal["token", "sample", "sqrt"] = flag("--loss-normalization", "What counts equally in the loss.",
-        CHECKED, default="token")
+    normalization: Literal["token", "sample", "sqrt", "micro-batch"] = flag("--loss-normalization",
+        "What counts equally in the loss.", CHECKED, default="token")
     train_on_prompt: bool = flag("--train-on-prompt", "Supervise all text, not only replies. Media is never.", CHECKED)
     task_flag: str = flag("--task", "What the model learns.", CHECKED, default="causal-lm")  # Read `Config.task`.
     per_token: bool = megatron("--calculate-per-token-loss", "Always on; see --loss-normalization.")

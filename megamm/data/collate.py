@@ -12,7 +12,7 @@ from megamm.data.encoding.rows import EncodedRow
 from megamm.data.findings import Finding
 from megamm.data.setup import DataSetup
 from megamm.data.towers.media_assignment import Owners
-from megamm.losses.normalization import token_weight
+from megamm.losses.normalization import MICRO_BATCH, token_weights, total_weight
 from megamm.parallel.layout import Layout
 from megamm.parallel.media_spread import route_to_tokens
 from megamm.parallel.token_split import Span, TokenSplit, split_tokens
@@ -42,7 +42,13 @@ def build_batch(setup: DataSetup, inputs: BatchInputs, owners: Owners, model: in
     marks, targets = zip(*(sample.predictions() for sample in samples), strict=True)
     predicting = local(marks).nonzero()[:, 0]
     positions = [encoder.positions(x) if x.position_ids is None else x.position_ids for x in samples]
-    weights = [torch.full((len(x),), token_weight(setup.normalization, int(x.supervised.sum()))) for x in samples]
+    counts = [int(x.supervised.sum()) for x in samples]
+    weights = [
+        torch.full((len(x),), w) for x, w in zip(samples, token_weights(setup.normalization, counts), strict=True)
+    ]
+    work = Work(*map(sum, zip(Work(), *map(setup.work, inputs.groups), strict=True)))
+    if setup.normalization == MICRO_BATCH:  # Its weight is not the sum of its rows' own.
+        work = work._replace(weight=total_weight(MICRO_BATCH, counts))
     sample_of = len(samples) - local([torch.full((len(x),), len(samples) - i) for i, x in enumerate(samples)])
     row_of_sample = [number for number, group in enumerate(inputs.groups) for _ in group.sequences]
     batch = Batch(
@@ -55,7 +61,7 @@ def build_batch(setup: DataSetup, inputs: BatchInputs, owners: Owners, model: in
         weights=local(weights)[predicting],
         row_of=torch.tensor(row_of_sample, dtype=torch.long)[sample_of[predicting]],
         num_tokens=torch.tensor(len(predicting), dtype=torch.int),
-        work=Work(*map(sum, zip(Work(), *map(setup.work, inputs.groups), strict=True))),
+        work=work,
         sample_of=sample_of,
         ordinals=local([torch.cat(marks).cumsum(0) - 1])[predicting],
         two_way=tuple(_media_spans(samples)) if encoder.family.bidirectional_media else (),

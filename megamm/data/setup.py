@@ -14,7 +14,7 @@ from megamm.data.findings import Finding, Kind
 from megamm.data.sources.dataset import Dataset
 from megamm.data.towers.media_assignment import TowerOptions
 from megamm.data.towers.video_parts import VideoSharing
-from megamm.losses.normalization import token_weight
+from megamm.losses.normalization import total_weight
 from megamm.storage import redact
 
 TOWER_WORK = Work._fields[Work._fields.index("media_tokens") : Work._fields.index("slots")]
@@ -50,7 +50,7 @@ class DataSetup:
             samples=1,
             tokens=len(group),
             supervised_tokens=sum(supervised),
-            weight=sum(count * token_weight(self.normalization, count) for count in supervised),
+            weight=total_weight(self.normalization, supervised),
             attended=sum(len(sample) * (len(sample) + 1) // 2 for sample in group.sequences),
         )
         for part in self.parts:

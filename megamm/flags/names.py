@@ -93,6 +93,7 @@ _OF_OTHER_VERSIONS = {
     "allow-missing-vision-projection-checkpoint": "Use --allow-missing-tensors.",
     "(language|vision)-model-type|disable-vision-class-token|pixel-shuffle|model-provider|mm-model": _FROM_CONFIG,
     "intermediate-size|extra-vocab-size|patch-size|rotary-scale-factor|attention-head-type": _FROM_CONFIG,
+    "geglu|use-alibi-mask|disable-bias-(attn|linear)-fc|enable-gpt-oss|mm-projector-type|vision-tower": _FROM_CONFIG,
     "enable-shared-expert|shared-moe-ffn-hidden-size|use-llama2-rotary-position-embeddings": _FROM_CONFIG,
     "use-tiling|use-thumbnail|max-num-tiles|use-tile-tags|use-area-weighted-aspect-ratio|num-frames": _FROM_PROCESSOR,
     "tokenizer-prompt-format|image-tag-type|force-system-message": "The chat template is the model's own. Remove it.",
@@ -112,7 +113,7 @@ _OF_OTHER_VERSIONS = {
 }
 # Names from Hugging Face's Trainer and from everyday speech, which no spelling would lead to.
 _ALSO_KNOWN_AS = {
-    "--hf-model": "model model-name-or-path model-path",
+    "--hf-model": "model model-name-or-path model-path pretrained-model-path",
     "--lr": "learning-rate",
     "--train-epochs": "num-train-epochs epochs",
     "--micro-batch-size": "per-device-train-batch-size mbs",
@@ -122,7 +123,7 @@ _ALSO_KNOWN_AS = {
     "--lr-decay-style": "lr-scheduler-type",
     "--lr-warmup-iters": "warmup-steps",
     "--lr-warmup-fraction": "warmup-ratio",
-    "--recompute-granularity": "gradient-checkpointing",
+    "--recompute-granularity": "gradient-checkpointing enable-gradient-checkpointing",
     "--export-hf": "output-dir",
     "--load": "resume resume-from-checkpoint",
     "--tensor-model-parallel-size": "tp",

@@ -16,7 +16,7 @@ from megamm.flags.path_flags import check_path_flags
 from megamm.flags.script_flags import names_in, withhold_values
 from megamm.flags.stages import with_stage
 from megamm.flags.taken import TAKEN
-from megamm.flags.words import check_patterns, parse_past_errors, without_unknown_flags
+from megamm.flags.words import parse_past_errors, refuse_what_cannot_be_converted, without_unknown_flags
 from megamm.objectives.registry import SHARED_FLAGS, tasks
 from megamm.storage import redact
 
@@ -61,11 +61,11 @@ def read_flags(
         actions["--task"].choices = offered
         settings.update(actions[flag].dest for flag in actions.keys() - refused)
         known, defaults = names_in(parser), {flag: action.default for flag, action in actions.items()}
+        refuse_what_cannot_be_converted(parser._actions)
         if extra_args_provider is not None:
             extra_args_provider(parser)
         check_path_flags(parser, exempt=[flag for flag, action in actions.items() if action.dest not in settings])
         restating.update({flag: actions[flag] for flag in refused.keys() & TAKEN})
-        check_patterns(restating.values())
         check = functools.partial(check_name, actions.keys() - refused, refused, taken=restating)
         words, in_files = with_config_file(argv, actions, check)
         words, of_names = without_unknown_flags(words, check)

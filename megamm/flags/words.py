@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import enum
 import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -52,18 +53,20 @@ def parse_past_errors(
     return args, words, refusals
 
 
-def check_patterns(actions: Iterable[argparse.Action]) -> None:
-    """Makes a pattern of layers such as "[0]*" a bad value. Megatron lets the errors of evaluating it through."""
-
-    def checked(convert: Any, text: str) -> Any:
-        try:
-            return convert(text)
-        except (SyntaxError, IndexError, ValueError, TypeError):
-            raise argparse.ArgumentTypeError(f"{text} is neither a number nor a pattern such as [0]+[1]*3") from None
-
+def refuse_what_cannot_be_converted(actions: Iterable[argparse.Action]) -> None:
+    """Megatron's converters for names and for patterns of layers raise errors that argparse lets through."""
     for action in actions:
-        if action.dest.endswith("_freq"):
-            action.type = functools.partial(checked, action.type)
+        if names := [choice.name for choice in action.choices or () if isinstance(choice, enum.Enum)]:
+            action.type = functools.partial(_converted, action.type, f"one of {', '.join(names)}")
+        elif action.dest.endswith("_freq"):
+            action.type = functools.partial(_converted, action.type, "a number, or a pattern such as [0]+[1]*3")
+
+
+def _converted(convert: Any, wanted: str, text: str) -> Any:
+    try:
+        return convert(text)
+    except (SyntaxError, LookupError, ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f"{text} is not {wanted}") from None
 
 
 def _after_which(words: Sequence[str], stray: str) -> str:

@@ -130,6 +130,7 @@ def _by_flash_attn(
     options = {"softmax_scale": scale, "causal": sides[1] == 0, "window_size": sides}
     if package == "flash_attn":  # FlashAttention-3 has no dropout.
         options["dropout_p"] = dropout
+    options["deterministic"] = torch.are_deterministic_algorithms_enabled()
     output = importlib.import_module(package).flash_attn_varlen_func(
         query,
         key,

@@ -12,6 +12,7 @@ from megamm.kernels.choice import active
 LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**27}
 _BYTES_A_LOGIT = 12  # with its fp32 temporaries
 _MOST_KEPT_ON_CPU = 2**27  # Ranks share the host's memory, and each sees all of it as free.
+_STEADY_BUDGET = 2**31  # bytes: a GPU's largest slice, and a little more
 
 
 def logits_at_once(device: torch.device) -> int:
@@ -47,6 +48,8 @@ def forget_device_memory() -> None:
 
 
 def _budget(device: torch.device) -> int:
+    if torch.are_deterministic_algorithms_enabled():  # The size of a slice changes the rounding.
+        return active().loss_memory or _STEADY_BUDGET
     return active().loss_memory or _free_bytes(device) // 4
 
 

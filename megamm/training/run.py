@@ -27,6 +27,7 @@ from megamm.training.care.callbacks import with_care
 from megamm.training.export import describe_run, export_run, trained_in_fp32
 from megamm.training.feed import Feed
 from megamm.training.heap import start_heap
+from megamm.training.kernels.determinism import set_determinism
 from megamm.training.model_provider import ModelProvider
 from megamm.training.ranks.job import Job
 from megamm.training.ranks.node_settings import set_optimizer_threads
@@ -78,6 +79,7 @@ def start_run(
             job.say(notice)
         review.attempt(lambda config: check_profiling_fits(config, job.device.type == "cuda"))
         review.attempt(check_clients)
+        review.attempt(set_determinism)
         own_callbacks = review.attempt_once(lambda config: load_callbacks(config.watching.callbacks)) or []
         if review.config.refusals:  # It raises them, with those of the model and the machine, and waits for no rank.
             reviewed_recipe(review, job.device)

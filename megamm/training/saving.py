@@ -130,7 +130,8 @@ class Saver(Callback):
     def _then_on_rank_0(self, action: Callable[[], None]) -> None:
         """Runs `action` once the write before it has succeeded, and prunes."""
         earlier, latest, keep = list(self._pending), self._saved, self._flags.keep_last
-        retention = self.retention()
+        keep = keep or (1 if self._flags.retain_interval else None)
+        retention = self.retention()._replace(is_retained=self._is_retained)
 
         def run() -> None:
             for future in earlier:
@@ -144,6 +145,13 @@ class Saver(Callback):
 
         if self._job.rank == 0:
             self._in_turn(run)
+
+    def _is_retained(self, iteration: int) -> bool:
+        """As in Megatron, --save-retain-interval alone leaves what is older than the checkpoint that was resumed."""
+        if not (interval := self._flags.retain_interval):
+            return False
+        resumed = self._state.resumed.iteration if self._state.resumed else 0
+        return iteration % interval == 0 or (self._flags.keep_last is None and iteration < resumed)
 
     def _in_turn(self, action: Callable[[], None]) -> None:
         if self._flags.async_save:

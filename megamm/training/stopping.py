@@ -21,7 +21,7 @@ def stop_signals(config: Config) -> list[int]:
     """Returns the signals on which the run saves and stops. The first is the one that Megatron listens for."""
     if not config.checkpoints.exit_on_signal:
         return []
-    return [signal.SIGTERM]
+    return list(dict.fromkeys([signal.Signals[config.checkpoints.exit_signal or "SIGTERM"], signal.SIGTERM]))
 
 
 class Stopping(Callback):

@@ -41,7 +41,7 @@ TP2 = "--tensor-model-parallel-size 2"
         # These three have no family of their own.
         ("llava_next", "--pipeline-model-parallel-size 2"),
         ("mistral3", TP2),
-        ("vipllava", "--freeze vision"),
+        ("vipllava", "--freeze vision --loss-normalization micro-batch"),
     ],
 )
 def test_a_sound_layout_passes_with_a_table(tmp_path, tiny, model, flags):

@@ -3,12 +3,23 @@
 import gc
 import json
 import math
+import multiprocessing
+import os
 import re
+import signal
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import pretrain_vlm
+from megamm import UserError
+from megamm.checkpoint.bucket_series import series_at
+from megamm.flags.parser import parse_flags
+from megamm.losses import memory
+from megamm.storage import as_path
+from megamm.training.kernels import setup
+from megamm.training.kernels.determinism import set_determinism
 from tests.support.launch import train
 
 import megatron.training.training as megatron_training
@@ -84,3 +95,73 @@ def test_a_run_saves_and_stops_when_its_time_is_up(tmp_path, tiny, data):
     run = train(tmp_path, *flags, *limit, callbacks=[SetsTheClockAhead()]).succeeded()
     assert "stopped after step 2 of 5" in run.outputs[0]
     assert (tmp_path / "saved/iter_0000002").is_dir()
+
+
+class SignalsEveryProcess(Callback):
+    """As a scheduler does: the data workers get it too."""
+
+    def on_train_step_start(self, context):
+        if context.train_state.iteration == 4:
+            for process in (*multiprocessing.active_children(), multiprocessing.current_process()):
+                os.kill(process.pid, signal.SIGUSR1)
+
+    def on_train_step_end(self, context):
+        assert len(multiprocessing.active_children()) == 1
+
+
+def test_a_chosen_signal_stops_a_run_that_retains_every_fourth_step_in_a_bucket(tmp_path, tiny, data, s3):
+    saved = f"{s3.bucket()}/run"
+    flags = ("--hf-model", tiny("llava"), "--train-data-path", data, "--seq-length 140 --num-workers 1 --lr 1e-3")
+    flags += (f"--train-iters 9 --save {saved} --save-interval 2 --save-retain-interval 4 --exit-signal SIGUSR1",)
+    run = train(tmp_path, *flags, callbacks=[SignalsEveryProcess()], main=s3.main(pretrain_vlm.main)).succeeded()
+    assert "stopped after step 5 of 9" in run.outputs[0] and "iter_0000002" in run.outputs[0]
+    assert series_at(as_path(saved)).iterations() == [4, 5]
+
+
+def test_a_retained_checkpoint_is_a_start_without_its_optimizer(tmp_path, tiny, data):
+    flags = ("--train-data-path", data, "--seq-length 140 --num-workers 0 --lr 1e-3 --train-iters 2")
+    first = ("--hf-model", tiny("llava"), "--save", tmp_path / "saved", "--export-hf", tmp_path / "export")
+    train(
+        tmp_path, *flags, *first, "--train-iters 5 --save-interval 1 --save-retain-interval 2", reuse=True
+    ).succeeded()
+    assert series_at(tmp_path / "saved").iterations() == [2, 4, 5]
+    steps = [
+        [(line["iteration"], line["loss"]) for line in train(tmp_path, *flags, *start, reuse=True).succeeded().steps]
+        for start in (
+            ("--pretrained-checkpoint", tmp_path / "saved", "--no-load-optim --no-load-rng"),
+            ("--hf-model", tmp_path / "export"),
+        )
+    ]
+    assert steps[0] == steps[1]
+
+
+class TellsWhatIsFixed(Callback):
+    def on_train_step_end(self, context):
+        slices = set()
+        for free in (2**20, 2**40):
+            memory._free_bytes = lambda device, free=free: free
+            slices.add(memory.logits_at_once(torch.device("cpu")))
+        fixed = torch.are_deterministic_algorithms_enabled(), os.environ["CUBLAS_WORKSPACE_CONFIG"], len(slices)
+        print("fixed:", *fixed)
+
+
+def without_timing(*args, **kwargs):
+    def settle(*args, settle=setup.settle):
+        assert torch.are_deterministic_algorithms_enabled() and "CUBLAS_WORKSPACE_CONFIG" in os.environ
+        settle(*args)
+
+    setup._NARROW, setup.fastest_on_cpu, setup.settle = 0, None, settle
+    pretrain_vlm.main(*args, **kwargs)
+
+
+def test_deterministic_mode_holds_from_the_first_kernel_on_and_lets_no_measurement_choose(tmp_path, tiny, data):
+    flags = ("--hf-model", tiny("qwen3_5_moe"), "--train-data-path", data, "--seq-length 140 --num-workers 0 --lr 1e-3")
+    flags += ("--train-iters 1 --deterministic-mode",)
+    run = train(tmp_path, *flags, callbacks=[TellsWhatIsFixed()], main=without_timing).succeeded()
+    assert "fixed: True :4096:8 1" in run.outputs[0]
+
+
+def test_deterministic_mode_refuses_an_environment_that_undoes_it(monkeypatch):
+    monkeypatch.setenv("NCCL_ALGO", "Tree")
+    with pytest.raises(UserError, match=r"--deterministic-mode: NCCL_ALGO='Tree'.* Unset that variable"):
+        set_determinism(parse_flags(["--deterministic-mode"]))

@@ -99,9 +99,11 @@ def seen_through(block_mask):
 
 def flash_attn_varlen_func(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-    dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), *, return_attn_probs=False,
+    dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), *, deterministic=False,
+    return_attn_probs=False,
 ):  # fmt: skip
     note("flash_attn_varlen_func")
+    assert deterministic == torch.are_deterministic_algorithms_enabled()
     window = (window_size[0], 0 if causal else window_size[1])
     mask = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window
     output = dense(q, k, v, *mask)
@@ -121,9 +123,11 @@ def flash_attn_varlen_backward(
 def flash_attn_3_varlen_func(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
     seqused_q=None, seqused_k=None, softmax_scale=None, causal=False, qv=None,
-    q_descale=None, k_descale=None, v_descale=None, window_size=(-1, -1), *, return_attn_probs=False,
+    q_descale=None, k_descale=None, v_descale=None, window_size=(-1, -1), *, deterministic=False,
+    return_attn_probs=False,
 ):  # fmt: skip
     note("flash_attn_3_varlen_func")
+    assert deterministic == torch.are_deterministic_algorithms_enabled()
     assert seqused_q is seqused_k is qv is q_descale is k_descale is v_descale is None
     window = (window_size[0], 0 if causal else window_size[1])
     mask = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, window

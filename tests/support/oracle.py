@@ -143,7 +143,12 @@ def load_samples(model, data, processor_kwargs="{}"):
 
 
 def weighted_losses(model, samples, normalization="token"):
-    """Terms that add up to the loss of `samples`."""
+    """Terms that add up to the loss of `samples`. A number as `normalization` is that of a micro-batch's samples."""
+    if isinstance(normalization, int):
+        micro_batches = list(itertools.batched(samples, normalization))
+        for micro_batch in micro_batches:
+            yield sum(weighted_losses(model, micro_batch)) / len(micro_batches)
+        return
     counts = [int((sample["labels"][0, 1:] != -100).sum()) for sample in samples]
     for sample, count in zip(samples, counts, strict=True):
         inputs = {name: value for name, value in sample.items() if name != "labels"}

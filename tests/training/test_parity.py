@@ -1,10 +1,12 @@
 """One rank and data parallelism give the numbers of plain Hugging Face."""
 
+import itertools
 import math
 import re
 
 import pytest
 
+from tests.support import oracle
 from tests.support.launch import loss_naming_media
 from tests.support.layouts import OVERLAPPED, SHARDED
 from tests.support.parity import BASE, STEPS, assert_parity
@@ -44,6 +46,15 @@ def test_sharded_and_overlapped_reduction_survives_a_text_only_rank(tmp_path, ti
 def test_normalization_spans_the_global_batch(tmp_path, tiny, data, normalization):
     flags = f"--loss-normalization {normalization}"
     assert_parity(tmp_path, tiny("qwen2_5_vl"), data, flags, ranks=2, steps=2, normalization=normalization)
+
+
+@pytest.mark.parametrize("layout", ["", "--context-parallel-size 2"], ids=["dp2", "cp2"])
+def test_a_mean_of_micro_batches_means_takes_consecutive_samples_in_every_layout(tmp_path, tiny, data, layout):
+    flags = f"--loss-normalization micro-batch --no-packing --micro-batch-size 2 --global-batch-size 8 {layout}"
+    run = assert_parity(tmp_path, model := tiny("llava"), data, flags, ranks=2, steps=2, normalization=2)
+    first = list(itertools.islice(itertools.cycle(oracle.load_samples(model, data)), 8))
+    for other in ("token", "sample", 4):
+        assert run.steps[0]["loss"] != pytest.approx(oracle.evaluate(oracle.load_model(model), first, other), rel=1e-4)
 
 
 @pytest.mark.parametrize("frozen", ["vision", "vision language", "vision projector", "language projector"])

@@ -155,6 +155,8 @@ def _miniature_flags(config: Config, folder: Path, plain: PlainRun, longest: int
     flags += ["--micro-batch-size", config.steps.micro_batch_size, "--global-batch-size", config.global_batch_size]
     if config.optimizer.name == "muon":
         flags += ["--optimizer", "muon"]
+    if config.loss.normalization == "micro-batch":  # so that the plain side knows each micro-batch's samples
+        flags.append("--no-packing")
     flags += [word for name, value in plain.flags.items() if value is not None for word in (name, value)]
     return list(map(str, flags))
 

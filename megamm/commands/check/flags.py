@@ -10,6 +10,7 @@ from megamm.config.section import Changes, Section, flag
 from megamm.flags.parser import read_flags
 from megamm.flags.review import Review
 from megamm.models.architecture import Architecture
+from megamm.objectives.plain.run import SAMPLES_A_MICRO_BATCH
 from megamm.objectives.registry import tasks
 
 STEPS = 3
@@ -39,6 +40,8 @@ def parse_check_flags(argv: Sequence[str]) -> Config:
     shards = sharding.fsdp or sharding.distributed_optimizer or sharding.overlap_grad_reduce
     replicas = 2 * sharding.replicas if shards or config.towers.are_balanced else 1
     sharing, packs = parallel.tp * parallel.cp, min(config.steps.micro_batch_size, 2)
+    if config.loss.normalization == "micro-batch":
+        packs = SAMPLES_A_MICRO_BATCH
     of_experts = 2 * sharding.expert_replicas if sharding.fsdp and parallel.ep > 1 else 1
     dp = config.of(CheckFlags).dp or math.lcm(replicas * sharing, of_experts * parallel.ep) // sharing
     config = config.with_values(micro_batch_size=packs, global_batch_size=packs * dp * max(parallel.pp, 2))

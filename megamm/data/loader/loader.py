@@ -22,7 +22,7 @@ from megamm.data.loader.workers import Workers
 from megamm.data.sample import KINDS
 from megamm.data.segments import row_of
 from megamm.data.stream.mixture import Mixture, Progress, Step, StepShape
-from megamm.data.stream.packing import assign_by_cost
+from megamm.data.stream.packing import assign_runs_by_cost
 from megamm.data.stream.packs import NothingUsable, Pack, StreamOptions
 from megamm.data.stream.position.carry import carry_over
 from megamm.data.stream.position.contents import SourceContent, describe_sources
@@ -34,6 +34,7 @@ from megamm.data.streaming.position import StreamedPosition
 from megamm.data.streaming.shard_list import StreamedSet
 from megamm.data.towers.feature_cache import FeatureCache
 from megamm.data.towers.step_share import StepShare
+from megamm.losses.normalization import MICRO_BATCH
 from megamm.parallel.agreement import AgreedError, gather_objects
 from megamm.parallel.layout import Layout
 
@@ -227,7 +228,9 @@ class Loader:
         records, dp = [self._lengths.records_of(pack) for pack in step.packs], self._layout.dp
         present = np.bitwise_or.reduce(np.concatenate(records)["kinds"])
         kinds = [kind for bit, kind in enumerate(KINDS) if present >> bit & 1]
-        assigned = assign_by_cost([float(pack["cost"].sum()) for pack in records], dp.size)
+        # Where the loss depends on which packs share a micro-batch, consecutive ones do, in every layout.
+        together = self.shape.packs_per_micro_batch if self._workers.setup.normalization == MICRO_BATCH else 1
+        assigned = assign_runs_by_cost([float(pack["cost"].sum()) for pack in records], dp.size, together)
         requests = [
             BatchRequest(self.name, tuple(row for pack in packs for row in step.packs[pack]), step.source, epoch)
             for packs in itertools.batched(assigned[dp.rank], self.shape.packs_per_micro_batch)

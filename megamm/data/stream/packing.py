@@ -46,3 +46,10 @@ def assign_by_cost(costs: Sequence[float], ranks: int) -> list[list[int]]:
             assigned[rank].append(index)
             loads[rank] += costs[index]
     return [packs[::-1] for packs in assigned]
+
+
+def assign_runs_by_cost(costs: Sequence[float], ranks: int, length: int) -> list[list[int]]:
+    """Does as `assign_by_cost`, but keeps each run of so many consecutive packs together."""
+    runs = list(itertools.batched(range(len(costs)), length))
+    assigned = assign_by_cost([sum(costs[pack] for pack in run) for run in runs], ranks)
+    return [[pack for run in held for pack in runs[run]] for held in assigned]

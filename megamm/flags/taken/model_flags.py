@@ -207,6 +207,8 @@ _SAYS = {"--moe-router-load-balancing-type": "megamm's balance loss for this mod
 
 def disagreements(config: Config, architecture: Architecture) -> Iterator[str]:
     asked = {flag: value for flag, value in config.taken.items() if flag in MODEL_FLAGS}
+    if not asked:
+        return
     model = ModelFacts(architecture)
     for flag, value in asked.items():
         read, asks_for, also = MODEL_FLAGS[flag]

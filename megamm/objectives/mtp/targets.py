@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from megamm.data.batch import Batch, Term
 from megamm.data.batch_parts import BatchInputs, BatchPart
-from megamm.losses.normalization import token_weight
+from megamm.losses.normalization import token_weights
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class AddMtpTargets(BatchPart):
     def add(self, batch: Batch, inputs: BatchInputs) -> Batch:
         samples, split, ahead = inputs.samples, batch.split, self.depth + 1
         reached = [F.pad(sample.supervised[ahead:], (0, min(ahead, len(sample)))) for sample in samples]
-        weights = [mask * token_weight(self.normalization, int(mask.sum())) for mask in reached]
+        by_sample = token_weights(self.normalization, [int(mask.sum()) for mask in reached])
+        weights = [mask * weight for mask, weight in zip(reached, by_sample, strict=True)]
         predicting = split.local(reached).nonzero()[:, 0]
         targets = MtpTargets(
             depth=self.depth,

@@ -1,5 +1,6 @@
 """`PlainRun`: what an objective tells `megamm check` of its rows, its miniature's flags and its plain loss."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,6 +13,8 @@ from megamm.objectives.plain.model import Forward, Messages, PlainModel
 
 if TYPE_CHECKING:
     from megamm.objectives.objective import Reference
+
+SAMPLES_A_MICRO_BATCH = 2  # in the miniature's run, where the loss depends on that
 
 
 class Row(NamedTuple):
@@ -43,7 +46,9 @@ class PlainRun:
 
     def mean(self, token_losses: Sequence[torch.Tensor]) -> torch.Tensor:
         """Returns the mean of the samples' token losses, as --loss-normalization defines it."""
-        power = {"token": 1, "sample": 0, "sqrt": 0.5}[self.normalization]
+        if self.normalization == "micro-batch":
+            token_losses = [torch.cat(group) for group in itertools.batched(token_losses, SAMPLES_A_MICRO_BATCH)]
+        power = {"token": 1, "sample": 0, "sqrt": 0.5, "micro-batch": 0}[self.normalization]
         shares = [(len(losses) ** power, losses.mean()) for losses in token_losses if len(losses)]
         return torch.stack([share * mean for share, mean in shares]).sum() / sum(share for share, _ in shares)
 

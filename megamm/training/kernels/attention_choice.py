@@ -90,6 +90,8 @@ def _fits(kind: Attention, config: Config, device: torch.device, shapes: Sequenc
         return False
     if kind in ("flash_attn_3", "cudnn") and any(shape.dropout for shape in shapes):
         return False  # They have none, and a later candidate may.
+    if kind == "cudnn" and config.kernels.deterministic:
+        return False
     if kind == "flash_attn_3":
         return machine.capability(device)[0] == 9
     if kind == "cudnn":

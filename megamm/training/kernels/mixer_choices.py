@@ -26,6 +26,8 @@ def delta_rule_choice(config: Config, device: torch.device, models: Sequence[Arc
         PACKAGES["fla"].require(flag, device)
     if asked:
         kinds = [asked]
+    elif config.kernels.deterministic:
+        kinds = ["torch"]
     elif shapes and _takes_bf16(config, device) and PACKAGES["fla"].usable_on(device):  # In fp32, fla would use TF32.
         kinds = ["fla", "torch"]
     else:
@@ -40,6 +42,8 @@ def without_fla(config: Config, device: torch.device, models: Sequence[Architect
     if device.type != "cuda" or config.kernels.linear_attention or not _delta_shapes(config, models):
         return []
     slower = "linear attention runs in plain torch, which is slower than fla's kernels"
+    if config.kernels.deterministic:
+        return [f"{slower}. Those are tuned by timing, which --deterministic-mode rules out."]
     if not _takes_bf16(config, device):
         return [f"{slower}. Those need --bf16, and an A100 or newer."]
     if error := PACKAGES["fla"].import_error():

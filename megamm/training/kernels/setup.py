@@ -54,7 +54,7 @@ def kernel_settings(config: Config, device: torch.device, hidden: int) -> Kernel
     on_gpu, asked = device.type == "cuda", config.kernels.cpu_matmul
     if asked and (on_gpu or (asked != "blas" and not has_onednn())):
         raise UserError(f"--cpu-matmul {asked} needs a run on a CPU whose torch has it. Remove the flag.")
-    timed = not (asked or on_gpu or config.bf16) and hidden >= _NARROW and has_onednn()
+    timed = not (asked or on_gpu or config.bf16 or config.kernels.deterministic) and hidden >= _NARROW and has_onednn()
     return Kernels(
         cpu_matmul=fastest_on_cpu() if timed else asked or "blas",
         fixed_shapes=config.kernels.fixed_shapes,

@@ -19,6 +19,7 @@ class StopSignal:
         self.numbers = numbers
         for number in numbers:
             signal.signal(number, self._handle)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)  # The launcher's ranks inherit some blocked.
 
     def interrupt_from_now_on(self) -> None:
         """Has the signal raise `StoppedInStartUp` in this process, at once if it has come already."""

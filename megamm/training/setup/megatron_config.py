@@ -1,6 +1,7 @@
 """Fills in what Megatron must be told about the model and the machine, and has it validate the result."""
 
 import os
+import signal
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ _FIXED = {
     "pretrained_checkpoint": None,
     "ckpt_step": None,
     "async_save": False,
+    "save_retain_interval": None,
     # Megatron would count the steps from the first on, and a resumed run may have had another batch size.
     "train_samples": None,
     "lr_decay_samples": None,
@@ -134,6 +136,8 @@ def validated_by_megatron(
         optimizer="adam" if config.optimizer.has_adam else "sgd",  # Muon's groups are then taken from Adam.
         train_iters=scheduled_steps,
         eval_iters=eval_iters,
+        exit_signal_handler=config.checkpoints.exit_on_signal,
+        exit_signal=signal.Signals[config.checkpoints.exit_signal or "SIGTERM"],
     )
     if config.steps.batch_size_schedule:  # Megatron divides by its own seq_length, which depends on the layout.
         entries = (f"{taken * args.seq_length}:{size}" for taken, size in config.batch_sizes.sizes)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+from collections.abc import Collection
 from typing import NoReturn
 
 import torch
@@ -16,10 +17,11 @@ _OMP_PAUSE_SOFT = 1
 _FIRST_ANSWER = 64  # Exit codes from here on are answers.
 
 
-def ask_a_child() -> int | None:
+def ask_a_child(further_signals: Collection[int] = ()) -> int | None:
     """Forks. Returns None in the child, and in the parent what the child has passed to `answer`.
 
-    A child that ends in any other way has ended the job, and the parent exits with its code.
+    A child that ends in any other way has ended the job, and the parent exits with its code. Meanwhile it passes
+    on SIGTERM, SIGINT and the `further_signals`.
     """
     if torch.cuda.is_initialized():
         raise UserError(
@@ -39,7 +41,7 @@ def ask_a_child() -> int | None:
         received.append(number)
         os.kill(child, number)
 
-    handlers = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
+    handlers = {number: signal.signal(number, pass_on) for number in {*_PASSED_ON, *further_signals}}
     os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)  # Until it is reaped, its number is no other process's.
     for number, handler in handlers.items():
         signal.signal(number, handler)

@@ -30,7 +30,7 @@ def stage_of_this_process(job: Job, whole: Config, parse: Parse, provider: Datas
     stages = [_flags_of(whole, number, parse) for number in range(1, len(whole.stages.starts) + 1)]
     timeout = timedelta(minutes=whole.sharding.timeout_minutes)
     job.open_store(timeout)  # It outlives each stage.
-    if (first := ask_a_child()) is None:
+    if (first := ask_a_child(job.stop_signal.numbers)) is None:
         job.meet(timeout)
         resumed = find_start(whole).resumed
         first = bisect.bisect_right(whole.stages.starts, resumed.iteration if resumed else 0) - 1
@@ -44,7 +44,7 @@ def stage_of_this_process(job: Job, whole: Config, parse: Parse, provider: Datas
     left = [stages[first], *map(_following, stages[first + 1 :])]
     for stage in left:
         job.meetings += 1
-        if stage is left[-1] or ask_a_child() is None:
+        if stage is left[-1] or ask_a_child(job.stop_signal.numbers) is None:
             break
     return stage
 
