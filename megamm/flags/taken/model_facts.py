@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from megamm.families.mixtures import Mixture, is_transposed
 from megamm.families.skeleton import DecoderSizes
@@ -22,9 +23,10 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "squared ReLU": lambda x: F.relu(x).square(),
     "ReLU": F.relu,
 }
-_GATES = re.compile(r"\b(gate_proj|gate_up_proj|w3|input_linear)\b")
-_QUERY_KEY_VALUE = re.compile(r"\b(q|k|v|qkv)_proj\b|query_key_value")
-_QUERY_KEY_NORM = re.compile(r"\b(q|k|qk|query|key|q_a|kv_a)_(layer_?)?norm\b")
+_PROJECTIONS = (nn.Linear, Conv1D)
+_GATES = re.compile(r"\b(gate_proj|gate_up_proj|w3|v1|input_linear)\b")
+_QUERY_KEY_VALUE = re.compile(r"\b(q|k|v|qkv)_proj\b|query_key_value|c_attn|Wqkv")
+_QUERY_KEY_NORM = re.compile(r"(?<!cross_attn\.)\b(q|k|qk|query|key|q_a|kv_a)_(layer_?)?norm\b")
 _POSITION_TABLE = re.compile(r"\b(embed_positions|wpe|position_embeddings?)\.weight$")
 
 
@@ -38,6 +40,8 @@ class ModelFacts:
 
     def size(self, name: str) -> Any:
         """Returns a field of `DecoderSizes`."""
+        if self.setting("num_attention_heads") is None:  # as in a state-space model
+            return {"hidden": self.setting("hidden_size"), "vocabulary": self.setting("vocab_size")}.get(name)
         return _one(getattr(DecoderSizes.of(config), name) or None for config in self._configs)
 
     def setting(self, *names: str, default: Any = None) -> Any:
@@ -90,9 +94,8 @@ class ModelFacts:
 
     def biased(self, query_key_value: bool) -> list[str]:
         """Returns the names of the projections with a bias: among those of queries, keys and values, or the others."""
-        names = [
-            n for n, module in self.layers.named_modules() if isinstance(module, nn.Linear) and module.bias is not None
-        ]
+        modules = ((name, module) for name, module in self.layers.named_modules() if isinstance(module, _PROJECTIONS))
+        names = [name for name, module in modules if module.bias is not None]
         names += [name for name, _ in self.layers.named_parameters() if name.endswith("_proj_bias")]
         chosen = (name for name in names if bool(_QUERY_KEY_VALUE.search(name)) == query_key_value)
         return sorted({name.rpartition(".")[2] for name in chosen})
@@ -135,7 +138,8 @@ class ModelFacts:
 
     @property
     def _norm(self) -> nn.Module | None:
-        return next((child for child in self.layers[0].children() if type(child).__name__.endswith("Norm")), None)
+        norms = (child for child in self.layers[0].children() if type(child).__name__.endswith("Norm"))
+        return next((norm for norm in norms if not list(norm.children())), None)
 
     def _normalized(self, weight: float) -> torch.Tensor | None:
         """Runs the first layer's norm on positive values, with that weight and no bias."""
