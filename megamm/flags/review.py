@@ -13,6 +13,9 @@ from megamm.errors import UserError
 from megamm.flags.parsing import flags_named_in
 from megamm.flags.rules import bad_values, broken_rules, missing, missing_flags
 
+# Never set aside: another model than the user's would be opened, and under --trust-remote-code its code would run.
+_THE_MODEL = ("--hf-model", "--hf-revision")
+
 
 class Review:
     """`config` lacks the refused flags, and holds the refusals. A later review of it goes on where this one stands."""
@@ -145,10 +148,10 @@ class Review:
         self.config = replace(self.config, refusals=(*self.config.refusals, refusal))
 
     def _subject(self, text: str) -> tuple[str, ...]:
-        """Returns the first of the user's flags that the text names. Without a model nothing more can be checked."""
+        """Returns the first of the user's flags that the text names."""
         config = self.config
         named = [name for name in flags_named_in(text) if name in config.given or name in config.taken]
-        return tuple(name for name in named[:1] if name in config.given and name != "--hf-model")
+        return tuple(name for name in named[:1] if name in config.given and name not in _THE_MODEL)
 
     def _stand_in_for_missing(self) -> None:
         """Gives the later checks some value for each flag that they cannot do without."""

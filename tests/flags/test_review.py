@@ -129,3 +129,8 @@ def test_the_commands_refuse_in_the_same_way(tiny, command, own, monkeypatch):
 def test_a_flag_that_asks_for_what_megamm_does_is_taken_only_where_that_is_true(true, false):
     assert true.split()[0] in Review.of_flags(read_flags(words(BASE, true))).passed().taken
     assert_one_each(refusals(BASE, false), "is not what megamm does")
+
+
+@pytest.mark.parametrize("flags", ["--hf-revision v1", "--hf-revison v1"])
+def test_no_other_revision_is_opened_in_place_of_one_that_is_refused(tiny, flags):
+    assert_one_each(refusals("--hf-model", tiny("llama"), BASE, flags, "--num-layers 9", with_model=True), "--hf-revis")

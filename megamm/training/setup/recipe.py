@@ -85,6 +85,8 @@ def reviewed_recipe(review: Review, device: torch.device | None = None) -> Recip
 
 def reviewed_start(review: Review, find: Callable[[Config], Start]) -> Start:
     """Opens the model, and holds the flags that describe it to what it is."""
+    if any("--hf-revision" in refusal.text for refusal in review.config.refusals):  # It is not known which model.
+        review.passed()
     start = review.required(find, flags_stay=True)
     review.refuse(*disagreements(review.config, start.source.architecture))
     return start
