@@ -31,7 +31,7 @@ class CheckpointFlags(Section, topic="checkpoints", reach=ANY_MODEL):
     retain_interval: int | None = megatron("--save-retain-interval N",
         "Keep the checkpoints of every Nth step. Each other is deleted once the next is saved.", POSITIVE,
         Condition("{} must be a multiple of --save-interval. Change it, or give that",
-            lambda c: c.checkpoints.save_interval and c.checkpoints.retain_interval % c.checkpoints.save_interval == 0))
+            lambda c: (every := c.checkpoints.save_interval) and (c.checkpoints.retain_interval or 0) % every == 0))
     keep_best: bool = flag("--keep-best-checkpoint", "Save and keep the one of lowest validation loss.", _SAVE)
     on_changed_data: Literal["error", "continue", "restart"] = flag("--on-changed-data",
         "When resuming with other data: stop, go on with the rows that have not trained, or start the data over.",

@@ -58,6 +58,8 @@ def refuse_what_cannot_be_converted(actions: Iterable[argparse.Action]) -> None:
     for action in actions:
         if names := [choice.name for choice in action.choices or () if isinstance(choice, enum.Enum)]:
             action.type = functools.partial(_converted, action.type, f"one of {', '.join(names)}")
+            if action.dest == "exit_signal":  # The choices would be shown as numbers, which are not taken.
+                action.choices = None
         elif action.dest.endswith("_freq"):
             action.type = functools.partial(_converted, action.type, "a number, or a pattern such as [0]+[1]*3")
 

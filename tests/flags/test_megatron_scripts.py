@@ -34,6 +34,7 @@ SCRIPTS = {
         --attention-backend fused --apply-layernorm-1p --cross-entropy-loss-fusion --grad-reduce-in-bf16
         --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --sequence-parallel --tp-comm-overlap
         --no-create-attention-mask-in-dataloader --no-mmap-bin-files --log-throughput --auto-detect-ckpt-format
+        --decoupled-lr 5e-4 --decoupled-min-lr 4e-5 --use-precision-aware-optimizer
         --deterministic-mode --save-retain-interval 200 --exit-signal SIGUSR1""",
         "--fp8-amax-history-len --fp8-amax-compute-algo --fp8-param-gather --attention-backend --apply-layernorm-1p",
     ),
@@ -43,14 +44,16 @@ SCRIPTS = {
         --moe-router-topk 2 --moe-router-load-balancing-type aux_loss --moe-aux-loss-coeff 1e-2 --moe-z-loss-coeff 1e-3
         --moe-router-dtype fp32 --moe-grouped-gemm --moe-token-dispatcher-type alltoall --no-position-embedding
         --no-masked-softmax-fusion --untie-embeddings-and-output-weights --pipeline-model-parallel-size 4
-        --expert-model-parallel-size 8 --use-distributed-optimizer --no-load-optim --no-load-rng""",
+        --expert-model-parallel-size 8 --use-distributed-optimizer --no-load-optim --no-load-rng
+        --num-distributed-optimizer-instances 2""",
         "--split --eval-interval --lr-warmup-iters --pipeline-model-parallel-size --expert-model-parallel-size",
     ),
     "multimodal": (
         ("llava_mistral", 1),
         """--data-path {data} --split 100,0,0 --train-iters 500 --transformer-impl transformer_engine --use-te
-        --use-flash-attn --attention-softmax-in-fp32 --use-checkpoint-args --hidden-dropout 0.1 --eod-mask-loss
-        --reset-position-ids --dataloader-type external --decoder-seq-length 2048 --freeze-ViT --patch-dim 7 --img-h 28
+        --log-params-norm --use-flash-attn --attention-softmax-in-fp32 --use-checkpoint-args --hidden-dropout 0.1
+        --eod-mask-loss --reset-position-ids --dataloader-type external --decoder-seq-length 2048 --freeze-ViT
+        --patch-dim 7 --img-h 28
         --language-model-type=mistral_7b --log-num-zeros-in-grad --ckpt-format torch --tensor-model-parallel-size 4""",
         """--transformer-impl --use-te --use-checkpoint-args --hidden-dropout --decoder-seq-length --freeze-ViT
         --language-model-type --log-num-zeros-in-grad --ckpt-format --tensor-model-parallel-size --eval-interval""",
