@@ -20,12 +20,18 @@ _PASSING_CODES = ("RequestTimeout", "SlowDown", "Throttling", "BadDigest", "Inco
 _NO_KEYS = ("NoCredentialsError", "PartialCredentialsError", "DefaultCredentialsError", "ProfileNotFound")
 _LASTING = ("ParamValidationError", "ClientConnectorCertificateError", "OfflineModeIsEnabled", "InvalidURL")
 
-timeout = 60.0  # seconds for which a failing request is tried; --storage-timeout sets it
+_timeout = 60.0
+
+
+def set_timeout(seconds: float) -> None:
+    """Sets how long a failing request is tried, in this process and those that it forks."""
+    global _timeout
+    _timeout = seconds
 
 
 def silence() -> float:
     """Returns the seconds without a byte after which one attempt is given up."""
-    return timeout / 6
+    return _timeout / 6
 
 
 def retried[T](url: str, keys: str, attempt: Callable[[], T]) -> T:
@@ -40,7 +46,7 @@ def retried[T](url: str, keys: str, attempt: Callable[[], T]) -> T:
             reason = _reason(error)
             if lasting := _lasting(url, keys, error, reason):
                 raise lasting from None
-        if count >= _FEWEST_ATTEMPTS and (waited := time.monotonic() - start) >= timeout:
+        if count >= _FEWEST_ATTEMPTS and (waited := time.monotonic() - start) >= _timeout:
             break
         # The stores advise pauses that double, with jitter. The global generator is the run's, and must not move.
         time.sleep(random.SystemRandom().uniform(0.5, 1) * min(_FIRST_PAUSE * 2 ** min(count - 1, 20), silence()))

@@ -70,7 +70,7 @@ def start_run(
     with contextlib.ExitStack() as held, job.failing_together():
         parse = functools.partial(read_flags, extra_args_provider=extra_args_provider, task=task)
         config = (review := Review.of_flags(parse(sys.argv[1:] if argv is None else argv))).config
-        retries.timeout = config.data.storage_timeout
+        retries.set_timeout(config.data.storage_timeout)
         job.stop_signal.listen(stop_signals(config))
         takes_all_stages = config.stages.changes is not None and config.stages.number is None
         if takes_all_stages and not config.refusals:

@@ -21,7 +21,7 @@ NAMES = ["a.json", "a b#%.json", "a-1/x.json", "a/x.json", "a/.y.json", "a/b/z.j
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(retries, "timeout", 1.5)
+    monkeypatch.setattr(retries, "_timeout", 1.5)
     forget_clients()
     yield
     forget_clients()
@@ -105,7 +105,7 @@ def test_each_failure_has_its_own_message(s3, impatient, monkeypatch):
 
 
 def test_an_upload_that_the_store_does_not_take_ends(s3, impatient, monkeypatch, tmp_path):
-    monkeypatch.setattr(retries, "timeout", 0.3)
+    monkeypatch.setattr(retries, "_timeout", 0.3)
     (tmp_path / "a").write_bytes(CONTENT)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")

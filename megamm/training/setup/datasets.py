@@ -116,7 +116,7 @@ def _check_streamed(datasets: dict[str, Dataset], config: Config) -> None:
 
 
 def read_options(rows: RowFlags, workers: int) -> ReadOptions:
-    retries.timeout = rows.storage_timeout
+    retries.set_timeout(rows.storage_timeout)
     root = rows.media_root and data_path(rows.media_root)
     if root is not None and is_absent_folder(root):
         raise UserError(f"--media-root {rows.media_root} is not a folder. Check the path.")
