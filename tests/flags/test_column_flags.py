@@ -65,9 +65,8 @@ def resumes(saved, now):
     """`saved` is None for a checkpoint from before the flags."""
     data = {"sources": []} | ({} if saved is None else {"columns": saved.describe()})
     checkpoint = SimpleNamespace(manifest={"data": data}, folder="ck", iteration=1)
-    return keeps_position(
-        Config().with_values(on_changed_data="error"), {"sources": [], "columns": now.describe()}, checkpoint
-    )
+    described = {"sources": [], "streaming": False, "columns": now.describe()}
+    return keeps_position(Config().with_values(on_changed_data="error"), described, checkpoint)
 
 
 def test_a_resume_compares_the_flags():
