@@ -130,7 +130,7 @@ def test_check_proves_the_routers_losses_and_lists_the_bias_update_as_not_checke
 def test_the_routers_dtype_reaches_its_matmul_and_the_experts_weights(tiny):
     model = oracle.load_model(tiny("qwen3_moe"), dtype=torch.bfloat16)
     router, rows = model.model.layers[0].mlp.gate, torch.randn(5, 32).bfloat16()
-    prepare_experts(model, Family((), decoder="model"), None, Layout(), "fp32")
+    prepare_experts(model, Family((), decoder="model"), torch.distributed.ProcessGroup(0, 1), Layout(), "fp32")
     logits, weights, _ = router(rows)
     assert torch.equal(logits, torch.nn.functional.linear(rows.float(), router.weight.float()))
     assert weights.dtype == torch.float32
