@@ -17,7 +17,8 @@ class CareFlags(Section, topic="steps", reach=ANY_MODEL):
     skip_threshold: float | None = flag("--grad-norm-skip-threshold X", "Or is above X.",
         must_be("above 0", lambda x: x > 0), dest="skipped_above_grad_norm")
     max_rollbacks: int = flag("--max-rollbacks N", "Go back to a checkpoint if the loss stays up, N times at most.",
-        NOT_NEGATIVE, Condition("needs --save", lambda c: c.checkpoints.save or not c.care.max_rollbacks),
+        NOT_NEGATIVE,
+        Condition("needs --save-interval", lambda c: c.checkpoints.save_interval or not c.care.max_rollbacks),
         NoEffect("beside --no-save-optim", lambda c: not (c.checkpoints.no_save_optim and c.care.max_rollbacks)),
         default=0)
     loss_rise: float = flag("--rollback-loss-rise X", "A loss is up when X above its recent level. Default: 1.",

@@ -89,7 +89,7 @@ class Caretaker(Callback):
         judge, step, (skipped, why) = self._judge, self._step, self._skip or (None, "")
         is_last = step == self._megatron.train.train_iters
         decision = self._decision = judge.decide(step, skipped, line["grad_norm"], line["loss"], is_last)
-        self._trouble = self._describe_trouble(line["loss"]) if judge.history.bad_steps else "it did so before"
+        self._trouble = self._describe_trouble(line["loss"])
         if decision != Decision(step):
             self._report(decision, why, line)
         if decision.rolled_back_to is not None:
@@ -99,10 +99,12 @@ class Caretaker(Callback):
 
     def _describe_trouble(self, loss: float | None) -> str:
         history = self._judge.history
-        text = f"by step {self._step}, {history.bad_steps} more steps were bad than good"
+        if not history.bad_steps:
+            return "the run did so before it resumed"
+        text = f"by step {self._step}, skips and high losses outnumber ordinary steps by {history.bad_steps}"
         if self._skip or loss is None or (usual := history.usual_loss(self._config.care.max_bad_steps)) is None:
-            return f"{text}, and the last was {'skipped' if self._skip else 'taken'}"
-        return f"{text}, and the loss is {loss:.4g} where it was at most {usual:.4g}"
+            return text
+        return f"{text} (the loss is {loss:.4g}, and was at most {usual:.4g})"
 
     def _report(self, decision: Decision, why: str, line: dict[str, Any]) -> None:
         """Names the step's rows, and stores the decision before anything that follows from it is saved."""

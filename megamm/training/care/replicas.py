@@ -31,6 +31,14 @@ class ReplicaCheck(Callback):
     def __init__(self, state: RunState, towers: TowerPhases | None, interval: int) -> None:
         self._state, self._towers, self._interval = state, towers, interval
 
+    def on_data_init_start(self, context: CallbackContext) -> None:
+        """Has TP's ranks average the gradients that each computes in full, as kernels may round differently."""
+        for stage in self._state.models.stages:
+            for name, parameter in stage.hf.named_parameters():
+                is_whole = name not in stage.cuts and name not in stage.expert_parameters
+                is_summed = getattr(parameter, "sum_gradients_across_tp_domain", False)
+                vars(parameter).setdefault("average_gradients_across_tp_domain", is_whole and not is_summed)
+
     def on_train_start(self, context: CallbackContext) -> None:
         self._check(context.train_state.iteration)
 

@@ -13,10 +13,8 @@ from megamm.training.watching.metrics import Metrics
 
 from megatron.training.callbacks import Callback, CallbackContext
 
-_SLOW, _NOTABLE_SECONDS = (
-    1.25,
-    0.05,
-)  # A rank is slow in a step that takes it so many times as long, and that much more.
+_SLOW = 1.25  # times as long as its peers
+_NOTABLE_SECONDS = 0.05  # that a rank must also take longer
 _IN_A_ROW, _REMEMBERED = 5, 100  # timed steps
 _USUAL_GAP = 10  # Steps from one that is timed to the next, while no rank is under suspicion.
 
@@ -100,10 +98,19 @@ def slowness(timings: np.ndarray, stages: np.ndarray) -> np.ndarray:
     for ranks in members:
         # By relative errors, so that a step with a save in it counts for little.
         relative = shares[:, ranks] / seconds[:, ranks, None]
-        rows = relative.reshape(-1, relative.shape[-1])
-        costs, *_ = np.linalg.lstsq(rows, np.ones(len(rows)))
-        ratios[:, ranks] = 1 / (relative @ costs).clip(min=0.01)
+        ratios[:, ranks] = 1 / (relative @ _costs(relative.reshape(-1, relative.shape[-1]))).clip(min=0.01)
     for ranks in members:
         peers = ratios[:, ranks] if len(ranks) > 1 else ratios
         factors[:, ranks] = ratios[:, ranks] / np.quantile(peers, 0.5, axis=1, method="lower", keepdims=True)
     return np.where(seconds - seconds / factors > _NOTABLE_SECONDS, factors, 1)
+
+
+def _costs(rows: np.ndarray) -> np.ndarray:
+    """Fits `rows @ costs` to 1. No cost is negative, or a slow rank's small share would pass for the cause."""
+    is_used = np.ones(rows.shape[1], bool)
+    while True:
+        costs = np.zeros(len(is_used))
+        costs[is_used], *_ = np.linalg.lstsq(rows[:, is_used], np.ones(len(rows)))
+        if costs.min() >= 0:
+            return costs
+        is_used[np.argmin(costs * rows.mean(0))] = False

@@ -37,9 +37,7 @@ class StuckRank(Callback):
     def _watch(self, trainer: int) -> None:
         looks, steps = 0, self._steps  # By looks, not by the clock, as a whole job may be suspended.
         while not self._ended.wait(SIGN_SECONDS):
-            calls = [
-                x for x in traceback.extract_stack(sys._current_frames()[trainer]) if x.filename != work_clock.__file__
-            ]
+            calls = _calls_of(trainer)
             if steps != self._steps or self._is_waiting(calls):
                 if looks >= self._most_looks:
                     self._job.suspect_self("")
@@ -51,7 +49,7 @@ class StuckRank(Callback):
         device, innermost = self._job.device, calls[-1]
         if device.type == "cuda" and not torch.cuda.default_stream(device).query():
             return True
-        has_failed = any(call.name == "failing_together" for call in calls)  # and is looking for the cause
+        has_failed = any(call.name == Job.failing_together.__name__ for call in calls)  # and looks for the cause
         return has_failed or "torch/distributed/" in innermost.filename or ".wait(" in (innermost.line or "")
 
     def _speak_up(self, calls: list[traceback.FrameSummary]) -> None:
@@ -63,3 +61,12 @@ class StuckRank(Callback):
         )
         print(f"notice: {text}", file=sys.stderr, flush=True)
         self._job.suspect_self(text)
+
+
+def _calls_of(thread: int) -> list[traceback.FrameSummary]:
+    """Returns the thread's stack. `extract_stack` would ask the file system about each file, on all ranks at once."""
+    frames = traceback.walk_stack(sys._current_frames()[thread])
+    calls = [
+        traceback.FrameSummary(x.f_code.co_filename, line, x.f_code.co_name, lookup_line=False) for x, line in frames
+    ]
+    return [call for call in reversed(calls) if call.filename != work_clock.__file__]

@@ -172,7 +172,8 @@ class Job:
             if absent := self._roll_call.absent_ranks():
                 cause = (
                     f"rank {absent[0]} has given no sign of life, and a collective has failed or has outlasted "
-                    f"--distributed-timeout-minutes. See its node's output.\n{str(error).splitlines()[0]}"
+                    f"--distributed-timeout-minutes. See the output of {self._roll_call.node_of(absent[0])}.\n"
+                    f"{str(error).splitlines()[0]}"
                 )
                 return Report(Event.OUTAGE, cause)
             if suspicion := self._roll_call.suspicion():
@@ -184,7 +185,7 @@ class Job:
         with contextlib.suppress(dist.DistError):  # The next look for a failure reports that.
             if self._roll_call is not None and (rank := self._roll_call.silent_rank()) is not None:
                 cause = f"rank {rank} has given no sign of life for --distributed-timeout-minutes."
-                return Report(Event.OUTAGE, f"{cause} See its node's output.")
+                return Report(Event.OUTAGE, f"{cause} See the output of {self._roll_call.node_of(rank)}.")
         return None
 
     def _failure_elsewhere(self) -> Report | None:

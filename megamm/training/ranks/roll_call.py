@@ -1,5 +1,6 @@
 """Lets ranks wait as long as it takes for one that downloads, indexes or exports, but not for one that has stopped."""
 
+import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -33,6 +34,12 @@ class RollCall:
         """`timeout` is how long a rank may give no sign of life."""
         self._store, self._rank, self._size = store, rank, size
         self._silence = Silence(timeout)  # of the next rank
+        store.set(f"host/{rank}", socket.gethostname())
+
+    def node_of(self, rank: int) -> str:
+        """Names that rank's host, if the rank has come far enough to tell."""
+        key = f"host/{rank}"
+        return self._store.get(key).decode() if self._store.check([key]) else "its node"
 
     def silent_rank(self) -> int | None:
         """Gives a sign of life, and returns the next rank if it has given none in time. Call it in a thread."""

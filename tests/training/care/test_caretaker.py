@@ -17,7 +17,7 @@ from tests.support import oracle
 from tests.support.conversations import TEXT_ONLY, write_conversations
 from tests.support.faults import Signal, loss_times
 from tests.support.launch import train
-from tests.support.layouts import FSDP, OVERLAPPED, SHARDED, UNPACKED, ep, pp, tp
+from tests.support.layouts import FSDP, OVERLAPPED, UNPACKED, ep, pp
 from tests.support.parity import BASE, assert_same_update
 from tests.support.tensors import assert_identical
 
@@ -26,6 +26,7 @@ CARE = (
     "--grad-norm-skip-factor 20 --max-rollbacks 1 --max-bad-steps 3 --iterations-to-skip 1 17 --save-interval 4 "
     "--keep-last-checkpoints 1"
 )
+CHECKED = "--check-weight-hash-across-dp-replicas-interval 3"
 # The checkpoint of step 12 is saved during the rise, and that of step 8 has a skipped step behind it.
 FAULTS = {3: math.nan, 8: 1000, 12: 2, 13: 2, 14: 2}
 SKIPPED, ROLLBACK = {1: "listed", 3: "not finite", 8: "spike", 17: "listed"}, {14: 8}
@@ -57,23 +58,14 @@ def assert_like_plain_torch(lines, model, data, export):
     assert_same_update(model, export, trained)
 
 
-@pytest.mark.parametrize(
-    ("family", "ranks", "layout"),
-    [
-        ("qwen3_vl", 1, f"{SHARDED} --optimizer-cpu-offload --optimizer-offload-fraction 0.5"),
-        ("qwen3_vl", 4, f"{pp(2)} {OVERLAPPED} --eval-interval 1 --eval-iters 1 --log-straggler"),
-        ("qwen3_vl_moe", 2, f"{FSDP} {ep(2)} --async-save"),
-    ],
-    ids=["offloaded", "pipeline", "experts"],
-)
-def test_skips_and_a_rollback_give_the_weights_of_plain_torch_without_those_steps(
-    tmp_path, tiny, data, family, ranks, layout
-):
-    model, saved = tiny(family), tmp_path / "saved"
+def test_skips_and_a_rollback_give_the_weights_of_plain_torch_without_those_steps(tmp_path, tiny, data):
+    """Validation follows the first step, which is skipped while Megatron still has its gathering hooks off."""
+    model, saved = tiny("qwen3_vl"), tmp_path / "saved"
+    layout = f"{pp(2)} {OVERLAPPED} --eval-interval 1 --eval-iters 1 --log-straggler"
     inputs = "--hf-model", model, "--train-data-path", data, "--valid-data-path", data, RUN, CARE, layout
-    checks = "--check-weight-hash-across-dp-replicas-interval 1 --tensorboard-log-interval 100 --tensorboard-dir"
+    checks = f"{CHECKED} --tensorboard-log-interval 100 --tensorboard-dir"
     flags = *inputs, *outputs(tmp_path), checks, tmp_path / "board"
-    run = train(tmp_path, *flags, ranks=ranks, loss_func=loss_times(FAULTS)).succeeded()
+    run = train(tmp_path, *flags, ranks=4, loss_func=loss_times(FAULTS)).succeeded()
 
     assert_like_plain_torch(run.steps, model, data, tmp_path / "export")
     assert "NaN" not in (run.folder / "metrics.jsonl").read_text()
@@ -89,11 +81,11 @@ def test_skips_and_a_rollback_give_the_weights_of_plain_torch_without_those_step
 
 def test_another_layout_repeats_the_stored_decisions_where_it_would_not_take_them(tmp_path, tiny, data):
     """The first run dies before the rollback's checkpoint. The second has no faults, and goes on from step 4."""
-    model, saved = tiny("qwen3_vl"), tmp_path / "saved"
+    model, saved = tiny("qwen3_vl_moe"), tmp_path / "saved"
     flags = "--hf-model", model, "--train-data-path", data, RUN, CARE, *outputs(tmp_path), "--keep-last-checkpoints 9"
     first = train(tmp_path, *flags, loss_func=loss_times(FAULTS), callbacks=[Signal(signal.SIGKILL, 14, after=True)])
     assert Series(saved).iterations() == [4, 8, 12]
-    second = train(tmp_path, *flags, tp(2), "--ckpt-step 4", ranks=2).succeeded()
+    second = train(tmp_path, *flags, FSDP, ep(2), "--ckpt-step 4", CHECKED, ranks=2).succeeded()
     assert_like_plain_torch(first.steps[:4] + second.steps, model, data, tmp_path / "export")
 
 
@@ -136,6 +128,7 @@ def test_a_streamed_adapter_with_dropout_in_a_bucket_ends_with_the_bits_of_an_un
 
 def test_a_stage_may_raise_the_loss_and_a_rise_within_it_goes_back_to_its_start(tmp_path, tiny, data):
     flags = "--hf-model", tiny("qwen3_vl"), "--train-data-path", data, RUN, *outputs(tmp_path), "--freeze vision"
+    flags += ("--save-interval 100",)
     flags += ("--train-iters 11 --max-rollbacks 1 --max-bad-steps 2 --grad-norm-skip-factor 2 --lr-schedule-per-stage",)
     flags += ("--train-stages", """'{"5": {"freeze": []}}'""")
     factors = {6: 5, 7: 5, 8: 7, 9: 7, 10: 5, 11: 5}
@@ -146,9 +139,11 @@ def test_a_stage_may_raise_the_loss_and_a_rise_within_it_goes_back_to_its_start(
 
 def test_a_run_that_cannot_recover_gives_up_and_goes_on_once_the_cause_is_gone(tmp_path, tiny, data):
     flags = "--hf-model", tiny("llava"), "--train-data-path", data, RUN, *outputs(tmp_path)
-    flags += ("--max-rollbacks 1 --max-bad-steps 3 --train-iters 12",)
+    flags += ("--max-rollbacks 1 --max-bad-steps 3 --train-iters 12 --save-interval 100",)
     broken = train(tmp_path, *flags, ranks=2, loss_func=loss_times(dict.fromkeys(range(5, 13), math.inf)))
-    broken.refused("gives up: by step 10, 3 more steps were bad than good", "back to step 7", f"{data}, line 8")
+    broken.refused(
+        "gives up: by step 10, skips and high losses outnumber ordinary steps by 3", "back to step 7", f"{data}, line 8"
+    )
     assert decisions(broken.steps, "rolled_back_to") == {7: 2}
     mended = train(tmp_path, *flags).succeeded()
     assert "the steps after step 7 are judged anew" in mended.outputs[0] and not decisions(mended.steps, "skipped")

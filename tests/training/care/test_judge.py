@@ -22,7 +22,7 @@ FLAGS = (BASE, "--hf-model m --train-data-path d")
 
 @pytest.fixture(scope="module")
 def config():
-    return parse_flags(words(*FLAGS, "--save s --max-rollbacks 1 --grad-norm-skip-factor 10"))
+    return parse_flags(words(*FLAGS, "--save s --save-interval 100 --max-rollbacks 1 --grad-norm-skip-factor 10"))
 
 
 def first_rollback(config, loss, norm=lambda step: 1.0, stored=()):
@@ -101,7 +101,7 @@ def test_a_decision_that_cannot_be_read_is_named(tmp_path, content, phrase):
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
-        ("--max-rollbacks 1", "needs --save"),
+        ("--max-rollbacks 1 --save s", "needs --save-interval"),
         ("--rollback-loss-rise 2", "needs --max-rollbacks"),
         ("--max-bad-steps 5", "needs --grad-norm-skip-factor"),
         ("--grad-norm-skip-factor 0.5", "above 1"),

@@ -52,6 +52,11 @@ def test_stages_and_uneven_media_make_no_rank_look_slow_and_hide_none(stages, sl
     assert np.flatnonzero((factors > 1.25).all(0)).tolist() == ([] if slow is None else [slow])
 
 
+def test_a_rank_that_is_slow_from_the_start_and_always_has_the_smaller_share_is_found():
+    steps = [[(1.0, 130, 3100, 20), (1.6, 110, 2500, 12)], [(1.1, 140, 3900, 30), (1.7, 120, 2400, 8)]] * 3
+    assert (slowness(np.array(steps), np.zeros(2)) > 1.25).tolist() == [[False, True]] * 6
+
+
 def short_timeout(parser):
     parser.set_defaults(distributed_timeout_minutes=5 / 60)
 
@@ -62,6 +67,20 @@ def test_a_rank_that_lives_but_hangs_is_named_with_its_place(tmp_path, tiny, dat
     run = train(tmp_path, *flags, ranks=2, timeout=120, **hooks)
     run.refused(f"rank 1 on {HOST} may be stuck", "in dawdling", "--distributed-timeout-minutes")
     assert "notice: rank 1" in run.outputs[1] and "rank 0 on" not in "".join(run.outputs)
+
+
+class RoundOtherwise(Callback):
+    """As a kernel may that each rank has tuned for itself."""
+
+    def on_train_start(self, context):
+        norm = unwrap_model(context.model[0]).hf.get_parameter("model.language_model.norm.weight")
+        norm.register_hook(lambda gradient: gradient * (1 + 0.01 * dist.get_rank()))
+
+
+def test_gradients_that_tensor_parallel_ranks_round_differently_raise_no_alarm(tmp_path, tiny, data):
+    flags = "--hf-model", tiny("llava"), "--train-data-path", data, BASE, tp(2)
+    flags += ("--train-iters 1 --lr 1 --adam-eps 1 --check-weight-hash-across-dp-replicas-interval 1",)
+    train(tmp_path, *flags, ranks=2, callbacks=[RoundOtherwise()]).succeeded()
 
 
 class FlipBit(Callback):

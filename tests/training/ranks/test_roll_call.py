@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import socket
 import time
 from datetime import timedelta
 
@@ -58,7 +59,7 @@ def test_a_dead_rank_ends_the_ranks_that_wait_and_is_named(tmp_path):
     run = launch(functools.partial(start, die), tmp_path, ranks=3)
     assert run.codes == [1, 1, -signal.SIGKILL]
     for output in run.outputs[:2]:
-        assert "rank 2 has given no sign of life" in output
+        assert "rank 2 has given no sign of life" in output and socket.gethostname() in output
 
 
 def stop():
