@@ -5,7 +5,7 @@ CENSUS_VENV := build/census/venv
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 ON_TWO_CORES := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install quickstart lint quick quick-tests test census gpu-emulated gpu gpu-wheels readers
+.PHONY: install quickstart lint quick quick-tests test census gpu-emulated gpu gpu-wheels readers slurm
 
 install: .venv/installed
 
@@ -45,6 +45,10 @@ gpu: $(ENVIRONMENT)
 # Holds an export to transformers 4.57 and llama.cpp's converter, in an environment of their own.
 readers: $(ENVIRONMENT)
 	$(BIN)/python tools/readers/check.py
+
+# Runs the launchers under a real Slurm, as root. For a part: make slurm SLURM='srun scancel'
+slurm: $(ENVIRONMENT)
+	$(BIN)/python -m tools.slurm.check $(SLURM)
 
 # Runs megamm check on a tiny model of each type. For a part: make census CENSUS='gemma4 mllama --layouts PP TP+CP'
 census: $(if $(ENVIRONMENT),$(CENSUS_VENV)/installed)

@@ -1,0 +1,78 @@
+"""A run of 4 ranks through seeded kills, stalls, full disks and SIGTERMs, against the same run undisturbed.
+
+    python -m benchmarks.faults [--faults 20] [--seed 0] [--cold]
+
+The run's disk is a small tmpfs in a mount namespace of the benchmark's own, so a full disk is a real ENOSPC.
+"""
+
+import argparse
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+_LAYOUT = "--tensor-model-parallel-size 2 --sequence-parallel --use-distributed-optimizer"
+_DISK_SIZE = "16m"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--faults", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cold", action="store_true", help="Each rank imports for itself. Default: torchrun forks.")
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)  # given within the namespace
+    args = parser.parse_args()
+    if args.folder:
+        return _measure(args)
+    folder = tempfile.mkdtemp(prefix="megamm-faults-")
+    again = [sys.executable, "-m", "benchmarks.faults", *sys.argv[1:], "--folder", folder]
+    os.execvp("unshare", ["unshare", "--map-root-user", "--mount", *again])
+
+
+def _measure(args: argparse.Namespace) -> None:
+    from benchmarks.faults import plan, workload  # They import torch, which the first process does without.
+    from benchmarks.faults.disturber import Disturber
+
+    folder, faults = args.folder, plan.plan(args.faults, args.seed)
+    variables = workload.prepare(folder) | {"SCRIPT": "benchmarks/faults/rank.py", "NPROC_PER_NODE": str(plan.RANKS)}
+    variables["PYTHON"] = sys.executable if args.cold else _write_warm_python(folder)
+    intervals = f"--save-interval {plan.SAVE_INTERVAL} --eval-interval {plan.EVAL_INTERVAL}"
+    steps = plan.steps_for(faults)
+    command = ["bash", str(workload.LAUNCHER), *workload.flags(steps), *_LAYOUT.split(), *intervals.split()]
+    (disk := folder / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={_DISK_SIZE}", "tmpfs", disk], check=True)
+
+    started = time.monotonic()
+    calm = Disturber(command, variables | {"OUTPUT": str(folder / "calm")}, [], folder / "calm.log")
+    calm.run()
+    print(f"undisturbed: {steps} steps in {time.monotonic() - started:.0f} s, {calm.restarts} restarts", flush=True)
+    started = time.monotonic()
+    run = Disturber(command, variables | {"OUTPUT": str(disk / "run")}, faults, folder / "disturbed.log")
+    run.run()
+    print(
+        f"disturbed: {len(faults) - len(run.pending)} faults, {run.amid_files} of them with files half written; "
+        f"{run.restarts} restarts by torchrun and {run.requeues} after SIGTERM; {time.monotonic() - started:.0f} s"
+    )
+    if run.pending:
+        raise SystemExit(f"the run has ended before {len(run.pending)} of its faults. See {folder}")
+    if different := workload.differences(disk / "run", folder / "calm"):
+        shutil.copytree(disk / "run", folder / "disturbed")
+        raise SystemExit(f"these differ from the undisturbed run's: {', '.join(different)}. See {folder}")
+    print("The exported weights are the same bit for bit, and so are the metrics' lines. No process is left.")
+    subprocess.run(["umount", disk], check=True)
+    shutil.rmtree(folder)
+
+
+def _write_warm_python(folder: Path) -> str:
+    script = folder / "python"
+    script.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m benchmarks.faults.warm_python "$@"\n')
+    script.chmod(0o755)
+    return str(script)
+
+
+if __name__ == "__main__":
+    main()

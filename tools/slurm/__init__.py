@@ -1,0 +1,1 @@
+"""Runs the launchers under a real Slurm on this machine."""
