@@ -5,9 +5,21 @@ it has no place for the position in the data. checkpoint/optimizer_state.py give
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import megatron.training.training as megatron_training
+
+_SAVE_AND_DECIDE_EXIT = megatron_training.checkpoint_and_decide_exit
 
 
 def save_with(save: Callable[..., None]) -> None:
     megatron_training.save_checkpoint = save
+
+
+def exit_after_save_if(should_exit: Callable[[], bool]) -> None:
+    """Has the loop ask once more. It looks for a signal only before a save, and would take another step and save."""
+
+    def save_and_decide_exit(*args: Any, **kwargs: Any) -> bool:
+        return _SAVE_AND_DECIDE_EXIT(*args, **kwargs) or should_exit()
+
+    megatron_training.checkpoint_and_decide_exit = save_and_decide_exit

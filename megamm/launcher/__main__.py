@@ -24,9 +24,9 @@ def main() -> None:
         os._exit(0)
 
     stop = StopRequests(before_any_rank=leave_at_once)
-    args = _parse_arguments()
-    history = History(args.max_restarts)
     try:
+        args = _parse_arguments()
+        history = History(args.max_restarts)
         code = _run_torchrun(args, history, inbox, stop)
     finally:
         inbox.remove()

@@ -34,10 +34,11 @@ class Agent(LocalElasticAgent):
     def run(self, *args: Any, **kwargs: Any) -> RunResult:
         try:
             return super().run(*args, **kwargs)
-        finally:
+        except BaseException:
             if self._store is not None:
                 with contextlib.suppress(DistError):
                     self._store.set(_LEFT, "")
+            raise
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         self._history.begin_attempt()

@@ -53,6 +53,10 @@ class Saver(Callback):
         if self._best and self._best[0] > self.steps_done:  # of steps that this run will take anew
             self._best = None
 
+    @property
+    def has_saved_this_step(self) -> bool:
+        return self._saved == self.steps_done
+
     def save(self, iteration: int, *args: Any, on_saved: Callable[[], None] | None = None, **kwargs: Any) -> None:
         """Takes the arguments of Megatron's `save_checkpoint`."""
         self.wait()

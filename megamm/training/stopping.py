@@ -1,10 +1,11 @@
-"""Answers the signal of `--exit-signal-handler` where Megatron would not: in its set-up, and in a long validation."""
+"""Answers the signal of `--exit-signal-handler` where Megatron would not: in its set-up, a save or a validation."""
 
 import signal
 import time
 
 import torch.distributed as dist
 
+from megamm.compat.saving import exit_after_save_if
 from megamm.config import Config
 from megamm.launcher.reports import Event, report
 from megamm.parallel.agreement import gather_objects
@@ -12,7 +13,7 @@ from megamm.training.ranks.job import Job
 from megamm.training.saving import Saver
 
 from megatron.training.callbacks import Callback, CallbackContext
-from megatron.training.global_vars import get_signal_handler
+from megatron.training.global_vars import get_run_config, get_signal_handler
 
 _PATIENCE_SECONDS = 20  # with a validation, once the signal has come
 
@@ -36,6 +37,7 @@ class Stopping(Callback):
         if self._signals:
             self._megatrons_handler = signal.getsignal(self._signals[0])
             self._job.stop_signal.listen(self._signals)
+            exit_after_save_if(self._came_during_save)
 
     def on_train_start(self, context: CallbackContext) -> None:
         for number in self._signals:
@@ -57,3 +59,7 @@ class Stopping(Callback):
 
     def on_test_step_start(self, context: CallbackContext) -> None:
         self.on_eval_step_start(context)
+
+    def _came_during_save(self) -> bool:
+        has_steps_left = self._saver.steps_done < get_run_config().train.train_iters
+        return self._saver.has_saved_this_step and has_steps_left and any(get_signal_handler().signals_received())

@@ -9,7 +9,7 @@ import pytest
 
 import pretrain_vlm
 from megamm.training import run as running
-from megamm.training import stopping
+from megamm.training import saving, stopping
 from megamm.training.stages import processes
 from tests.support.launch import train
 from tests.support.parity import BASE
@@ -67,6 +67,16 @@ def test_a_long_validation_makes_way_for_the_save(tmp_path, flags, data):
     assert [line["iteration"] for line in run.lines] == [1, 2]
     assert "cut short by the signal" in run.outputs[0] and "stopped after step 2 of 3" in run.outputs[0]
     assert (tmp_path / "saved/latest_checkpointed_iteration.txt").read_text() == "2"
+
+
+def signal_in_each_save():
+    prepare = saving.prepare_checkpoint
+    saving.prepare_checkpoint = lambda *args: signal_the_last_rank() or prepare(*args)
+
+
+def test_after_a_signal_during_a_save_no_further_step_is_taken(tmp_path, flags):
+    main = functools.partial(main_patched, signal_in_each_save)
+    assert len(train(tmp_path, *flags, "--save-interval 1", main=main).succeeded().steps) == 1
 
 
 def signal_as_a_stage_leaves():
