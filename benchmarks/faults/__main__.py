@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 _LAYOUT = "--tensor-model-parallel-size 2 --sequence-parallel --use-distributed-optimizer"
+_CARE = "--max-bad-steps 3 --check-weight-hash-across-dp-replicas-interval 4"  # beside the launcher's own flags
 _DISK_SIZE = "16m"
 
 
@@ -42,14 +43,20 @@ def _measure(args: argparse.Namespace) -> None:
     variables["PYTHON"] = sys.executable if args.cold else _write_warm_python(folder)
     intervals = f"--save-interval {plan.SAVE_INTERVAL} --eval-interval {plan.EVAL_INTERVAL}"
     steps = plan.steps_for(faults)
-    command = ["bash", str(workload.LAUNCHER), *workload.flags(steps), *_LAYOUT.split(), *intervals.split()]
+    command = ["bash", str(workload.LAUNCHER), *workload.flags(steps), *f"{_LAYOUT} {_CARE} {intervals}".split()]
     (disk := folder / "disk").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={_DISK_SIZE}", "tmpfs", disk], check=True)
 
     started = time.monotonic()
     calm = Disturber(command, variables | {"OUTPUT": str(folder / "calm")}, [], folder / "calm.log")
     calm.run()
-    print(f"undisturbed: {steps} steps in {time.monotonic() - started:.0f} s, {calm.restarts} restarts", flush=True)
+    lines = workload.metrics(folder / "calm")
+    skips, rollbacks = (sum(line[field] is not None for line in lines) for field in ("skipped", "rolled_back_to"))
+    print(
+        f"undisturbed: {steps} steps, {skips} of them skipped, {rollbacks} rollback(s); {calm.restarts} restarts; "
+        f"{time.monotonic() - started:.0f} s",
+        flush=True,
+    )
     started = time.monotonic()
     run = Disturber(command, variables | {"OUTPUT": str(disk / "run")}, faults, folder / "disturbed.log")
     run.run()

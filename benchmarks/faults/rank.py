@@ -1,5 +1,6 @@
 """`pretrain_vlm.py`, but it says what it is about to do, and waits a moment, so that a fault can be aimed at that."""
 
+import math
 import os
 import sys
 import time
@@ -7,11 +8,13 @@ from argparse import ArgumentParser
 from typing import Any
 
 import pretrain_vlm
+from tests.support.faults import loss_times
 
 from megatron.training.callbacks import Callback, CallbackContext
 
 _TIMEOUT_MINUTES = 0.2  # The command line takes whole minutes.
 _WAIT_SECONDS = 0.03
+_LOSS_FACTORS = {9: 100, 21: math.nan, 22: math.nan, 23: math.nan}  # by step: a spike, and cause for a rollback
 
 
 class Announcer(Callback):
@@ -44,4 +47,4 @@ def shorten_timeout(parser: ArgumentParser) -> None:
 
 
 if __name__ == "__main__":
-    pretrain_vlm.main(extra_args_provider=shorten_timeout, callbacks=[Announcer()])
+    pretrain_vlm.main(loss_func=loss_times(_LOSS_FACTORS), extra_args_provider=shorten_timeout, callbacks=[Announcer()])

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[2]
 LAUNCHER = ROOT / "examples/smolvlm/256m.sh"
-_SAME_FIELDS = ("iteration", "loss", "grad_norm", "lr", "tokens", "valid_loss")
+_SAME_FIELDS = ("iteration", "loss", "grad_norm", "lr", "tokens", "valid_loss", "skipped", "rolled_back_to")
 
 
 def prepare(folder: Path) -> dict[str, str]:
@@ -30,11 +30,12 @@ def differences(output: Path, undisturbed: Path) -> list[str]:
     got, wanted = (load_file(folder / "model/model.safetensors") for folder in (output, undisturbed))
     found = sorted(got.keys() ^ wanted.keys())
     found += [key for key in wanted if key in got and got[key].numpy().tobytes() != wanted[key].numpy().tobytes()]
-    if _lines(output) != _lines(undisturbed):
+    if metrics(output) != metrics(undisturbed):
         found.append("metrics.jsonl")
     return found
 
 
-def _lines(output: Path) -> list[list[object]]:
+def metrics(output: Path) -> list[dict[str, object]]:
+    """Returns each line's fields that do not depend on the clock."""
     lines = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
-    return [[line.get(field) for field in _SAME_FIELDS] for line in lines]
+    return [{field: line.get(field) for field in _SAME_FIELDS} for line in lines]
