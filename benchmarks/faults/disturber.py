@@ -4,22 +4,22 @@ import contextlib
 import errno
 import os
 import signal
-import subprocess
 import time
 from collections import deque
 from pathlib import Path
 
 import psutil
 
+from benchmarks.faults.launching import Launch
 from benchmarks.faults.plan import RANKS, Fault
 
 _RESTART = "launcher: restarting"
 
 
 class Disturber:
-    def __init__(self, command: list[str], variables: dict[str, str], faults: list[Fault], log: Path) -> None:
-        self._command, self._variables, self._log = command, variables, log
-        self._output = Path(variables["OUTPUT"])
+    def __init__(self, launch: Launch, faults: list[Fault], log: Path) -> None:
+        self._launch, self._log = launch, log
+        self._output = Path(launch.variables["OUTPUT"])
         self._ballast = self._output.with_name("ballast")
         self.pending = deque(faults)
         self.restarts = self.requeues = self.amid_files = 0
@@ -42,13 +42,11 @@ class Disturber:
             for process in self._alive_after(seconds=0):
                 process.kill()
 
-    def _run_launcher(self) -> int:
-        launcher = psutil.Popen(
-            self._command, env=os.environ | self._variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
-        self._processes.add(psutil.Process(launcher.pid))
-        with self._log.open("a", buffering=1) as log:
-            for line in launcher.stdout:
+    def _run_launcher(self) -> int | None:
+        started, output = self._launch.start()
+        self._processes.add(launcher := psutil.Process(started.pid))
+        with output, self._log.open("a", buffering=1) as log:
+            for line in output:
                 if line.startswith("@ "):
                     _, moment, step, rank, process = line.split()
                     self._on_moment(launcher, moment, int(step), int(rank), int(process))
@@ -56,7 +54,8 @@ class Disturber:
                     log.write(line)
                     if _RESTART in line:
                         self._on_restart()
-        return launcher.wait()
+        started.join()
+        return started.exitcode
 
     def _on_moment(self, launcher: psutil.Process, moment: str, step: int, rank: int, process: int) -> None:
         if moment == "step" and rank == RANKS - 1:

@@ -3,8 +3,8 @@
 import random
 from dataclasses import dataclass
 
-RANKS, SAVE_INTERVAL, EVAL_INTERVAL = 4, 2, 4
-_STEPS_A_FAULT = 2
+RANKS, SAVE_INTERVAL, EVAL_INTERVAL = 4, 2, 2
+_SPARE_STEPS = 8  # for faults that wait for their moment, and for the steps that a SIGTERM completes
 _KINDS = ("kill", "stall", "full disk", "SIGTERM")
 _MOMENTS = ("save", "step", "start-up", "save", "validation")
 
@@ -29,11 +29,9 @@ def plan(count: int, seed: int) -> list[Fault]:
     for index, (kind, moment) in enumerate([*pairs, ("kill", "export")]):
         rank = 0 if moment == "export" else chance.randrange(RANKS)
         delay = chance.uniform(0, 1.0 if moment == "start-up" else 0.05)
-        step = 1 + _STEPS_A_FAULT * index
-        faults.append(Fault(kind, moment, step, rank, delay, chance.randint(1, 3), chance.random() < 0.5))
+        faults.append(Fault(kind, moment, index + 1, rank, delay, chance.randint(1, 3), chance.random() < 0.5))
     return faults
 
 
 def steps_for(faults: list[Fault]) -> int:
-    """Leaves room for faults that have to wait for a validation, and for the steps that a SIGTERM completes."""
-    return _STEPS_A_FAULT * len(faults) + 2 * EVAL_INTERVAL
+    return len(faults) + _SPARE_STEPS

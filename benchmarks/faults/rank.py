@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 import sys
 import time
 from argparse import ArgumentParser
@@ -12,9 +13,9 @@ from tests.support.faults import loss_times
 
 from megatron.training.callbacks import Callback, CallbackContext
 
-_TIMEOUT_MINUTES = 0.2  # The command line takes whole minutes.
+_TIMEOUT_MINUTES = 0.15  # The command line takes whole minutes.
 _WAIT_SECONDS = 0.03
-_LOSS_FACTORS = {9: 100, 21: math.nan, 22: math.nan, 23: math.nan}  # by step: a spike, and cause for a rollback
+_LOSS_FACTORS = {8: 100, 13: math.nan, 14: math.nan, 15: math.nan}  # by step: a spike, and cause for a rollback
 
 
 class Announcer(Callback):
@@ -47,4 +48,5 @@ def shorten_timeout(parser: ArgumentParser) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A forked rank has inherited the launcher's handler.
     pretrain_vlm.main(loss_func=loss_times(_LOSS_FACTORS), extra_args_provider=shorten_timeout, callbacks=[Announcer()])
