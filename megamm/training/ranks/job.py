@@ -202,15 +202,12 @@ class Job:
         """Prints the cause and ends the job. This rank prints the `details` in its place, if there are any."""
         self._failing.acquire()  # The first of the main thread and the watcher speaks.
         cause, is_stop = Report(cause.event, redact(cause.text)), cause.event is Event.STOPPED
-        with contextlib.suppress(OSError):  # The console may be on the disk that is full.
-            sys.stdout.flush()
-            if is_stop:
-                self.say(f"stopped: {cause.text}")
-            else:
-                prefix = f"[rank {self.rank}] " if self.size > 1 else ""
+        if not is_stop:
+            prefix = f"[rank {self.rank}] " if self.size > 1 else ""
+            with contextlib.suppress(OSError):  # The console may be on the disk that is full.
+                sys.stdout.flush()
                 sys.stderr.write(f"{prefix}error: {redact(details or cause.text)}\n")
                 sys.stderr.flush()
-        if not is_stop:
             report(cause.event, _NAMED_RANK.sub("", cause.text))  # Which rank speaks first is chance.
         if self._alarm is not None:
             named = cause if is_stop else cause._replace(text=f"rank {self.rank} failed: {cause.text}")
@@ -218,9 +215,11 @@ class Job:
         for action in self.before_failing:
             action()
         all_know = self._alarm is None or _within_patience(self._wait_until_all_have_spoken, self._alarm)
-        # torchrun also signals the ranks that are left after one has died. That is no stop, but calls for a restart.
-        if is_stop:
-            report(Event.STOPPED if all_know else Event.OUTAGE)
+        if is_stop and all_know:
+            report(Event.STOPPED)
+            self.say(f"stopped: {cause.text}")
+        elif is_stop:  # torchrun also signals the ranks that are left after one has died. That calls for a restart.
+            report(Event.OUTAGE)
         code = 0 if is_stop and all_know else 1
         if self._alarm is None:
             sys.exit(code)
