@@ -34,7 +34,7 @@ class CheckpointFlags(Section, topic="checkpoints", reach=ANY_MODEL):
             lambda c: (every := c.checkpoints.save_interval) and (c.checkpoints.retain_interval or 0) % every == 0))
     keep_best: bool = flag("--keep-best-checkpoint", "Save and keep the one of lowest validation loss.", _SAVE)
     on_changed_data: Literal["error", "continue", "restart"] = flag("--on-changed-data",
-        "When resuming with other data: stop, go on with the rows that have not trained, or start the data over.",
+        "On resuming with other data: stop, take the untrained rows, or start over.",
         _LOAD, default="error")
     pretrained: str | None = megatron("--pretrained-checkpoint DIR", "Start from these weights when --load holds none.")
     step: int | None = megatron("--ckpt-step N", "Load that step. Default: the latest.", POSITIVE, _LOAD)

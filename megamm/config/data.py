@@ -52,7 +52,7 @@ class RowFlags(Section, reach=ANY_MODEL):
 
 class DataFlags(RowFlags, topic="data", reach=ANY_MODEL):
     train: tuple[str, ...] | None = megatron("* --train-data-path PATH",
-        "Files, folders, globs, URLs or Hub names, each with an optional weight first.", _ONE_SET)
+        "Files, folders, globs, URLs or Hub names, each after an optional weight.", _ONE_SET)
     valid: tuple[str, ...] | None = megatron("* --valid-data-path PATH", "The same, for validation.", _ONE_SET)
     test: tuple[str, ...] | None = megatron("--test-data-path PATH", "The same, scored once after training.", _ONE_SET)
     to_split: tuple[str, ...] | None = megatron("--data-path PATH",

@@ -53,7 +53,7 @@ class KernelFlags(Section, topic="kernels", check=UNCHECKED, reach=_OWN_KERNELS)
         "Whose gated delta rule runs. Default: fla if installed, in bf16 on a GPU.",
         Condition("fla needs --bf16", lambda c: c.bf16 or c.kernels.linear_attention != "fla"))
     experts: Literal["grouped_mm", "eager"] | None = flag("--experts-impl",
-        "A rank's experts in one matmul, or in one each. Default: grouped_mm, except in fp32 on a GPU.", ANY_MODEL)
+        "One matmul, or one an expert. Default: grouped_mm, but for fp32 on a GPU.", ANY_MODEL)
     cpu_matmul: Literal["blas", "onednn", "mixed"] | None = flag("--cpu-matmul",
         "For fp32 on a CPU. Default: by the CPU.", excludes("--bf16", "is for fp32. Remove it or --bf16"), CHECKED,
         ANY_MODEL)
@@ -61,7 +61,7 @@ class KernelFlags(Section, topic="kernels", check=UNCHECKED, reach=_OWN_KERNELS)
         POSITIVE, CHECKED, ANY_MODEL)
     attention: str = megatron("* --attention-backend NAME",
         "fused: Transformer Engine. flash: flash-attn. local: torch's. unfused: SDPA, a sample at a time. "
-        "Default: the fastest that this machine has, and that passes its trial.",
+        "Default: the fastest that passes its trial.",
         Condition("{} needs --bf16", lambda c: c.bf16 or c.kernels.attention not in ("flash", "fused")), default="auto")
     flash_version: int | None = megatron("--flash-attention-version {2,3}",
         "2: flash-attn's or torch's. 3: FlashAttention-3. Default: 3 on Hopper, if installed.",

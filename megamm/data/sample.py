@@ -113,6 +113,7 @@ class Sample:
     unread: tuple[str, ...] = field(default=(), compare=False)  # the row's fields that nothing read
     lacking: tuple[str, ...] = field(default=(), compare=False)  # the columns of --data-columns that it is without
     tokens: TokenIds | None = None  # in place of the text of a document, whose one turn is then empty
+    other_answers: tuple[str, ...] = field(default=(), compare=False)  # that are as right as its last reply
 
     @property
     def is_document(self) -> bool:

@@ -85,6 +85,29 @@ def by_torch(
     samples: Samples,
 ) -> torch.Tensor:
     """Runs the rule in fp32, on all chunks at once. Only the state goes from chunk to chunk, by one matmul each."""
+    return _in_torch((query, key, value, decay, beta), samples)[0]
+
+
+def with_last_states(inputs: Sequence[torch.Tensor], samples: Samples) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the outputs for `delta_rule`'s inputs, and each sample's last state [value heads, key width, width]."""
+    output, *of_chunks = _in_torch(inputs, samples)
+    last = upload(torch.tensor(samples.chunk_counts).cumsum(0) - 1, output.device)
+    kept, states, added = (x.index_select(0, last) for x in of_chunks)
+    return output, kept @ states + added
+
+
+def one_step(inputs: Sequence[torch.Tensor], states: torch.Tensor) -> torch.Tensor:
+    """Returns the outputs for one more token of each sample, and moves the samples' states on in place."""
+    query, key, value, decay, beta = inputs
+    q, k = (_unit(x.float()).repeat_interleave(value.shape[1] // key.shape[1], 1)[:, :, None] for x in (query, key))
+    states.mul_(decay.exp()[..., None, None])
+    states.addcmul_(k.mT, (value[:, :, None] - k @ states) * beta[..., None, None])
+    return ((q @ states).squeeze(2) * key.shape[2] ** -0.5).to(value.dtype)
+
+
+def _in_torch(inputs: Sequence[torch.Tensor], samples: Samples) -> tuple[torch.Tensor, ...]:
+    """Returns the outputs, and for each chunk the three terms of the next one's state: `kept @ states + added`."""
+    query, key, value, decay, beta = inputs
     width, per_key = key.shape[2], value.shape[1] // key.shape[1]
     q, k = (_unit(_in_chunks(x, samples)).repeat_interleave(per_key, 1) for x in (query, key))  # [N, heads, C, width]
     v, beta = _in_chunks(value, samples), _in_chunks(beta[..., None], samples)
@@ -102,7 +125,8 @@ def by_torch(
     states = _Carry.apply(kept, added, samples)
 
     output = (q @ states) * since_start + (q @ k.mT * between) @ (fresh - recalled @ states)
-    return (output * width**-0.5).to(value.dtype).transpose(1, 2).flatten(0, 1).index_select(0, samples.padded_rows)
+    output = (output * width**-0.5).to(value.dtype).transpose(1, 2).flatten(0, 1).index_select(0, samples.padded_rows)
+    return output, kept, states, added
 
 
 def _in_chunks(x: torch.Tensor, samples: Samples) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from megamm.models.layers.cache import Cache
 from megamm.models.layers.residual import summed
 from megamm.parallel.token_split import Span, TokenSplit
 
@@ -25,6 +26,7 @@ class Packing:
     additions: Mapping[int, torch.Tensor] = field(default_factory=dict)  # to the output of these layers (deepstack)
     predicting: torch.Tensor | None = None  # the only rows that are read after the last layer
     masks: dict[Any, Any] = field(default_factory=dict)  # and what kernels take in their place; shared by layers
+    cache: Cache | None = None  # while generating. `split` then has only the new prompts, which other rows follow.
 
     @property
     def across_ranks(self) -> bool:

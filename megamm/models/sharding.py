@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from megamm.config.parallel import ShardingFlags
@@ -35,6 +35,7 @@ def shard_stage(
     for layer in reversed([*itertools.chain(*towers), *decoder]):
         units.shard(layer, flags.reshard_after_forward)
     units.shard(stage, reshard_after_forward=False)  # The backward pass starts at the head.
+    register_fsdp_forward_method(stage, "predict")
     units.adopt_experts(stage)
     _prefetch(units, stage, towers, decoder)
     if own_layers is not None:

@@ -12,6 +12,7 @@ from torch import nn
 from megamm.data.batch import Batch
 from megamm.losses.head import Head
 from megamm.models.architecture import Architecture
+from megamm.models.layers.cache import Cache
 from megamm.models.layers.entry import entering_with
 from megamm.models.layers.residual import tapping
 from megamm.models.layers.routing import Routing
@@ -90,19 +91,28 @@ class Stage(MegatronModule):
         ensure_params_ready([self.head_parameter])
         return self.score(Outputs(self, batch, streams, Outputs(reference, its_batch, theirs) if reference else None))
 
-    def advance(self, batch: Batch, streams: Streams) -> Streams:
+    def predict(self, batch: Batch, streams: Streams, cache: Cache) -> Streams | torch.Tensor:
+        """Runs a pass of generation. The last stage returns this rank's logits [N, V / TP], and others the streams."""
+        streams = self.advance(batch, streams, cache)
+        if not self.post_process:
+            return streams
+        ensure_params_ready([self.head_parameter])
+        return self.head.logits(Outputs(self, batch, streams).rows(), slice(None))
+
+    def advance(self, batch: Batch, streams: Streams, cache: Cache | None = None) -> Streams:
         """Runs this stage's layers. The first stage makes the streams itself, unless it is given any."""
-        streams, needs, layers = dict(streams or self._embed(batch)), self.needs, self.layers
+        streams, needs, layers = dict(streams or self._embed(batch)), Needs() if cache else self.needs, self.layers
         if self.pre_process and needs.input_embeddings:
             streams[INPUTS] = streams[HIDDEN]
         if self.pre_process and needs.tokens:
             part = look_up(self.hf_embedding, needs.tokens(batch), self.vocabulary)
             streams[TOKENS] = leave_region(part, self.pg_collection.tp, sequence_parallel=False)
         packing = Packing(
-            batch.split,
-            self.pg_collection.cp,
+            cache.split if cache else batch.split,
+            None if cache else self.pg_collection.cp,
             self.layout.cp_comm_type,
-            self.recompute_attention,
+            self.recompute_attention and not cache,
+            cache=cache,
             two_way=batch.two_way,
             predicting=batch.predicting,
             additions={layer: streams.pop(deepstack(layer)) for layer in layers if deepstack(layer) in streams},
@@ -110,7 +120,7 @@ class Stage(MegatronModule):
         decoder = self.hf_decoder
         with contextlib.ExitStack() as during:
             taps = during.enter_context(tapping(decoder.layers, (layer for layer in needs.taps if layer in layers)))
-            if self.routing:
+            if self.routing and not cache:
                 during.enter_context(self.routing.watching(batch))
             if self.architecture.plan.changes_embeddings and not self.pre_process:
                 during.enter_context(entering_with(decoder, streams[HIDDEN]))
@@ -119,9 +129,9 @@ class Stage(MegatronModule):
             ).last_hidden_state
         return streams | {tap(layer): output for layer, output in taps.items()}
 
-    def input_shapes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
+    def input_shapes(self, batch: Batch, needs: Needs | None = None) -> dict[str, tuple[int, ...]]:
         """Returns the shapes of the streams that the stage before sends."""
-        sizes, needs, start = self.architecture.sizes, self.needs, self.layers.start
+        sizes, needs, start = self.architecture.sizes, needs or self.needs, self.layers.start
         names = [HIDDEN, *(tap(layer) for layer in needs.taps if layer < start)]
         if batch.work.media_tokens:
             names += map(deepstack, range(start, sizes.deepstack))

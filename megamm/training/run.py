@@ -24,6 +24,7 @@ from megamm.objectives.stored import describe_model
 from megamm.parallel.agreement import errors_shared, host_group
 from megamm.storage import as_path, retries
 from megamm.training.care.callbacks import with_care
+from megamm.training.evaluation.scoring import ReplyScoring
 from megamm.training.export import describe_run, export_run, trained_in_fp32
 from megamm.training.feed import Feed
 from megamm.training.heap import start_heap
@@ -159,6 +160,10 @@ class Run:
         biases = [BiasUpdate(models, config.routers.bias_rate)] if config.routers.moves_bias else []
         self.callbacks = [Stopping(config, job, group, self.saver), UndoneLines(config, self._steps, job.say)]
         self.callbacks += [models, state, waits, *biases, *metrics.callbacks, *profiling, feed, self.saver]
+        if config.generation.metrics:
+            scoring = ReplyScoring(recipe, job, group, models, self._workers, feed.loaders, self._trackers)
+            metrics.set_additions.append(scoring.figures)
+            self.callbacks.append(scoring)
         self.callbacks += further_callbacks
         if towers:
             self.callbacks.append(towers)

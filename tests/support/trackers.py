@@ -3,6 +3,8 @@
 import json
 import os
 import struct
+import sys
+import tempfile
 
 import pretrain_vlm
 
@@ -20,6 +22,9 @@ def main_offline(argv, *, home, **hooks):
         SWANLAB_PROBE_GIT="false",
         **dict.fromkeys(("HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"), str(home)),
     )
+    # W&B makes its folder for tables on import. Forks of one server share it, and the first to end removes it.
+    if private := sys.modules.get("wandb.sdk.data_types._private"):
+        private.MEDIA_TMP.name = tempfile.mkdtemp(dir=home)
     pretrain_vlm.main(argv, **hooks)
 
 

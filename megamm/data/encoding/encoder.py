@@ -140,8 +140,8 @@ class Encoder:
             raise BadSample("has no assistant reply to learn from. Add one or remove the row.")
         return encoded
 
-    def encode_whole(self, sample: Sample) -> EncodedSample:
-        """Encodes a sample, whether or not it has a reply."""
+    def encode_whole(self, sample: Sample, as_prompt: bool = False) -> EncodedSample:
+        """Encodes a sample, whether or not it has a reply. `as_prompt` asks for one more, and supervises nothing."""
         if sample.tokens is not None:
             return self._encode_ids(sample.tokens)
         for item in sample.media:
@@ -151,7 +151,7 @@ class Encoder:
                 raise BadSample(f"has {item}, and this model takes only {takes}. Remove the row, or {other}.")
         sample, about_boxes = write_objects(sample, self.family.boxes, self._resized)
         sample, tracks = self._with_tracks(sample)
-        text, spans, notice = self._render(sample)
+        text, spans, notice = (self.template.prompt(sample)[0], [], "") if as_prompt else self._render(sample)
         planned = [self._planned(item) for item in tracks]
         shortened = [self._shortened(written) for written, _ in planned]
         expanded, spans, expansions = self._expand(text, spans, sample.media, [short for short, _ in shortened])

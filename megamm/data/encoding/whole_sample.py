@@ -79,7 +79,8 @@ class WholeSampleEncoder(Encoder):
     def describe(self) -> list[Any]:
         return [*super().describe(), "whole samples"]
 
-    def encode_whole(self, sample: Sample) -> WholeSample:
+    def encode_whole(self, sample: Sample, as_prompt: bool = False) -> WholeSample:
+        assert not as_prompt, "a model that runs through its own `forward` does not generate"
         return self.process(sample)[0]
 
     def header(self, media: Media) -> Any:

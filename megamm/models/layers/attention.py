@@ -65,6 +65,9 @@ def _packed_attention(
     attention = _Attention(packing, sliding_window, scaling, dropout, rule, _chunk_of(module))
     assert attention.chunk is None or not packing.two_way, "media that attend both ways would reach across chunks"
     run = attention.in_ring if in_ring else _over_samples(attention, head_dim, value_dim)
+    if packing.cache is not None:
+        rule = rule or ScoreRule(head_dim**-0.5 if scaling is None else scaling, None, None, dropout)
+        run = functools.partial(packing.cache.attend, run, rule, sliding_window, attention.chunk)
     inputs = [x.squeeze(0).transpose(0, 1) for x in (query, key, value)]
     output = checkpoint(run, *inputs, use_reentrant=False) if packing.recompute else run(*inputs)
     return (output[..., :value_dim] if value_dim < head_dim else output)[None], None  # [1, S, heads, value_dim]
@@ -93,7 +96,9 @@ def _over_samples(attention: "_Attention", head_dim: int, value_dim: int) -> Cal
 
 def _sharpened(module: Any, query: torch.Tensor, packing: Packing) -> torch.Tensor:
     """Scales up the queries of a layer without RoPE, in steps that grow with their place in the sample."""
-    if "places" not in packing.masks:
+    if packing.cache is not None:
+        packing.masks["places"] = packing.cache.places.float()
+    elif "places" not in packing.masks:
         places = packing.split.local([torch.arange(length) for length in packing.split.lengths])
         packing.masks["places"] = upload(places, query.device, torch.float32)
     steps = ((packing.masks["places"] + 1) / module.floor_scale).floor()

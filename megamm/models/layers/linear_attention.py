@@ -15,8 +15,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
-from megamm.kernels.delta_rule import Samples, delta_rule
+from megamm.kernels.delta_rule import Samples, delta_rule, one_step, with_last_states
 from megamm.kernels.fusion import fused
+from megamm.models.layers.cache import Cache
 from megamm.models.packing import Packing
 from megamm.parallel.context import trade_for_heads, trade_for_tokens
 
@@ -29,7 +30,9 @@ def keep_samples_apart(net: Any) -> None:
 
 def _forward(net: Any, act: nn.Module, hidden_states: torch.Tensor, *, packing: Packing, **_: Any) -> torch.Tensor:
     def mix(qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
-        if packing.cp_group is not None and packing.across_ranks:
+        if packing.cache is not None:
+            mixed = _mix_with_cache(net, act, packing, packing.cache, qkv, b, a)
+        elif packing.cp_group is not None and packing.across_ranks:
             mixed = _mix_across_ranks(net, act, packing, packing.cp_group, qkv, b, a)
         else:
             samples = _samples(packing, packing.lengths_with_padding, qkv.device)
@@ -60,6 +63,32 @@ def _mix(
 ) -> torch.Tensor:
     inputs = _rule_inputs(qkv, b, a, samples.places, *weights, act, net.head_k_dim, net.head_v_dim)
     return delta_rule(*inputs, samples)
+
+
+def _mix_with_cache(
+    net: Any, act: nn.Module, packing: Packing, cache: Cache, qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor
+) -> torch.Tensor:
+    """Keeps each row's state, and the inputs that its convolution last saw."""
+    settings = net.conv1d.weight, net.A_log, net.dt_bias, act, net.head_k_dim, net.head_v_dim
+    taps, running, outputs = net.conv1d.weight.shape[2], cache.running, []
+    recent = cache.state((taps, qkv.shape[1]), qkv.dtype)
+    states = cache.state((b.shape[1], net.head_k_dim, net.head_v_dim), torch.float32)
+    of_prompts, of_running = zip(*map(cache.parts, (qkv, b, a)), strict=True)
+    if cache.prompt_tokens:
+        samples = _samples(packing, cache.split.lengths, qkv.device)
+        qkv, b, a = of_prompts
+        output, states[running:] = with_last_states(_rule_inputs(qkv, b, a, samples.places, *settings), samples)
+        for slot, rows in enumerate(qkv.split(samples.lengths), running):
+            recent[slot] = F.pad(rows[-taps:], (0, 0, max(0, taps - len(rows)), 0))
+        outputs.append(output)
+    if running:
+        recent[:running] = torch.cat([recent[:running, 1:], of_running[0][:, None]], 1)
+        # Each row's recent inputs pass for a sample, of which only the last token is used.
+        places = torch.arange(taps, dtype=torch.int32, device=qkv.device).repeat(running)
+        b, a = (x.repeat_interleave(taps, 0) for x in of_running[1:])
+        inputs = _rule_inputs(recent[:running].flatten(0, 1), b, a, places, *settings)
+        outputs.append(one_step([x[taps - 1 :: taps] for x in inputs], states[:running]))
+    return cache.joined(outputs, (states.shape[1], net.head_v_dim), qkv)
 
 
 @fused(0, 0, 0, 0)

@@ -18,6 +18,7 @@ from megamm.flags.taken import taken_notices
 from megamm.flags.taken.model_flags import disagreements
 from megamm.objectives.objective import Objective, Setup
 from megamm.objectives.registry import objective_for
+from megamm.training.evaluation.refusals import check_generation
 from megamm.training.setup import changes
 from megamm.training.setup.dropout_rules import check_dropout_fits
 from megamm.training.setup.layout_rules import check_batch_sizes, plan_stages
@@ -77,6 +78,7 @@ def reviewed_recipe(review: Review, device: torch.device | None = None) -> Recip
         review.attempt_once(
             lambda config: changes.check_same_model(config, start.source, objective.architecture, resumed)
         )
+    review.attempt_once(lambda config: check_generation(config, start.source, objective))
     stages = reviewed_layout(review, objective, sizes)
     review.attempt_once(lambda config: check_batch_sizes(config, stages, resumed.packs if resumed else 0))
     config = review.passed()

@@ -92,6 +92,7 @@ class Metrics(Callback):
         self.row_losses = RowLosses(models, self._train.dataset, group)
         self.callbacks = [trackers, self._norms, self.row_losses, self]
         self.additions: list[Callable[[dict[str, Any]], dict[str, Any]]] = []  # Each adds fields to a step's line.
+        self.set_additions: list[Callable[[str, int], dict[str, float]]] = []  # The same, of a held-out set at a step.
         self.validates = "valid" in feed.loaders
         self.latest: dict[str, Any] = {}  # the last line, on every rank
         self.logged = Logged({}, 0.0, None)  # of the last step, for Megatron's own log
@@ -244,6 +245,8 @@ class Metrics(Callback):
             losses["loss"] = math.sumprod(dataset.weights, parts)
         losses = with_parts(losses, routing_tally(self._models).cpu(), self._models)
         clear_routing(self._models)
+        for addition in self.set_additions:
+            losses |= addition(name, iteration)
         losses = {f"{name}_{key}": value for key, value in losses.items()}
         line = {"iteration": iteration, **{key: None if math.isnan(x) else x for key, x in losses.items()}}
         self._publish(line, context)

@@ -6,6 +6,7 @@ import json
 import re
 import secrets
 import sys
+import textwrap
 import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -62,6 +63,23 @@ class Trackers(Callback):
             self._wandb.log({"iteration": step, **values})
         if self._swanlab:
             self._swanlab.log(values, step=step)
+
+    def log_table(self, name: str, rows: list[dict[str, str]], step: int) -> None:
+        """Shows rows of text, which all have the same keys."""
+        if not rows:
+            return
+        texts = ["\n".join(f"{key}: {text}" for key, text in row.items()) for row in rows]
+        if self._board:  # It renders Markdown, in which an indented block stays text.
+            self._board.add_text(name, textwrap.indent("\n\n".join(texts), "    "), step)
+        if self._wandb:
+            import wandb
+
+            table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
+            self._wandb.log({"iteration": step, name: table})
+        if self._swanlab:
+            import swanlab
+
+            self._swanlab.log({name: [swanlab.Text(text) for text in texts]}, step=step)
 
     def close(self) -> None:
         if self._board:

@@ -30,6 +30,7 @@ class Reading:
     ignored: frozenset[str] = frozenset()  # from --ignore-columns
     unread: list[Field] = field(default_factory=list)  # for `unread.check_unread`
     passed_over: list[Field] = field(default_factory=list)  # unread, and known to need no more than a notice
+    other_answers: tuple[str, ...] = ()  # that the row accepts beside the one that it trains
     _items: int = 0
 
     def items(self, value: Any) -> list[Any]:

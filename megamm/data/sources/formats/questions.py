@@ -34,7 +34,8 @@ def read_question(row: Fields, needs_answer: bool) -> list[PartialTurn]:
 def read_answer(row: Fields, name: str) -> list[PartialTurn]:
     answer = _as_messages(row.peek(name))
     if name in ("answers", "targets"):  # VQA lists every accepted answer, and ms-swift trains the first.
-        answer = _first_accepted(name, row.take(name))
+        answer, *others = _accepted(name, row.take(name))
+        row.reading.other_answers = tuple(str(one) for one in others if isinstance(one, str | int | float))
     elif isinstance(answer, list) and answer and all(isinstance(option, str) for option in answer):
         answer = row.take_first_item(name, answer)
     row.drop([name])
@@ -56,19 +57,22 @@ def _with_input(instruction: str, row: Fields) -> str:
     return "\n".join(text for text in (instruction, str(row.take(name))) if text)
 
 
-def _first_accepted(name: str, answers: Any) -> Any:
+def _accepted(name: str, answers: Any) -> list[Any]:
     if isinstance(answers, str) and answers.lstrip().startswith(("['", '["', "[{", "{'", '{"', "[]")):
         answers = parse_field(f"`{name}`", answers)
     if isinstance(answers, Mapping) and not is_blank(answers):  # SQuAD's {text: [...], answer_start: [...]}
         answers = answers.get("text", answers.get("answer", answers))
     if not isinstance(answers, list | tuple) or _are_messages(answers):
-        return answers
+        return [answers]
     if not answers:
         raise BadSample(f"has no answer in `{name}`. Add one or remove the row.")
-    first = answers[0]
-    if isinstance(first, Mapping) and not is_part(first):  # VQAv2's {answer, answer_confidence, answer_id}
-        return first.get("answer", first.get("text", first))
-    return first
+    return list(map(_unwrapped, answers))
+
+
+def _unwrapped(answer: Any) -> Any:
+    if isinstance(answer, Mapping) and not is_part(answer):  # VQAv2's {answer, answer_confidence, answer_id}
+        return answer.get("answer", answer.get("text", answer))
+    return answer
 
 
 def _as_messages(value: Any) -> Any:

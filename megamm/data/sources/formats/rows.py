@@ -100,7 +100,9 @@ def _read(row: Fields, described: DescribedRow, columns: Columns, is_array: bool
     label = row.take("label")
     if label is False and any(turn.role == "assistant" for turn in turns):
         raise BadSample(bad_label(label))
-    return Sample(tuple(turn.finished() for turn in turns), tools, label, template_kwargs)
+    return Sample(
+        tuple(turn.finished() for turn in turns), tools, label, template_kwargs, other_answers=row.reading.other_answers
+    )
 
 
 def _turns(row: Fields, columns: Columns, needs_answer: bool, is_array: bool) -> list[PartialTurn]:
