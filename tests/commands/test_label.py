@@ -5,15 +5,17 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import lmdb
 import pytest
 import torch
 from PIL import Image
-from transformers import GenerationConfig
+from transformers import AutoProcessor, GenerationConfig
 
 from megamm.checkpoint import lock
 from megamm.commands.label import command, job, output
+from megamm.commands.label.teacher import LocalTeacher
 from megamm.errors import BadSample, UserError
 from tests.support.conversations import TEXT_ONLY, chat, noise_image, write_conversations, write_rows
 from tests.support.launch import launch, words
@@ -96,6 +98,20 @@ def test_sampling_follows_the_seed_and_not_the_batch(tiny, tmp_path):
     assert replies("alone", "1 --micro-batch-size 1") == first != replies("seed", "1 --seed 2")
     greedy = [reply.removeprefix(" ") for reply in greedy_replies(tiny("llava"), data, 5)]
     assert replies("k", "1 --sample-top-k 1") == replies("p", "1 --top-p 1e-6") == replies("cold", "1e-5") == greedy
+
+
+def test_special_tokens_stay_in_a_reply_but_for_its_end_and_those_of_media(tiny, tmp_path, capsys):
+    folder = tiny("llava")
+    processor = AutoProcessor.from_pretrained(folder)
+    (word,) = processor.tokenizer.encode(" cat", add_special_tokens=False)
+    opening, image, closing = processor.tokenizer.convert_tokens_to_ids(["<s>", processor.image_token, "<pad>"])
+    script = [opening, word, image, closing, processor.tokenizer.eos_token_id]
+    data = write_rows(tmp_path / "data.jsonl", [chat("where", "")])
+    with mock.patch.object(LocalTeacher, "_generate", return_value=[script]):
+        label(*flags_for(folder, data, tmp_path / "out"), "--generate --top-k 2")
+    assert replies_in(tmp_path / "out/replies.jsonl") == ["<s> cat<pad>"]
+    assert f"notice: the teacher wrote {processor.image_token}" in capsys.readouterr().err
+    assert_top_k_equals_hf(folder, tmp_path / "out/replies.jsonl", tmp_path / "out", 2)
 
 
 def test_bf16_is_close_but_not_equal(tiny, data, tmp_path):

@@ -70,5 +70,9 @@ def greedy_replies(model, data, tokens):
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
         inputs = processor.apply_chat_template(messages, **options)
         written = plain.generate(**inputs, do_sample=False, max_new_tokens=tokens)[0, inputs["input_ids"].shape[1] :]
-        replies.append(processor.decode(written, skip_special_tokens=True))
+        ends = torch.tensor(plain.generation_config.eos_token_id)
+        text = processor.decode(written[~torch.isin(written, ends)])
+        for kind in ("image", "video"):
+            text = text.replace(str(getattr(processor, f"{kind}_token", "")), "")
+        replies.append(text)
     return replies

@@ -141,7 +141,11 @@ def _finish(job: LabelJob, output: Output) -> None:
     if state.skipped:
         print(f"skipped {state.skipped:,}, which {flags.output / SKIPPED} lists")
     if state.unended:
-        print(f"{state.unended:,} replies were cut at --max-new-tokens {flags.replies.max_new_tokens}")
+        extra = flags.server.extra_body or {}
+        limit = f"--max-new-tokens {flags.replies.max_new_tokens}"
+        if extra.keys() & {"max_tokens", "max_completion_tokens"}:
+            limit = "the limit of --extra-body"
+        print(f"{state.unended:,} replies were cut at {limit}")
     data = ["--train-data-path", job.replies] if job.replies else []
     if data and any(isinstance(file.locator.root, RemotePath) for one in job.dataset.sources for file in one.files):
         data.append("--fetch-urls")  # The replies name their media by its URLs.

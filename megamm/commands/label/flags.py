@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from megamm.config.data import RowFlags
 from megamm.config.model import ProcessorFlags
@@ -54,6 +54,8 @@ class ServerFlags(Section, topic="a server"):
     concurrency: int = flag("--concurrency N", "Requests at once. Default: 16.", POSITIVE, _SERVER, default=16)
     retries: int = flag("--retries N", "Default: 8.", NOT_NEGATIVE, _SERVER, default=8)
     timeout: float = flag("--request-timeout SECONDS", "Default: 600.", POSITIVE, _SERVER, default=600.0)
+    extra_body: dict[str, Any] | None = flag("--extra-body JSON", "More fields for each request. null removes one.",
+        _SERVER)
 
 
 class InputFlags(RowFlags, topic="data, as in training"):
@@ -102,6 +104,7 @@ def parse_flags(argv: Sequence[str]) -> LabelFlags:
     if flags.server.url:
         if local := given & {"--top-k", *LocalFlags.FLAGS}:
             raise UserError(f"{min(local)} needs a teacher that runs here. Remove it or --teacher-url.")
+        _check_extra_body(flags.server.extra_body or {})
         flags = flags.with_values(generate=True)
     elif not flags.teacher:
         raise UserError("give the teacher with --teacher-model or --teacher-url.")
@@ -109,3 +112,10 @@ def parse_flags(argv: Sequence[str]) -> LabelFlags:
         flags = flags.with_values(top_k=64)
     check_rules(flags, given)
     return flags
+
+
+def _check_extra_body(body: dict[str, Any]) -> None:
+    if own := body.keys() & {"model", "messages", "stream", "n"}:
+        raise UserError(f"--extra-body sets `{min(own)}`, which megamm label must decide itself. Remove that field.")
+    if not isinstance(body.get("chat_template_kwargs"), dict | None):
+        raise UserError("--extra-body has `chat_template_kwargs` that are no JSON object. Write them as one.")

@@ -57,7 +57,9 @@ def open_job(flags: LabelFlags, device: torch.device, group: dist.ProcessGroup) 
     if flags.server.url:
         server = ServedTeacher(flags.server.url, flags)
         settings["--teacher-model"] = server.name
-        return LabelJob(flags, dataset, settings, None, replies, flags.server.concurrency, lambda: server)
+        if flags.server.extra_body:
+            settings["--extra-body"] = flags.server.extra_body
+        return LabelJob(flags, dataset, settings, None, replies, flags.server.concurrency, server.reached)
 
     if flags.local.shard and group.size() == 1:
         raise UserError("--shard-teacher needs several ranks. Use torchrun --nproc-per-node N -m megamm label.")

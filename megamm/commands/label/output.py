@@ -19,7 +19,7 @@ from megamm.generation.rows import Row, say
 from megamm.objectives.distillation.stored.folder import SHARDS, closing_files, shard_bytes, shard_name
 
 STATE, SKIPPED = "label.json", "skipped-samples.jsonl"
-_VERSION = 1
+_VERSION = 2  # The replies of version 1 lack their special tokens, and a server's reasoning.
 # A kill costs at most a tenth of the time so far, and at most a minute.
 _SHARE_AT_RISK, _SECONDS_AT_RISK, _BYTES_HELD = 0.1, 60, 2**28
 
@@ -103,7 +103,9 @@ class Output:
             found = LabelState(**json.loads((self._folder / STATE).read_bytes()))
         except (OSError, ValueError, TypeError) as error:
             raise UserError(f"{self._folder / STATE} cannot be read ({error}). Choose another --output.") from None
-        ours, theirs = ({"version": state.version, **state.settings} for state in (self.state, found))
+        if found.version not in (1, _VERSION):
+            raise UserError(f"{self._folder / STATE} has version {found.version}, which is not known. Upgrade megamm.")
+        ours, theirs = self.state.settings, found.settings
         for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
             raise UserError(
                 f"--output {self._folder} was made with other settings: {name} was {str(theirs.get(name))[:80]}, and "
@@ -111,6 +113,11 @@ class Output:
             )
         if found.complete and self._replies and not self._replies.exists():
             raise UserError(f"{self._folder} is complete, but {self._replies} is gone. Choose another --output.")
+        if found.version == 1 and self._replies and found.rows and not found.complete:
+            say(
+                f"notice: an earlier release began {self._folder}, and left special tokens and a server's reasoning "
+                "out of its replies. The rows that remain keep them. To have them in all, choose another --output"
+            )
         self.state = found
         for path in (*self._folder.glob(SHARDS), *self._parts.glob("[!.]*")):
             if int(path.stem.rpartition("-")[2]) >= found.rows:  # written, but killed before it counted

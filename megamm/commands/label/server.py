@@ -3,12 +3,11 @@
 import io
 import json
 import mimetypes
-import os
 from collections.abc import Sequence
+from dataclasses import replace
 from multiprocessing.pool import ThreadPool
-from typing import Any
+from typing import Any, Self
 
-import urllib3
 from PIL import ExifTags, Image
 
 from megamm.commands.label.flags import LabelFlags
@@ -19,25 +18,25 @@ from megamm.data.media.images import decode_image
 from megamm.data.sample import Media, Sample, Turn
 from megamm.data.sources.formats.writing import data_url
 from megamm.errors import BadSample, UserError
-from megamm.generation.rows import Row, with_reply
+from megamm.generation.rows import Row
 
-_PASSING = (408, 409, 425, 429, 500, 502, 503, 504, 529)
-_ROW_AT_FAULT = (400, 413, 422)
+# Values of `finish_reason`, as servers spell them. Any other, such as content_filter, leaves a reply that is not whole.
+_ENDED = (None, "", "stop", "eos", "eos_token", "end_turn", "stop_sequence")
+_CUT = ("length", "max_tokens", "model_length")
+_INTERRUPTED = ("abort", "error")  # by the server's own trouble, so that the row may do better next time
 
 
 class ServedTeacher:
     def __init__(self, url: str, flags: LabelFlags) -> None:
-        self._flags, self._url = flags, url.rstrip("/").removesuffix("/chat/completions")
-        if not self._url.startswith(("http://", "https://")):
-            raise UserError(f"--teacher-url {self._url} is not an http(s) URL. Write it like http://host:8000/v1.")
-        key = flags.server.api_key or os.environ.get("OPENAI_API_KEY")
-        self._http = urllib3.PoolManager(
-            maxsize=flags.server.concurrency,
-            timeout=urllib3.Timeout(connect=min(10, flags.server.timeout), read=flags.server.timeout),
-            headers={"Authorization": f"Bearer {key.strip()}"} if key else {},
-        )
-        self._has_answered = False
-        self.name = flags.teacher or self._first_model()
+        from megamm.commands.label.api import Api  # Its client is slow to import, and a local teacher needs none.
+
+        self._flags, self._api = flags, Api(url, flags.server)
+        self.name = flags.teacher or self.reached()._api.first_model()
+
+    def reached(self) -> Self:
+        """Returns this teacher, once something answers at its address."""
+        self._api.check_address()
+        return self
 
     def reply(self, rows: Sequence[Row]) -> None:
         """Adds a reply to each row's sample, which is a prompt."""
@@ -47,63 +46,52 @@ class ServedTeacher:
                 pass
 
     def _reply(self, row: Row) -> None:
-        flags, prompt = self._flags, row.sample
+        prompt = row.sample
         assert prompt is not None
         with row.failing():
-            request = {
-                "model": self.name,
-                "messages": [_message(turn) for turn in _with_names(prompt).turns],
-                "tools": list(prompt.tools) or None,
-                "max_tokens": flags.replies.max_new_tokens,
-                "temperature": flags.replies.temperature,
-                "top_p": flags.replies.top_p,
-                "top_k": flags.replies.top_k,
-                "seed": row_seed(flags.replies.seed, row.number) if flags.replies.temperature else None,
-            }
-            answer = self._ask("chat/completions", {key: v for key, v in request.items() if v is not None})
-            try:
-                choice = answer["choices"][0]
-                text, calls = choice["message"].get("content"), choice["message"].get("tool_calls")
-                ending = choice.get("finish_reason")
-            except (LookupError, TypeError, AttributeError):
-                raise UserError(f"{self._url} answers with no `choices`: {str(answer)[:200]}") from None
-            if calls or not (isinstance(text, str) and text):
-                raise BadSample(f"gets a tool call or no text from the server (it ends by {ending}).")
-            row.sample, row.is_unended = with_reply(prompt, text), ending == "length"
+            request = self._request(prompt, row.number)
+            for _ in range(1 + min(self._flags.server.retries, 2)):
+                message, ending = self._choice(request)
+                if ending not in _INTERRUPTED:
+                    break
+            row.sample, row.is_unended = replace(prompt, turns=(*prompt.turns, _turn(message, ending))), ending in _CUT
 
-    def _first_model(self) -> str:
-        try:
-            return self._ask("models")["data"][0]["id"]
-        except (LookupError, TypeError, BadSample):
-            raise UserError(f"{self._url}/models lists no model. Name one with --teacher-model.") from None
+    def _request(self, prompt: Sample, number: int) -> dict[str, Any]:
+        flags = self._flags.replies
+        return {
+            "model": self.name,
+            "messages": [_message(turn) for turn in _with_names(prompt).turns],
+            "tools": list(prompt.tools) or None,
+            "chat_template_kwargs": dict(prompt.template_kwargs) or None,
+            "max_tokens": flags.max_new_tokens,
+            "temperature": flags.temperature,
+            "top_p": flags.top_p,
+            "top_k": flags.top_k,
+            "seed": row_seed(flags.seed, number) if flags.temperature else None,
+        }
 
-    def _ask(self, path: str, request: dict[str, Any] | None = None) -> Any:
-        url, retries = f"{self._url}/{path}", self._flags.server.retries
-        policy = urllib3.Retry(
-            retries,
-            connect=None if self._has_answered else min(retries, 2),  # Until then, a wrong address is likelier.
-            allowed_methods=None,
-            status_forcelist=_PASSING,
-            backoff_factor=0.5,
-            backoff_jitter=0.2,
-            raise_on_status=False,
-        )
+    def _choice(self, request: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        answer = self._api.complete(request)
         try:
-            response = self._http.request("POST" if request else "GET", url, json=request, retries=policy)
-        except urllib3.exceptions.HTTPError as error:
-            cause = getattr(error, "reason", error)
-            raise UserError(f"{url} does not answer ({cause}). Check the server; the same command resumes.") from None
-        self._has_answered = True
-        said = f"status {response.status}, {' '.join(response.data[:300].decode(errors='replace').split())}"
-        if response.status in _ROW_AT_FAULT:
-            raise BadSample(f"is refused by the server ({said}).")
-        if response.status != 200:
-            remedy = "Set OPENAI_API_KEY" if response.status in (401, 403) else "Check the server and the model's name"
-            raise UserError(f"{url} answers with {said}. {remedy}; the same command resumes.")
-        try:
-            return response.json()
-        except ValueError:
-            raise UserError(f"{url} does not answer in JSON ({said}). Check --teacher-url.") from None
+            choice = answer["choices"][0]
+            return dict(choice["message"]), choice.get("finish_reason")
+        except (LookupError, TypeError, ValueError):
+            raise UserError(f"{self._api.url} answers with no `choices`: {str(answer)[:200]}") from None
+
+
+def _turn(message: dict[str, Any], ending: Any) -> Turn:
+    text, reasoning = message.get("content"), message.get("reasoning_content") or message.get("reasoning")
+    if message.get("tool_calls"):
+        raise BadSample("gets a tool call from the server.")
+    if ending not in (*_ENDED, *_CUT):
+        raise BadSample(f"gets no whole reply from the server: its finish_reason is {ending}.")
+    if not text and ending in _CUT:
+        raise BadSample("gets no text from the server, as its reasoning takes all of --max-new-tokens. Raise that.")
+    if not (isinstance(text, str) and text):
+        raise BadSample(f"gets no text from the server (it ends by {ending}).")
+    if not isinstance(reasoning, str | None):
+        raise BadSample("gets reasoning from the server that is not text.")
+    return Turn("assistant", (text,), extras=(("reasoning_content", reasoning),) if reasoning else ())
 
 
 def _with_names(prompt: Sample) -> Sample:

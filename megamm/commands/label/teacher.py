@@ -44,7 +44,7 @@ class LocalTeacher:
         for batch, inputs in self._batches(items, "left"):
             for item, tokens in zip(batch, self._generate(batch, inputs), strict=False):
                 kept = list(itertools.takewhile(lambda token: token not in self._stops, tokens))
-                text = self._tokenizer.decode(kept, skip_special_tokens=True).removeprefix(item.space)
+                text = self._text(item, kept)
                 if text or self._encoder.template.end_token:
                     item.row.sample, item.row.is_unended = with_reply(item.sample, text), len(kept) == len(tokens)
                 else:
@@ -71,6 +71,15 @@ class LocalTeacher:
                 ids = inputs["input_ids"][place][inputs["attention_mask"][place].bool()]
                 with item.row.failing():
                     item.row.record = self._record(item, ids.cpu(), states[place], k)
+
+    def _text(self, item: EncodedRow, tokens: list[int]) -> str:
+        """Returns a reply with its special tokens, but for those that stand for media: no row can have them as text."""
+        text = self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        for token in self._encoder.media_tokens:
+            if token in text:
+                item.row.notices += (f"the teacher wrote {token}, which stands for media, so the reply is without it",)
+                text = text.replace(token, "")
+        return text.removeprefix(item.space)
 
     def _fits(self, item: EncodedRow) -> bool:
         """Returns whether the item is within --seq-length. If not, its row fails."""

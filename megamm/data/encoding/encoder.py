@@ -117,6 +117,11 @@ class Encoder:
             lambda text: self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         )
 
+    @property
+    def media_tokens(self) -> list[str]:
+        """The tokens that only media may put in a sample's text."""
+        return sorted({*self._placeholders.values(), *self._filled.values(), *self._openers.values()})
+
     def describe(self) -> list[Any]:
         """Returns the settings, besides the processor's, on which a row's tokens and its soundness depend."""
         return [self.train_on_prompt]
