@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megamm.errors import UserError
+from megamm.models.lora.targets import JOB_TARGETS
 
 Job = dict[str, Any]  # by "section.key"
 Translate = Callable[[Job], dict[str, Any]]  # to flag names and values
@@ -124,6 +125,8 @@ def training_settings(job: Job) -> dict[str, Any]:
     job = _DEFAULTS | job
     settings = {flag: job[key] for key, flag in _TRAINING.items() if key in job}
     settings["train-data-path"] = [job["dataset.labeled_path"]]
+    if "training.lora_rank" in job:
+        settings["lora-targets"] = [JOB_TARGETS]
     for key in (key for key in _CHOICES if key in job):
         value = "none" if job[key] == [] else job[key]
         if not isinstance(value, str | bool) or value not in _CHOICES[key]:
@@ -158,6 +161,7 @@ def labelling_settings(job: Job) -> dict[str, Any]:
         _require(job, "dataset.logits_path", "inference.top_logits_num")
     settings = {flag: job[key] for key, flag in _LABELLING.items() if job.get(key, "") != ""}
     settings["data-path"] = [job["dataset.instruction_path"]]
+    settings["bf16"] = True  # vLLM runs a teacher in the half precision that it is published in.
     if (idle := [key for key in _WITHOUT_EFFECT if key in job]) and os.environ.get("RANK", "0") == "0":
         print(f"notice: replies are greedy and vLLM is not run, so without effect: {', '.join(idle)}", file=sys.stderr)
     output = job.get("dataset.logits_path") or f"{job['dataset.labeled_path']}.label"

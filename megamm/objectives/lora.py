@@ -13,7 +13,7 @@ from megamm.hf.hub import fetch_adapter
 from megamm.hf.safetensors_folder import ADAPTER_FILE, SafetensorsFolder
 from megamm.models.architecture import Architecture
 from megamm.models.lora.adapter import Factors, Lora
-from megamm.models.lora.targets import find_targets, find_whole
+from megamm.models.lora.targets import JOB_TARGETS, find_targets, find_whole
 from megamm.objectives.objective import Objective, Setup
 from megamm.objectives.plain.lora import plain_lora
 
@@ -80,7 +80,8 @@ def _check_flags_agree(config: Config, stock: Architecture, lora: Lora, folder: 
     agreement = {
         "--lora-rank": config.lora.rank in {factors.rank for factors in lora.targets.values()},
         "--lora-alpha": config.lora.alpha in {factors.alpha for factors in lora.targets.values()},
-        "--lora-targets": wanted.targets.keys() == trained,
+        # A job does not state its targets, so an adapter that it began with other defaults keeps them.
+        "--lora-targets": wanted.targets.keys() == trained or config.lora.targets == (JOB_TARGETS,),
         "--lora-modules-to-save": wanted.whole == lora.whole,
     }
     for flag, agrees in agreement.items():

@@ -1,12 +1,17 @@
 import json
 
+import peft
 import pytest
 
 from megamm.commands.label import command
+from megamm.commands.label.flags import parse_flags as parse_label_flags
 from megamm.errors import UserError
 from megamm.flags.easydistill import read_job, training_settings
 from megamm.flags.megatron_args import as_args
 from megamm.flags.parser import parse_flags
+from megamm.hf.source import open_source
+from megamm.models.lora.targets import JOB_TARGETS, find_targets
+from tests.support import oracle
 from tests.support.conversations import chat
 from tests.support.teachers import Student
 
@@ -42,7 +47,7 @@ def test_a_white_box_job_becomes_training_flags(tmp_path, monkeypatch):
     assert training_settings(read_job(job)) == {
         **{"hf-model": "small", "train-data-path": ["my data.json"], "seed": 7, "train-epochs": 2},
         **{"teacher-logits": "top.json", "kd-ratio": 0.25, "kd-loss": "reverse-kl"},
-        **{"lora-rank": 8, "lora-alpha": 16, "lora-dropout": 0.1},
+        **{"lora-rank": 8, "lora-alpha": 16, "lora-dropout": 0.1, "lora-targets": [JOB_TARGETS]},
         **{"micro-batch-size": 2, "global-batch-size": 24, "no-packing": True},
         **{"seq-length": 300, "on-long-sample": "truncate"},
         **{"lr": 3e-5, "lr-warmup-fraction": 0.2, "lr-decay-style": "cosine", "weight-decay": 0},
@@ -93,3 +98,27 @@ def test_labelling_writes_where_training_with_the_same_job_reads(tiny, tmp_path,
     settings = training_settings(read_job(job))
     tops = Student(tiny("llava"), *settings["train-data-path"]).read(tmp_path / settings["teacher-logits"])
     assert [top.ids.shape[1] for top in tops] == [6, 6]
+    assert json.loads((tmp_path / "top.json/label.json").read_text())["settings"]["--bf16"] is True
+
+
+def test_a_teacher_that_began_in_fp32_stays_in_it_and_a_server_has_no_dtype(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.json").write_text(json.dumps([chat("a", "old")["messages"]]))
+    job = ["--config", str(write_job(tmp_path, models={"teacher": str(tiny("llava"))}))]
+    command.run([*job, "--no-bf16"])
+    command.run(job)
+    assert "the teacher stays in fp32" in capsys.readouterr().err
+    with pytest.raises(UserError, match="--bf16 was False"):
+        command.run([*job, "--bf16"])
+    inference = {"base_url": "http://127.0.0.1/v1", "top_logits_num": None}
+    served = {"job_type": "mmkd_black_box_api", "distillation": None, "dataset": {"logits_path": None}}
+    assert not parse_label_flags(["--config", str(write_job(tmp_path, **served, inference=inference))]).local.bf16
+
+
+def test_lora_goes_where_peft_puts_it_for_the_six_projections(tiny, tmp_path):
+    args = as_args(parse_flags(["--config", str(write_job(tmp_path, training={"lora_rank": 2}))]))
+    found = find_targets(open_source(str(tiny("qwen2_5_vl"))).architecture, args.lora_targets, ())
+    names = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj"]
+    adapted = peft.get_peft_model(oracle.load_model(tiny("qwen2_5_vl")), peft.LoraConfig(target_modules=names))
+    assert found == [f"{name}.weight" for name in adapted.targeted_module_names]
+    assert any("visual" in name for name in found)

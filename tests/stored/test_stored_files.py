@@ -12,6 +12,8 @@ import pretrain_vlm
 from megamm.checkpoint.manifest import file_checksum, read_manifest, write_manifest
 from megamm.checkpoint.series import Series
 from megamm.commands import export as export_command
+from megamm.commands.label import command as label_command
+from megamm.models.lora.targets import JOB_TARGETS
 from tests.support.launch import command, train, words
 from tests.support.layouts import SP, pp, tp
 from tests.support.tensors import assert_identical
@@ -128,3 +130,17 @@ def test_teacher_logits_distil_to_the_same_steps_and_list_the_same_skipped_row(t
 def test_the_best_checkpoint_is_still_known(stored):
     best = read_json(stored / "full/best_checkpoint.json")
     assert Series(stored / "full").best() == (best["iteration"], best["valid_loss"])
+
+
+def test_an_adapter_keeps_its_targets_under_those_that_an_easydistill_job_implies(tmp_path, stored):
+    assert_resumes(tmp_path, stored, "lora", f"--lora-targets '{JOB_TARGETS}'")
+
+
+def test_unfinished_labelling_resumes_and_keeps_its_replies(stored, capsys):
+    out = stored / "unfinished"
+    earlier = "".join(path.read_text() for path in sorted(out.glob(".parts/replies-*")))
+    inputs = ("--teacher-model", stored / "model", "--data-path", stored / "data/rows.jsonl", "--output", out)
+    label_command.run(words(*inputs, "--generate --top-k 4 --max-new-tokens 3 --on-bad-sample skip"))
+    replies = (out / "replies.jsonl").read_text()
+    assert earlier and replies.startswith(earlier) and len(replies.splitlines()) == 16
+    assert "notice: an earlier release began" in capsys.readouterr().err

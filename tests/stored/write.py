@@ -14,6 +14,8 @@ import transformers
 import megamm
 import pretrain_draft
 import pretrain_vlm
+from megamm.commands.label import command as label
+from megamm.commands.label.output import Output
 from megamm.families.skeleton import build_random
 from tests.support.conversations import chat, noise_image, write_conversations
 from tests.support.launch import command, launch, train, words
@@ -103,6 +105,24 @@ def write_logits(scratch):
     return {"flags": f"{COMMON} {DISTILLING}", "steps": numbers(run)}
 
 
+def label_one_round(flags, folder):
+    def add_and_stop(self, *rows, add=Output.add):
+        add(self, *rows)
+        raise SystemExit
+
+    Output.add = add_and_stop
+    label.run(flags)
+
+
+def write_unfinished(scratch):
+    flags = "--teacher-model model --data-path data/rows.jsonl --output unfinished --micro-batch-size 1"
+    flags += " --generate --top-k 4 --max-new-tokens 3 --on-bad-sample skip"
+    launch(functools.partial(label_one_round, words(flags)), scratch)
+    Path("unfinished/.lock").unlink(missing_ok=True)
+    for part in Path("unfinished/.parts").glob("*"):  # Replies name their media by absolute paths.
+        part.write_text(part.read_text().replace(f"{Path.cwd()}/", "../"))
+
+
 def main(folder):
     print(f"writing with {megamm.__file__}")
     folder.mkdir()
@@ -113,6 +133,7 @@ def main(folder):
         publish_offline("model", Path(scratch))
         expected = {name: write_checkpoint(name, scratch) for name in CHECKPOINTS}
         expected["logits"] = write_logits(scratch)
+        write_unfinished(scratch)
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from megamm.commands.label.flags import LabelFlags, parse_flags
 from megamm.commands.label.job import LabelJob, open_job
-from megamm.commands.label.output import SKIPPED, Output
+from megamm.commands.label.output import SKIPPED, Output, was_begun_in_fp32
 from megamm.commands.label.server import ServedTeacher
 from megamm.commands.label.teacher import LocalTeacher
 from megamm.data.cache import cache_folder
@@ -35,6 +35,8 @@ _BATCHES_A_ROUND = 4  # on each rank. More leave less padding, and hold more bac
 def run(argv: Sequence[str]) -> None:
     flags = parse_flags(argv)
     with _ranks(flags) as (device, group), contextlib.ExitStack() as stack:
+        if flags.is_bf16_implied:
+            flags = _as_begun(flags, group)
         with errors_shared(group):
             job = open_job(flags, device, group)
             output = Output(job, stack) if group.rank() == 0 else None
@@ -67,6 +69,15 @@ def _ranks(flags: LabelFlags) -> Iterator[tuple[torch.device, dist.ProcessGroup]
         yield device, host_group(_TIMEOUT)
     finally:
         dist.destroy_process_group()
+
+
+def _as_begun(flags: LabelFlags, group: dist.ProcessGroup) -> LabelFlags:
+    """Lets a job that began in fp32 go on in it. Only rank 0 is sure to see the folder."""
+    in_fp32 = torch.tensor(int(group.rank() == 0 and was_begun_in_fp32(flags.output)))
+    dist.broadcast(in_fp32, 0, group)
+    if in_fp32 and group.rank() == 0:
+        say(f"notice: {flags.output} was begun in fp32, so the teacher stays in fp32")
+    return flags.with_values(bf16=not in_fp32)
 
 
 def _label_all(job: LabelJob, output: Output | None, group: dist.ProcessGroup) -> None:

@@ -1,6 +1,7 @@
 """The command line of `megamm label`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from megamm.config.rules import FRACTION, NOT_NEGATIVE, POSITIVE, Condition, mus
 from megamm.config.section import Changes, Section, flag
 from megamm.errors import UserError
 from megamm.flags.config_file import flags_in, with_config_file
-from megamm.flags.easydistill import labelling_settings
+from megamm.flags.easydistill import Job, labelling_settings
 from megamm.flags.parsing import add_flags, apply_changes, refuse
 from megamm.flags.path_flags import check_path_flags
 from megamm.flags.rules import check_rules
@@ -84,6 +85,7 @@ class LabelFlags(Section):
     local: LocalFlags = LocalFlags()
     server: ServerFlags = ServerFlags()
     rows: InputFlags = InputFlags()
+    is_bf16_implied: bool = False  # by an EasyDistill job, and not typed
 # fmt: on
 
 
@@ -95,7 +97,16 @@ def parse_flags(argv: Sequence[str]) -> LabelFlags:
         if name not in parser._option_string_actions:
             refuse(f"{name} is not a flag of megamm label")
 
-    words, refusals = with_config_file(argv, parser._option_string_actions, check_name, labelling_settings)
+    jobs: list[Job] = []
+
+    def translate(job: Job) -> dict[str, Any]:
+        jobs.append(job)
+        settings = labelling_settings(job)
+        if "--teacher-url" in flags_in(argv) or "teacher-url" in settings:  # A server has a dtype of its own.
+            settings.pop("bf16", None)
+        return settings
+
+    words, refusals = with_config_file(argv, parser._option_string_actions, check_name, translate)
     raise_any(refusals)
     given = set(flags_in(words))
     # A server may name its models as it likes.
@@ -111,7 +122,7 @@ def parse_flags(argv: Sequence[str]) -> LabelFlags:
     elif flags.top_k is None and not flags.replies.generate:
         flags = flags.with_values(top_k=64)
     check_rules(flags, given)
-    return flags
+    return replace(flags, is_bf16_implied=bool(jobs) and flags.local.bf16 and "--bf16" not in flags_in(argv))
 
 
 def _check_extra_body(body: dict[str, Any]) -> None:

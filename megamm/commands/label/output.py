@@ -130,6 +130,13 @@ class Output:
         return (path.read_bytes() for path in sorted(self._parts.glob(f"{name}-*")))
 
 
+def was_begun_in_fp32(folder: Path) -> bool:
+    try:
+        return not json.loads((folder / STATE).read_bytes())["settings"]["--bf16"]
+    except (OSError, ValueError, LookupError, TypeError):  # It is new, or `Output` will say what is wrong with it.
+        return False
+
+
 def _write(path: Path, chunks: Iterable[bytes]) -> None:
     try:
         path.parent.mkdir(exist_ok=True)
