@@ -20,9 +20,11 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FLAG = re.compile(r"(?<![\w#-])--[a-z][a-z0-9*-]*")
 CODE = re.compile(r"^```.*?^```$", re.DOTALL | re.MULTILINE)
-# Of torchrun, sbatch, pip, nsys and pytest.
+# Of torchrun, sbatch, pip, nsys, pytest, vLLM and SGLang.
 OTHER_PROGRAMS = {"--nproc-per-node", "--nodes", "--gpus-per-node", "--wrap", "--no-deps", "--capture-range", "--gpu"}
 OTHER_PROGRAMS |= {"--max-restarts", "--time", "--signal", "--requeue", "--open-mode"}
+OTHER_PROGRAMS |= {"--model-path", "--speculative-config", "--speculative-algorithm"}
+OTHER_PROGRAMS |= {"--speculative-draft-model-path", "--speculative-num-draft-tokens"}
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

@@ -5,6 +5,7 @@ A name may be pinned to a commit, as `org/model@commit`. No name on the Hub has 
 
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,12 @@ def fetch_model(name: str) -> Path:
     return _locate(name, DESCRIPTION + _WEIGHTS)
 
 
+def fetch_subfolder(name: str, subfolder: str, files: Sequence[str] = (*DESCRIPTION, *_WEIGHTS)) -> Path:
+    """Returns the place of a model within another's folder. Where there is none, that path does not exist."""
+    patterns = ["config.json", *(f"{subfolder}/{file}" for file in files)]  # With no file there would be no snapshot.
+    return _locate(name, patterns, ignored=f"{subfolder}/*/*") / subfolder
+
+
 def fetch_adapter(name: str) -> Path:
     folder = _locate(name, [ADAPTER_CONFIG, ADAPTER_FILE])
     if not (folder / ADAPTER_FILE).is_file():
@@ -84,13 +91,13 @@ class _Silent(tqdm):
         super().__init__(*args, **{**options, "disable": True})
 
 
-def _locate(address: str, patterns: list[str], revision: str | None = None) -> Path:
+def _locate(address: str, patterns: list[str], revision: str | None = None, ignored: str = "*/*") -> Path:
     if is_folder(address):
         return Path(address).expanduser()
     name, commit = split_commit(address)
     revision = commit or revision
     bars = None if _WEIGHTS[0] in patterns and sys.stderr.isatty() else _Silent
-    subfolders = "model*/*" if patterns == _WEIGHTS else "*/*"  # A pattern's star also matches a slash.
+    subfolders = "model*/*" if patterns == _WEIGHTS else ignored  # A pattern's star also matches a slash.
     try:
         return Path(
             huggingface_hub.snapshot_download(

@@ -1,7 +1,8 @@
-"""A draft run one block at a time by transformers' own assistant class. The reference imports nothing from megamm."""
+"""A draft run one block at a time by transformers' class or z-lab's. The reference imports nothing from megamm."""
 
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 from transformers import MuseGlimmerAssistantModel
@@ -15,6 +16,21 @@ def load_draft(folder):
     return draft, {f"draft.{_ZLAB.get(name, name)}": parameter for name, parameter in draft.named_parameters()}
 
 
+def load_z_lab_draft(folder):
+    """z-lab's own class, which has sliding and causal layers."""
+    dflash = pytest.importorskip("dflash.model", reason="install it with: pip install --no-deps dflash")
+    draft, info = dflash.DFlashDraftModel.from_pretrained(folder, output_loading_info=True)
+    assert not any(info.values()), info
+    return draft, {f"draft.{name}": parameter for name, parameter in draft.named_parameters()}
+
+
+def run_block(draft, embeddings, context):
+    if isinstance(draft, MuseGlimmerAssistantModel):
+        return draft(embeddings, context, use_cache=False).last_hidden_state
+    positions = torch.arange(context.shape[1] + embeddings.shape[1])[None]
+    return draft(positions, noise_embedding=embeddings, target_hidden=context)
+
+
 def blocks_of(target, draft, sample):
     """For each supervised token: its place, its block's logits, and the target's logits for the whole sample."""
     config, ids = draft.config, sample["input_ids"][0]
@@ -24,7 +40,7 @@ def blocks_of(target, draft, sample):
         context = torch.cat([output.hidden_states[tap + 1] for tap in config.target_layer_ids], -1)
     for anchor in (sample["labels"][0] != -100).nonzero()[:, 0].tolist():
         block = torch.tensor([[ids[anchor], *[config.mask_token_id] * (config.block_size - 1)]])
-        hidden = draft(target.get_input_embeddings()(block), context[:, :anchor], use_cache=False).last_hidden_state
+        hidden = run_block(draft, target.get_input_embeddings()(block), context[:, :anchor])
         yield anchor, target.get_output_embeddings()(hidden[0]).double(), output.logits[0].double()
 
 

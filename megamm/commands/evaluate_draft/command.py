@@ -47,7 +47,7 @@ def run(argv: Sequence[str]) -> None:
         "speedup": total["plain_seconds"] / total["speculative_seconds"],
         "identical": not total["differing"],
         "samples": len(items),
-        "block_size": stored.spec.block_size,
+        "block_size": decoder.draft.spec.block_size,
         **total,
     }
     print(json.dumps(report) if flags.json else _in_words(report))

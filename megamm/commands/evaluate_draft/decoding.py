@@ -42,7 +42,7 @@ class Decoder:
     def speculative(self, inputs: dict[str, Any], positions: torch.Tensor, most: int) -> tuple[list[int], int]:
         """Returns the tokens, and the rounds that all but the first took. `positions` are the prompt's, [..., 1, S]."""
         spec, device, prompt = self.draft.spec, positions.device, positions.shape[-1]
-        cache, attend, rounds = DynamicCache(config=self.decoder.config), CachedContext(), 0
+        cache, attend, rounds = DynamicCache(config=self.decoder.config), CachedContext(spec), 0
         with tapping(self.decoder.layers, spec.taps) as taps:
             with self.head.register_forward_pre_hook(lambda head, args: args[0][:, -1:]):  # no logits of the prompt
                 tokens = self._run(cache, inputs, positions).tolist()

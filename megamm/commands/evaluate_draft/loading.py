@@ -11,16 +11,21 @@ from megamm.commands.evaluate_draft.flags import EvaluationFlags
 from megamm.data.encoding.encoder import Encoder
 from megamm.errors import UserError
 from megamm.generation.model import load_model, open_weights, stop_tokens
+from megamm.generation.rows import say
 from megamm.hf.source import HFSource
 from megamm.objectives.drafts.network import Draft
-from megamm.objectives.drafts.published_formats import StoredDraft, open_draft
 from megamm.objectives.drafts.spec import check_fits
+from megamm.objectives.drafts.stored_draft import StoredDraft, open_draft
 from megamm.training.setup.model import compute_dtype, processor_for
 
 
 def open_whole_draft(flags: EvaluationFlags, source: HFSource) -> StoredDraft:
     sizes, remedy = source.architecture.sizes, "Give the target that it was made for as --hf-model."
-    stored = open_draft("--draft", flags.draft, sizes)
+    stored = open_draft("--draft", flags.draft, source)
+    if stored.spec is None:
+        raise UserError(f"--draft {flags.draft} has no config, which names its taps. Put its config.json beside it.")
+    if stored.borrowed_config:
+        say(f"notice: --draft {flags.draft} has no config, so the settings are those of {stored.borrowed_config}")
     if stored.made_for_layers not in (None, sizes.layers):
         raise UserError(f"--draft {flags.draft} is for {stored.made_for_layers} layers, not {sizes.layers}. {remedy}")
     if source.plan.linear_attention and not ROLLS_BACK_STATES:
@@ -60,5 +65,6 @@ def load_decoder(
 
 
 def _skeleton(stored: StoredDraft) -> Draft:
+    assert stored.spec is not None
     with torch.device("meta"):
         return Draft(stored.spec)

@@ -16,7 +16,7 @@ from megamm.models.layers.kernels import adapt_whole
 from megamm.models.recompute import recompute_together
 from megamm.objectives.drafts.network import Draft
 from megamm.objectives.drafts.published_formats import write_draft_config
-from megamm.objectives.drafts.spec import PATH, DraftSpec
+from megamm.objectives.drafts.spec import PATH, DraftSpec, LayerMask
 from megamm.parallel.tensor import TensorSharder
 
 # What a manifest holds. A field that is added to these classes later must not keep a stored draft from resuming.
@@ -34,11 +34,16 @@ class DraftAddition(Addition):
     @classmethod
     def described_by(cls, fields: dict[str, Any]) -> Self:
         sizes = DecoderSizes(**{name: fields["sizes"][name] for name in _SIZES})
-        return cls(DraftSpec(sizes, taps=tuple(fields["taps"]), **{name: fields[name] for name in _FIELDS}))
+        masks = tuple(LayerMask(**mask) for mask in fields.get("masks", ()))
+        return cls(
+            DraftSpec(sizes, taps=tuple(fields["taps"]), masks=masks, **{name: fields[name] for name in _FIELDS})
+        )
 
     def describe(self) -> dict[str, Any]:
         sizes = {name: getattr(self.spec.sizes, name) for name in _SIZES}
         fields = {name: getattr(self.spec, name) for name in _FIELDS}
+        if self.spec.is_masked:
+            fields["masks"] = [mask._asdict() for mask in self.spec.layer_masks]
         return {"draft": {"sizes": sizes, "taps": list(self.spec.taps), **fields}}
 
     def build(self, model: Any, family: Family) -> nn.Module:

@@ -45,6 +45,7 @@ class AddBlocks(BatchPart):
     anchors: int  # at most, in a sample
     decay: float
     seed: int
+    windows: tuple[int | None, ...] = (None,)  # of the draft's layers
 
     def add(self, batch: Batch, inputs: BatchInputs) -> DraftBatch:
         samples, layout, size = inputs.samples, inputs.layout, self.block_size
@@ -94,7 +95,8 @@ class AddBlocks(BatchPart):
     def work(self, group: Group, work: Work) -> Work:
         places = self._candidates(group.sequences[0])
         slots = min(self.anchors, len(places)) * self.block_size
-        keys = int(places.sum()) / max(len(places), 1) + self.block_size  # of an average slot
+        seen = sum(int((places.clamp(max=window) if window else places).sum()) for window in self.windows)
+        keys = seen / len(self.windows) / max(len(places), 1) + self.block_size  # of an average slot and layer
         return work._replace(slots=slots, slots_attended=slots * keys)
 
     def scaled(self, share: float) -> Self:

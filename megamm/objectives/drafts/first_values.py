@@ -5,8 +5,8 @@ import re
 from megamm.checkpoint.weights.on_top import OnTop
 from megamm.errors import UserError
 from megamm.models.architecture import Architecture
-from megamm.objectives.drafts.published_formats import StoredDraft
 from megamm.objectives.drafts.spec import PATH
+from megamm.objectives.drafts.stored_draft import StoredDraft
 from megamm.objectives.drafts.weights import DraftWeights
 
 # Other names that targets have for a draft's norms. They win: Gemma's post_attention_layernorm does another job.

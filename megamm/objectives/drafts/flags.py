@@ -41,7 +41,7 @@ class DraftFlags(Section, topic="the draft"):
         NOT_NEGATIVE)
     init: Literal["random", "target"] | None = flag("--draft-init", "target: copy its last layers. Default: random.",
         excludes("--draft-load", "contradicts --draft-load. Remove one"))
-    load: str | None = flag("--draft-load NAME_OR_DIR", "An exported draft to start from. It sets the defaults.")
+    load: str | None = flag("--draft-load NAME_OR_DIR", "A draft to start from. Its config sets the defaults.")
     format: str | None = flag("--draft-format", "The layout of --export-hf. Default: z-lab.", needs("--export-hf"),
         choices=DRAFT_FORMATS)
 

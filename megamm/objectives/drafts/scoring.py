@@ -49,7 +49,7 @@ def _run_draft(outputs: Outputs, blocks: Blocks) -> torch.Tensor:
     context = draft.context_of(torch.cat([streams[tap(layer)][0] for layer in draft.spec.taps], 1))
     context = enter_region(context, groups.tp, stage.layout.sequence_parallel)
     context = gather_from_sequence_parallel_region(context, group=groups.cp).index_select(0, split.order)
-    attend = PackedContext(blocks, split.lengths)
+    attend = PackedContext(draft.spec, blocks, split.lengths)
     return draft(context, blocks.context_positions, streams[TOKENS], blocks.positions, attend)
 
 

@@ -1,12 +1,19 @@
 """Everything that defines a draft but its weights."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from megamm.errors import UserError
 from megamm.families.skeleton import DecoderSizes
 
 PATH = "draft"  # of the module, beside the stock model's own
+
+
+class LayerMask(NamedTuple):
+    """What a layer's slots see of the context before their anchor and of their own block. By default, all of both."""
+
+    window: int | None = None  # A key is fewer places than this from the slot, either way.
+    causal: bool = False  # No slot sees a later one.
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,16 @@ class DraftSpec:
     norm_eps: float
     max_positions: int
     embedding_scale: float = 1.0  # which the target's embedding module applies, and some clients must be told
+    masks: tuple[LayerMask, ...] = ()  # as a loaded draft has them. Further layers take the last one.
+
+    @property
+    def layer_masks(self) -> list[LayerMask]:
+        masks = self.masks or (LayerMask(),)
+        return [masks[min(layer, len(masks) - 1)] for layer in range(self.sizes.layers)]
+
+    @property
+    def is_masked(self) -> bool:
+        return any(mask != LayerMask() for mask in self.layer_masks)
 
 
 def usable_taps(target: DecoderSizes) -> range:
