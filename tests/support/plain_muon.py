@@ -47,6 +47,8 @@ class PlainMuon(torch.optim.AdamW):
         momentum, nesterov, scale, extra, coefficients = self.settings
         for group in (group for group in self.param_groups if group["muon"]):
             (parameter,) = group["params"]
+            if parameter.grad is None:
+                continue
             gradient, parameter.grad = parameter.grad, None
             mean = group["mean"] = momentum * group.get("mean", 0) + (1 - momentum) * gradient
             direction = momentum * mean + (1 - momentum) * gradient if nesterov else mean

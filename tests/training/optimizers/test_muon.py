@@ -1,11 +1,19 @@
 """Muon gives the weights of a plain fp32 reference in every layout, and resumes."""
 
 import itertools
+import os
+import signal
+import time
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import Gemma3Config
+from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
+from transformers.models.jetmoe.modeling_jetmoe import JetMoeParallelExperts
 
+import pretrain_vlm
+from megamm.training.optimizers.muon.matrices import muon_matrices
 from tests.support import oracle
 from tests.support.adapters import load_adapter, save_adapter, trained_parameters
 from tests.support.launch import train
@@ -20,6 +28,9 @@ from tests.support.parity import (
 )
 from tests.support.plain_muon import QUINTIC, PlainMuon, takes
 from tests.support.tensors import assert_identical
+
+from megatron.training.callbacks import Callback
+from megatron.training.global_vars import get_signal_handler
 
 MUON = "--optimizer muon"
 OTHER_SETTINGS = (
@@ -45,6 +56,21 @@ CASES = {
 }
 
 
+def updated_by(model, gradients_of_steps):
+    """Returns the plain model after plain Muon's steps. A parameter without a gradient is left alone."""
+    parameters = dict((plain := oracle.load_model(model)).named_parameters())
+    groups = [
+        {"params": [x], "muon": takes(plain, name), "lr": 1e-3, "weight_decay": 0.1 * (x.ndim > 1)}
+        for name, x in parameters.items()
+    ]
+    update = PlainMuon(groups)
+    for gradients in gradients_of_steps:
+        for name, parameter in parameters.items():
+            parameter.grad = gradients.get(name)
+        update.step()
+    return plain
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_the_update_is_plain_muons(tmp_path, tiny, data, name):
     family, ranks, flags, recipe = CASES[name]
@@ -59,17 +85,56 @@ def test_flat_ranges_of_tp2_ep2_give_the_plain_update_of_the_same_gradients(tmp_
     run = train(tmp_path, *inputs, MUON, layout, ranks=4, record=(1, 2, 3), reuse=True).succeeded()
     assert_same_steps(run, expect(model, data, tuple(line["samples"] for line in run.steps), muon={})[0])
 
-    parameters = dict((plain := oracle.load_model(model)).named_parameters())
-    groups = [
-        {"params": [x], "muon": takes(plain, name), "lr": 1e-3, "weight_decay": 0.1 * (x.ndim > 1)}
-        for name, x in parameters.items()
-    ]
-    update = PlainMuon(groups)
-    for step in (1, 2, 3):
-        for name, gradient in run.gradients(step).items():
-            parameters[name].grad = gradient
-        update.step()
-    assert_same_update(model, export, plain)
+    assert_same_update(model, export, updated_by(model, map(run.gradients, (1, 2, 3))))
+
+
+class SignalsTheRank(Callback):
+    """A stage runs in a child of the rank, and a scheduler may signal the rank alone."""
+
+    def __init__(self):
+        self._rank = os.getpid()
+
+    def on_train_step_start(self, context):
+        os.kill(self._rank, signal.SIGUSR1)
+        while not any(get_signal_handler().signals_received()):
+            time.sleep(0.01)
+
+
+def signalled(argv, callbacks):
+    pretrain_vlm.main(argv, callbacks=[*callbacks, SignalsTheRank()])
+
+
+def test_a_chosen_signal_stops_a_stage_and_the_next_unfreezes_a_part_with_a_skipped_step(tmp_path, tiny, data):
+    model, saved, export = tiny("llava"), tmp_path / "saved", tmp_path / "export"
+    flags = ("--hf-model", model, "--train-data-path", data, "--save", saved, "--load", saved, "--export-hf", export)
+    flags += (BASE, MUON, "--global-batch-size 2 --exit-signal SIGUSR1 --iterations-to-skip 3 --freeze vision language")
+    flags += ("""--train-stages '{"2": {"freeze": ["vision"]}}'""",)
+    first = train(tmp_path, *flags, main=signalled, record=[1], timeout=60).succeeded()
+    assert "stopped after step 1 of 4" in first.outputs[0]
+    rest = train(tmp_path, *flags, record=(2, 4)).succeeded()
+    gradients = [first.gradients(1), rest.gradients(2), rest.gradients(4)]
+    assert ["lm_head.weight" in step for step in gradients] == [False, False, True]
+    assert_same_update(model, export, updated_by(model, gradients))
+
+
+def test_stacks_and_bare_weights_are_told_apart_by_what_they_compute():
+    sizes = {"text_config": {"hidden_size": 8}, "vision_config": {"hidden_size": 4, "num_attention_heads": 2}}
+    model = torch.nn.ModuleDict(
+        {
+            "experts": JetMoeParallelExperts(num_experts=2, input_size=3, output_size=5),
+            "projector": Gemma3MultiModalProjector(Gemma3Config(**sizes)),
+            "attention": torch.nn.MultiheadAttention(4, 2),
+            "taps": torch.nn.ParameterDict({"static_weight": torch.zeros(3, 4)}),
+            "head": torch.nn.Linear(4, 9),
+        }
+    )
+    found = muon_matrices(model, "head", skip_routers=False)
+    assert {name: [one.outputs_and_inputs for one in matrices] for name, matrices in found.items()} == {
+        "experts.weight": [(5, 3), (5, 3)],
+        "projector.mm_input_projection_weight": [(8, 4)],
+        "attention.in_proj_weight": [(12, 4)],
+        "attention.out_proj.weight": [(4, 4)],
+    }
 
 
 def test_each_experts_lora_factors_are_matrices_of_their_own(tmp_path, tiny, data):

@@ -1,5 +1,6 @@
 """Which of a model's parameters Muon updates, and the matrices that each is made of."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,6 +9,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from megamm.families.mixtures import find_mixtures, is_experts, is_transposed
+
+# A weight of two dimensions with another name is no linear map, but for example the taps of a convolution.
+_PROJECTION = re.compile(r"^weight$|(proj|projection)_weight$")
 
 
 class Matrix(NamedTuple):
@@ -48,12 +52,13 @@ def muon_matrices(model: nn.Module, head: str, skip_routers: bool) -> dict[str, 
 def _matrices(module: Any, path: str, leaf: str, shape: torch.Size) -> Iterator[Matrix]:
     if path.endswith("_lora"):
         yield from _factors(leaf, shape, module.rank)
-    elif is_experts(module):
+    elif is_experts(module) or type(module).__name__.endswith("Experts"):
         if len(shape) == 3:  # Their biases have two dimensions.
-            rows, columns = range(shape[1]), range(shape[2])
-            yield from (Matrix(rows, columns, expert, is_transposed(module)) for expert in range(shape[0]))
-    elif len(shape) == 2 and leaf.endswith("weight") and "Norm" not in type(module).__name__:
-        yield Matrix(range(shape[0]), range(shape[1]), is_transposed=isinstance(module, Conv1D))
+            rows, columns, transposed = range(shape[1]), range(shape[2]), is_experts(module) and is_transposed(module)
+            yield from (Matrix(rows, columns, expert, transposed) for expert in range(shape[0]))
+    elif len(shape) == 2 and _PROJECTION.search(leaf) and "Norm" not in type(module).__name__:
+        transposed = isinstance(module, Conv1D) or leaf.endswith("input_projection_weight")
+        yield Matrix(range(shape[0]), range(shape[1]), is_transposed=transposed)
 
 
 def _factors(side: str, shape: torch.Size, rank: int) -> Iterator[Matrix]:
