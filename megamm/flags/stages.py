@@ -1,7 +1,6 @@
 """Turns the command line of a run in stages into that of the stage that `--train-stage` chooses."""
 
 import argparse
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from megamm.config.refusals import Refusal
 from megamm.errors import UserError
 from megamm.flags.config_file import Actions, WrittenOut, overridden_by, written_out
 from megamm.flags.parsing import json_object
+from megamm.flags.words import by_flag
 
 # A stage may change these, and the layout. The rest define the model, the loss or the run's files.
 _MAY_CHANGE = """
@@ -47,7 +47,7 @@ def with_stage(
         return list(words), []  # The whole parser says what is wrong.
     if found.train_stages is None:
         return list(words), []
-    typed = _by_flag(words, actions)
+    typed = by_flag(words)
     given = {flag for flag, _ in typed}
     stages = [_settings(step, flags, given, actions, check_name) for step, flags in _in_order(found.train_stages)]
     if found.train_stage > len(stages) + 1:
@@ -98,10 +98,3 @@ def _check_may_change(flag: str, given: set[str], actions: Actions) -> None:
             raise UserError(f"{flag} cannot change beside {other}: {reason}. Remove one.")
     if flag in ("--max-pixels", "--processor-kwargs") and "--hf-model" not in given:
         raise UserError(f"{flag} needs --hf-model, since a checkpoint's processor has the earlier sizes built in.")
-
-
-def _by_flag(words: Sequence[str], actions: Actions) -> list[tuple[str, list[str]]]:
-    """Returns each flag with its words. Any that come before the first flag are under the name ""."""
-    names = [word.partition("=")[0] for word in words]
-    starts = sorted({0, len(words), *(place for place, name in enumerate(names) if name in actions)})
-    return [(names[a] if names[a] in actions else "", list(words[a:b])) for a, b in itertools.pairwise(starts)]

@@ -18,7 +18,7 @@ _MEANT_AS_FLAG = re.compile(r"--[^=]*|[-\N{EN DASH}\N{EM DASH}][A-Za-z][\w-]*(?=
 
 def without_unknown_flags(words: Sequence[str], check_name: Callable[[str], None]) -> tuple[list[str], list[Refusal]]:
     kept, refusals = [], []
-    for flag, written in _by_flag(words):
+    for flag, written in by_flag(words):
         try:
             if flag:
                 check_name(flag)
@@ -40,7 +40,7 @@ def parse_past_errors(
             args, stray = parser.parse_known_args(words)
             break
         except UserError as error:
-            typed = _by_flag(words)
+            typed = by_flag(words)
             named = (name for name in flags_named_in(str(error)) if name in parser._option_string_actions)
             action = parser._option_string_actions.get(next(named, ""))
             spellings = action.option_strings if action else []
@@ -73,13 +73,13 @@ def _converted(convert: Any, wanted: str, text: str) -> Any:
 
 def _after_which(words: Sequence[str], stray: str) -> str:
     """Names the flag that a stray word follows, unless that word stands in several places."""
-    flags = [flag for flag, written in _by_flag(words) if stray in written]
+    flags = [flag for flag, written in by_flag(words) if stray in written]
     if len(flags) == 1 and flags[0]:
         return f"{flags[0]} takes fewer values. Remove them, or quote a value that has spaces."
     return "Remove them, or quote a value that has spaces."
 
 
-def _by_flag(words: Sequence[str]) -> list[tuple[str, list[str]]]:
+def by_flag(words: Sequence[str]) -> list[tuple[str, list[str]]]:
     """Returns each flag with its words. Any that come before the first flag are under the name ""."""
     groups: list[tuple[str, list[str]]] = [("", [])]
     for word in words:

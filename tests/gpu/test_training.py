@@ -55,7 +55,7 @@ def assert_parity(gpu, model, data, *flags, steps=2, frozen=(), **options):
         ("qwen3_5", 2, cp(2, "a2a")),
         ("qwen3_vl_moe", 4, f"{HYBRID} {KEPT} {ep(2)} {UNPACKED} --global-batch-size 8"),
         ("qwen3_vl", 2, "--balance-towers"),
-        ("qwen3_vl_moe", 2, ep(2)),
+        ("qwen3_vl_moe", 2, f"{ep(2)} --deterministic-mode"),
     ],
 )
 def test_fp32_matches_plain_hf(gpu, tiny, data, family, ranks, flags):

@@ -79,7 +79,7 @@ def test_a_flag_that_cannot_be_honoured_is_named(flags, message):
         ("--fp16", ["--fp16", "--bf16"]),
         ("--freeze audio", ["--freeze audio", "vision, projector, language"]),
         ("--freeze vision projector language", ["nothing to train"]),
-        ("--no-weight-decay lora", ["lora matches no parameter"]),
+        ("--no-weight-decay lora mlp Nothing", ["lora Nothing matches no parameter"]),
         ("--processor-kwargs '{\"do_image_spliting\": false}'", ["Did you mean 'do_image_splitting'"]),
         ("--processor-kwargs '{\"image_seq_len\": 3}' --no-shuffle", ["placeholder", "--processor-kwargs"]),
         ("--lr-warmup-iters 4", ["Lower --lr-warmup-iters"]),

@@ -83,7 +83,7 @@ ANYWAY = {
     "--eod-mask-loss": _ALWAYS,
     "--no-create-attention-mask-in-dataloader": _ALWAYS,
     "--no-mmap-bin-files": _ALWAYS,
-    "--dataloader-type": _only("external", "megamm has a loader of its own, which shuffles each epoch"),
+    "--dataloader-type": _only("external", "megamm has a loader of its own"),
     "--decoder-seq-length": _ONE_LENGTH,
     "--sft": _unless("this run also trains on prompts", lambda c: c.loss.train_on_prompt),
     "--tokenizer-type": _only("HuggingFaceTokenizer", "the tokenizer is the model's own"),

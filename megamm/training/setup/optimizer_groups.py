@@ -35,13 +35,12 @@ def check_components(config: Config, architecture: Architecture) -> None:
         raise UserError("--optimizer muon has no matrix to update among the parameters that train. Use adam.")
     if config.muon.skips_routers and not find_mixtures(architecture.skeleton):
         raise UserError("--moe-router-skip-muon needs a mixture of experts, and this model has none. Remove it.")
-    for pattern in config.optimizer.no_weight_decay:
-        if not _matching(architecture, pattern):
-            owner = type(architecture.skeleton.get_submodule(names[-2].rpartition(".")[0])).__name__
-            raise UserError(
-                f"--no-weight-decay {pattern} matches no parameter and no class of a module that has any. "
-                f"Names look like {names[-2]}, and classes like {owner}."
-            )
+    if unmatched := [pattern for pattern in config.optimizer.no_weight_decay if not _matching(architecture, pattern)]:
+        owner = type(architecture.skeleton.get_submodule(names[-2].rpartition(".")[0])).__name__
+        raise UserError(
+            f"--no-weight-decay {' '.join(unmatched)} matches no parameter and no class of a module that has any. "
+            f"Names look like {names[-2]}, and classes like {owner}."
+        )
     decoupled = _decoupled(config, architecture)
     if config.optimizer.decoupled_lr is not None and not any(architecture.trains(name, frozen) for name in decoupled):
         raise UserError("--decoupled-lr sets a rate for the embedding and the head, which do not train. Remove it.")
