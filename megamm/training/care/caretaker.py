@@ -77,8 +77,19 @@ class Caretaker(Callback):
         if judge.max_rollbacks and (must_save or self._step % self._save_interval == 0):
             judge.history.newest_checkpoint = self._step
         self._megatron.checkpoint.save_interval = 1 if must_save else self._save_interval
-        if self._step == self._megatron.train.train_iters and judge.history.bad_steps > 1:
+        if self._step == self._megatron.train.train_iters:
+            self._sum_up(context.scheduler.get_lr({}))
+
+    def _sum_up(self, rate: float) -> None:
+        totals = self._judge.totals
+        if self._judge.history.bad_steps > 1:
             self._job.say(f"notice: this was the last step, and {self._trouble}.")
+        if totals != Totals():
+            self._job.say(
+                f"notice: after {totals.skipped_steps} skipped step(s) and {totals.rollbacks} rollback(s), the "
+                f"learning rate's schedule ends at its step {self._state.schedule_steps}, with {rate:.3g}. To make up "
+                "for them, resume with a higher --train-iters, and keep the schedule's length with --lr-decay-iters."
+            )
 
     def _allows(self, losses: dict[str, torch.Tensor]) -> bool:
         self._skip = self._judge.reason_to_skip(self._step, *self._metrics.norm_and_loss(losses))

@@ -34,6 +34,12 @@ class History:
     def add_skipped(self) -> None:
         self.bad_steps += 1
 
+    def add_spike(self, norm: float, loss: float, stretch: int, rise: float) -> None:
+        """High norms that last beside an ordinary loss become the usual ones: no skip or rollback would end them."""
+        self.add_skipped()
+        if self.losses and self.bad_steps > stretch / 4 and loss <= max(self.losses[-stretch:]) + rise:
+            self.norms = [*self.norms, norm][-_MOST_NORMS:]
+
     def add_taken(self, norm: float, loss: float, stretch: int, rise: float) -> None:
         """A step is bad if its loss is more than `rise` above the usual one."""
         usual = self.usual_loss(stretch)

@@ -28,7 +28,7 @@ class Judge:
         if flags.skip_factor and usual and norm > flags.skip_factor * usual:
             return SPIKE, f"its gradient norm {norm:.4g} is {norm / usual:.1f} times the usual {usual:.4g}"
         if (stored := self._stored.get(step)) and stored.skipped:
-            return stored.skipped, f"it was skipped before the run resumed ({stored.skipped})"
+            return stored.skipped, f"it was skipped before the run resumed ({stored.skipped}), as decisions/ records"
         return None
 
     def decide(self, step: int, skipped: str | None, norm: float, loss: float | None, is_last: bool) -> Decision:
@@ -36,7 +36,9 @@ class Judge:
         flags, history = self._flags, self.history
         if skipped:
             self.totals.skipped_steps += 1
-        if skipped and skipped != LISTED:
+        if skipped == SPIKE and loss is not None:
+            history.add_spike(norm, loss, flags.max_bad_steps, flags.loss_rise)
+        elif skipped and skipped != LISTED:
             history.add_skipped()
         elif not skipped and loss is not None:
             history.add_taken(norm, loss, flags.max_bad_steps, flags.loss_rise if self.max_rollbacks else math.inf)

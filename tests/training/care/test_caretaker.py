@@ -72,6 +72,8 @@ def test_skips_and_a_rollback_give_the_weights_of_plain_torch_without_those_step
     board = EventAccumulator(str(tmp_path / "board")).Reload()
     assert {event.step: event.value for event in board.Scalars("rolled_back_to")} == ROLLBACK
     assert "rolling back to step 8, and passing over the rows of steps 9 to 14" in run.outputs[0]
+    rate = run.steps[-1]["lr"]
+    assert f"1 rollback(s), the learning rate's schedule ends at its step 7, with {rate:.3g}." in run.outputs[0]
     spike = run.outputs[0].partition("step 8 is skipped: its gradient norm")[2].partition("saved")[0]
     stored = json.loads((saved / "decisions/step_0000008.json").read_text())
     assert stored["rows"] == [f"{data}, line 3", f"{data}, line 4"] and all(row in spike for row in stored["rows"])

@@ -66,6 +66,12 @@ def test_skips_need_not_be_in_a_row_to_end_in_a_rollback(config):
     assert first_rollback(config, lambda step: 2, lambda step: 11 if step % 7 == 0 else 1) is None
 
 
+@pytest.mark.parametrize(("later_loss", "rollback"), [(2.5, None), (4, (570, 500))])
+def test_norms_that_stay_high_become_the_usual_ones_unless_the_loss_is_up_too(config, later_loss, rollback):
+    loss, norm = (lambda step: later_loss if step > 550 else 2), (lambda step: 30 if step > 550 else 1)
+    assert first_rollback(config, loss, norm) == rollback
+
+
 def test_a_stored_rollback_takes_the_place_of_one_that_would_come_a_step_sooner(config):
     assert first_rollback(config, CURVES["a jump"][0], stored=[Decision(611, None, 400)]) == (611, 400)
 
