@@ -64,6 +64,7 @@ class Config(Section, topic="steps", reach=ANY_MODEL):
     argv: tuple[str, ...] = field(default=(), repr=False)  # with --config written out
     script_settings: tuple[str, ...] = ()  # the names in args of a user's own flags, whose values may be secrets
     recorded_argv: tuple[str, ...] = ()  # `argv` without those values
+    command_checksum: int = 0  # of the command line, and alike in all its stages
     parsed: Mapping[str, Any] = field(default_factory=dict, repr=False)  # from which flags/ makes Megatron's args
 
     @property

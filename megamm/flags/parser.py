@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -69,6 +70,7 @@ def read_flags(
         check = functools.partial(check_name, actions.keys() - refused, refused, taken=restating)
         words, in_files = with_config_file(argv, actions, check)
         words, of_names = without_unknown_flags(words, check)
+        unstaged = words[:-2] if "--train-stage" in words[-2:-1] else words
         words, in_stages = with_stage(words, actions, check)
         given = set(flags_in(words))
         of_script = names_in(parser) - known - settings
@@ -90,13 +92,15 @@ def read_flags(
         vars(parser)["parse_args"] = lambda: args  # for Megatron, which adds to them
         given = set(flags_in(words))
         given |= {name for flag in given for name in declared & set(actions[flag].option_strings)}  # other spellings
+        recorded, whole = (tuple(map(redact, withhold_values(x, actions, of_script))) for x in (words, unstaged))
         config = replace(
             config,
             given=frozenset(given - restating.keys()),
             taken={flag: _value(restating[flag], args) for flag in flags_in(words) if flag in restating},
             refusals=tuple(refusals),
             argv=tuple(words),
-            recorded_argv=tuple(map(redact, withhold_values(words, actions, of_script))),
+            recorded_argv=recorded,
+            command_checksum=zlib.crc32(ascii(whole).encode()),
         )
         return parser
 

@@ -43,6 +43,7 @@ from megamm.training.setup.mock_data import provider_for
 from megamm.training.setup.optimizer_groups import group_overrides
 from megamm.training.setup.outputs import open_outputs
 from megamm.training.setup.recipe import Recipe, reviewed_recipe, sizes_to_lay_out
+from megamm.training.setup.restart import after_restart
 from megamm.training.setup.starting_point import describe_origin, download_weights
 from megamm.training.stages.boundaries import check_resumes_within_stage, late_parts, next_stage_is_due
 from megamm.training.stages.processes import answer
@@ -87,6 +88,7 @@ def start_run(
         job.meet(timedelta(minutes=config.sharding.timeout_minutes))
         if config.checkpoints.save and job.rank == 0:  # before the folder is read, as another job could still change it
             held.enter_context(sole_writer(as_path(config.checkpoints.save), job.say))
+        review.config = after_restart(review.config, job)
         heap_callbacks = start_heap(config, job.device)
         recipe = reviewed_recipe(review, job.device)
         check_resumes_within_stage(config, recipe.start.resumed)
@@ -108,6 +110,7 @@ class Run:
     ) -> None:
         # The data comes first, so that its workers are forked before CUDA and the process groups start.
         log = self._log = open_outputs(recipe)
+        undone_lines = UndoneLines(recipe.config, job.say, is_first_attempt=not (log.seekable() and log.tell()))
         output.send_megatron_output_to(log)
         recipe.processor()  # Its errors come before the data is indexed.
         hub_sets.keep_commits(recipe.start.resumed.manifest.get("data_commits", {}) if recipe.start.resumed else {})
@@ -158,7 +161,7 @@ class Run:
         saving.save_with(self.saver.save)
         waits = FewerWaits(group, lambda: metrics.logged)
         biases = [BiasUpdate(models, config.routers.bias_rate)] if config.routers.moves_bias else []
-        self.callbacks = [Stopping(config, job, group, self.saver), UndoneLines(config, self._steps, job.say)]
+        self.callbacks = [Stopping(config, job, group, self.saver), undone_lines]
         self.callbacks += [models, state, waits, *biases, *metrics.callbacks, *profiling, feed, self.saver]
         if config.generation.metrics:
             scoring = ReplyScoring(recipe, job, group, models, self._workers, feed.loaders, self._trackers)

@@ -61,6 +61,7 @@ class RunState(Callback):
             optimizer["muon_skips_routers"] = config.muon.skips_routers
         return {
             "flags": list(config.recorded_argv),
+            "command": config.command_checksum,
             "packs": self._train_state.consumed_train_samples,
             "tied": {key: twin for key in weights.placements if (twin := weights.saved_as(key)) != key},
             "optimizer": None if config.checkpoints.no_save_optim else optimizer,

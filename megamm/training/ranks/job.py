@@ -84,11 +84,11 @@ class Job:
             threading.Thread(target=self._watch_store, args=(timeout,), daemon=True).start()
         self.stop_signal.interrupt_from_now_on()
 
-    def sharing_work(self) -> contextlib.AbstractContextManager[None]:
-        """Within the block, `from_rank_0` works. Enter it once, after `meet`."""
+    def sharing_work(self, topic: str = "data") -> contextlib.AbstractContextManager[None]:
+        """Within the block, `from_rank_0` works. Enter it once for each topic, after `meet`."""
         if self.size == 1:
             return contextlib.nullcontext()
-        return sharing_through(dist.PrefixStore(f"{self._key}/{self.meetings}/shared", self._store), self.rank)
+        return sharing_through(dist.PrefixStore(f"{self._key}/{self.meetings}/{topic}", self._store), self.rank)
 
     def take_device(self, backend: str | None) -> None:
         """Starts CUDA, where there is a GPU. `backend` is the one that the user has asked for."""

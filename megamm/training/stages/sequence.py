@@ -14,6 +14,7 @@ from megamm.training.setup.datasets import checked_datasets
 from megamm.training.setup.megatron_config import set_connection_limit, validated_by_megatron
 from megamm.training.setup.mock_data import provider_for
 from megamm.training.setup.recipe import read_recipe, sizes_to_lay_out
+from megamm.training.setup.restart import after_restart, going_on
 from megamm.training.setup.starting_point import find_start
 from megamm.training.stages.boundaries import check_stages_fit
 from megamm.training.stages.processes import answer, ask_a_child
@@ -32,7 +33,9 @@ def stage_of_this_process(job: Job, whole: Config, parse: Parse, provider: Datas
     job.open_store(timeout)  # It outlives each stage.
     if (first := ask_a_child(job.stop_signal.numbers)) is None:
         job.meet(timeout)
-        resumed = find_start(whole).resumed
+        if after_restart(stages[0], job) is not stages[0]:
+            stages = list(map(going_on, stages))
+        resumed = find_start(stages[0]).resumed
         first = bisect.bisect_right(whole.stages.starts, resumed.iteration if resumed else 0) - 1
         if job.device.type == "cpu":  # Under TP and CP, Megatron's checks ask which GPU this is.
             cpu_device.run_megatron_on_cpu()
@@ -41,7 +44,7 @@ def stage_of_this_process(job: Job, whole: Config, parse: Parse, provider: Datas
                 _try_out(stage, provider)
         job.wait_for_all()
         answer(first)
-    left = [stages[first], *map(_following, stages[first + 1 :])]
+    left = [stages[first], *map(going_on, stages[first + 1 :])]
     for stage in left:
         job.meetings += 1
         if stage is left[-1] or ask_a_child(job.stop_signal.numbers) is None:
@@ -69,9 +72,3 @@ def _try_out(stage: Config, provider: DatasetProvider) -> None:
         validated_by_megatron(recipe.config, sizes, recipe.stages, train_iters=stage.steps.iters or 0, eval_iters=0)
     except UserError as error:
         raise UserError(f"stage {stage.stages.number} of --train-stages: {error}") from None
-
-
-def _following(stage: Config) -> Config:
-    """Has a stage take over all that the one before it has just saved, however the job began."""
-    whole_state = {"finetune": False, "ckpt_step": None, "no_load_optim": False, "no_load_rng": False}
-    return stage.with_values(load=stage.checkpoints.save, **whole_state)

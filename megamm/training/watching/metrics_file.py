@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,25 +11,29 @@ from megamm.errors import UserError
 from megamm.storage import as_path
 
 from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.global_vars import get_run_config
 
 _LINE_START = b'{"iteration": '
+_FIRST_STEP = re.compile(_LINE_START + rb'1,.* "loss": ')
 
 
 class UndoneLines(Callback):
     """Moves the lines that the run will write again to a file beside the metrics. They may show why it failed."""
 
-    def __init__(self, config: Config, steps: int, say: Callable[[str], None]) -> None:
+    def __init__(self, config: Config, say: Callable[[str], None], is_first_attempt: bool) -> None:
+        """What the first attempt of a new run finds in the file is another run's, and stays."""
         save, load = config.checkpoints.save, config.checkpoints.load
         resumes_itself = save and load and as_path(save).resolve() == as_path(load).resolve()
         self._path = config.watching.metrics_file if resumes_itself and config.rank == 0 else None
-        self._steps, self._say = steps, say
+        self._say, self._is_first_attempt = say, is_first_attempt
 
     def on_train_start(self, context: CallbackContext) -> None:
-        if (path := self._path) is None or not path.is_file():
+        done = context.train_state.iteration
+        if (path := self._path) is None or not path.is_file() or (self._is_first_attempt and not done):
             return
-        aside, done = path.with_name(f"{path.name}.undone"), context.train_state.iteration
+        aside = path.with_name(f"{path.name}.undone")
         try:
-            count = move_undone_lines(path, aside, done, is_last_step=done >= self._steps)
+            count = move_undone_lines(path, aside, done, is_last_step=done >= get_run_config().train.train_iters)
         except OSError as error:
             raise UserError(f"--metrics-file {path} cannot be written ({error.strerror}). Check its folder.") from None
         if count:
@@ -40,10 +45,11 @@ def move_undone_lines(path: Path, aside: Path, steps_done: int, is_last_step: bo
     with path.open("rb") as file:
         undone: list[bytes] = []
         for line in file:
-            if _is_undone(line, steps_done, is_last_step):
-                undone.append(line)
-            else:
+            is_undone = _is_undone(line, steps_done, is_last_step)
+            if not is_undone or _FIRST_STEP.match(line):  # What precedes a first step is another run's.
                 undone.clear()
+            if is_undone:
+                undone.append(line)
         size = file.tell()
     if undone:
         with aside.open("ab") as file:

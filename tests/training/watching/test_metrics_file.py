@@ -14,6 +14,7 @@ VALID_2, CUT = '{"iteration": 2, "valid_loss": 1.0}\n', '{"iteration": 4, "lo'
         (STEP_1 + STEP_2 + VALID_2, STEP_3, CUT, 2, False),
         (STEP_1 + STEP_2, VALID_2, "", 2, True),
         ("", STEP_1 + STEP_2, '{"it', 0, False),
+        (STEP_1 + STEP_2 + STEP_3, STEP_1 + STEP_2, "", 0, False),
         (STEP_3 + "a note\n", STEP_2, "", 1, False),
         (STEP_1 + "a note", "", "", 1, False),
     ],
