@@ -21,7 +21,7 @@ FOLDER = Path(__file__).parents[2] / "wheels"
 # Their own dependencies are not fetched, so these are versions that have passed a dry run together.
 REQUIREMENTS = (
     *("megatron-core>=0.21,<0.22", "av>=19,<20", "lmdb", "num2words", "webdataset", "braceexpand", "fla-core==0.6.2"),
-    *("trl==1.20.0", "liger-kernel==0.8.7"),
+    *("jiwer>=4", "rapidfuzz", "trl==1.20.0", "liger-kernel==0.8.7"),
     # A later datasets needs pyarrow 24, whose wheel is larger than all of these together.
     *("datasets==4.7.0", "dill==0.4.0", "multiprocess==0.70.18"),
 )

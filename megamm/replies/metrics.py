@@ -1,4 +1,4 @@
-"""Scores replies against their references."""
+"""Scores replies against their references. A metric imports its library itself, so that other runs start without it."""
 
 import functools
 import inspect
@@ -10,9 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jiwer
 import torch
-from rapidfuzz.distance import Levenshtein
 from torchvision.ops import box_iou
 
 from megamm.errors import UserError
@@ -42,15 +40,21 @@ def exact_match(prediction: str, reference: str) -> Score:
 
 
 def cer(prediction: str, reference: str) -> Score:
+    import jiwer
+
     return _errors(jiwer.process_characters(reference, prediction))
 
 
 def wer(prediction: str, reference: str) -> Score:
+    import jiwer
+
     return _errors(jiwer.process_words(reference, prediction))
 
 
 def anls(prediction: str, reference: str) -> Score:
     """As DocVQA defines it: case and runs of white space do not count, and nor does a reply that is half wrong."""
+    from rapidfuzz.distance import Levenshtein
+
     distance = Levenshtein.normalized_distance(*(" ".join(text.lower().split()) for text in (prediction, reference)))
     return Score(1 - distance if distance < 0.5 else 0.0)
 
