@@ -50,7 +50,8 @@ def run_recipe(
     _run(
         *(HERE.parents[1] / "pretrain_vlm.py", "--config", HERE / f"{out.name}.yaml", "--hf-model", before),
         *("--train-data-path", out / "train.jsonl", "--valid-data-path", out / "held_out.jsonl"),
-        *("--export-hf", after, *sys.argv[1:]),
+        *("--export-hf", after),
+        *sys.argv[1:],
     )
 
     transformers.logging.set_verbosity_error()
