@@ -203,6 +203,6 @@ def test_a_launcher_really_trains_on_one_node(tmp_path, tiny, data):
     assert (tmp_path / "checkpoints/latest_checkpointed_iteration.txt").exists()
 
 
-@pytest.mark.parametrize("stage", ["stage1", "stage2", "images"])
+@pytest.mark.parametrize("stage", ["stage1", "stage2", "images", "speech"])
 def test_the_from_parts_stages_are_valid(stage):
     check_flags(parse_flags(["--config", str(EXAMPLES / f"from_parts/{stage}.yaml")]))

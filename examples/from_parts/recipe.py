@@ -65,7 +65,7 @@ def run_recipe(
         print(f"{name:<8}{loss:>7.3f}{accuracy:>10.0%}", flush=True)
 
 
-def _run(*arguments: str | Path) -> None:
+def _run(*arguments: object) -> None:
     command = [sys.executable, *map(str, arguments)]
     print(f"$ {shlex.join(command)}", flush=True)
     if code := subprocess.run(command).returncode:
