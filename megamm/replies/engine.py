@@ -106,7 +106,7 @@ class Engine:
             output = stage.predict(batch, {} if stage.pre_process else self._receive(stage, batch), cache)
             if isinstance(output, dict):
                 sent = join_streams([output]).to(stage.config.params_dtype).flatten()
-                dist.send(sent, dist.get_global_rank(pipeline, (rank + 1) % size), pipeline)
+                dist.send(sent, group=pipeline, group_dst=(rank + 1) % size)
             elif replies:
                 tokens.copy_(choose(self._whole_vocabulary(output), replies))
                 _broadcast(tokens, self._groups.tp, 0)  # A choice may be random.
@@ -118,7 +118,7 @@ class Engine:
         shapes, pipeline, (rank, size) = stage.input_shapes(batch, Needs()), self._groups.pp, self._layout.pp
         count = sum(torch.Size(shape).numel() for shape in shapes.values())
         joined = torch.empty(count, dtype=stage.config.params_dtype, device=self._device)
-        dist.recv(joined, dist.get_global_rank(pipeline, (rank - 1) % size), pipeline)
+        dist.recv(joined, group=pipeline, group_src=(rank - 1) % size)
         return split_streams(joined, [shapes])[0]
 
     def _whole_vocabulary(self, logits: torch.Tensor) -> torch.Tensor:
@@ -179,4 +179,4 @@ def _latest_tokens(running: Sequence[Reply]) -> EncodedSample | None:
 
 def _broadcast(tensor: torch.Tensor, group: dist.ProcessGroup, source: int) -> None:
     if group.size() > 1:
-        dist.broadcast(tensor, dist.get_global_rank(group, source), group)
+        dist.broadcast(tensor, group=group, group_src=source)
