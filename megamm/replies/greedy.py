@@ -45,6 +45,9 @@ class Greedy:
         self._suppressed = [x for x in settings.suppress_tokens or () if x < source.architecture.sizes.vocabulary]
 
     def __call__(self, logits: torch.Tensor, replies: Sequence[Reply]) -> torch.Tensor:
+        return self.penalized(logits, replies).argmax(1)
+
+    def penalized(self, logits: torch.Tensor, replies: Sequence[Reply]) -> torch.Tensor:
         if self._penalty != 1 or self._ngram:
             seen = [torch.cat([reply.prompt_ids, torch.tensor(reply.tokens, dtype=torch.long)]) for reply in replies]
         if self._penalty != 1:
@@ -55,7 +58,7 @@ class Greedy:
             logits = torch.cat([forbid(upload(ids[None], logits.device), row) for ids, row in rows])
         if self._suppressed:
             logits = logits.index_fill(1, upload(torch.tensor(self._suppressed), logits.device), -torch.inf)
-        return logits.argmax(1)
+        return logits
 
 
 def _padded(rows: Sequence[torch.Tensor]) -> torch.Tensor:
