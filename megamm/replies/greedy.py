@@ -1,15 +1,15 @@
 """Chooses the tokens that transformers' `generate` would with `do_sample=False`, under the model's own settings."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from transformers import GenerationConfig, NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
+from transformers import NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 from megamm.errors import UserError
 from megamm.hf.source import HFSource
 from megamm.kernels.upload import upload
 from megamm.replies.engine import Reply
+from megamm.replies.settings import generation_config
 
 # The other settings that change a greedy reply, each with the value at which it does nothing.
 _NOT_APPLIED = {
@@ -29,16 +29,21 @@ _NOT_APPLIED = {
 }
 
 
+def setting_not_applied(source: HFSource) -> str | None:
+    """Returns the name of a setting of the model's that only transformers' `generate` applies, if it has one."""
+    settings = generation_config(source)
+    return next((x for x, idle in _NOT_APPLIED.items() if getattr(settings, x, None) not in (None, [], idle)), None)
+
+
 class Greedy:
     def __init__(self, source: HFSource, flag: str) -> None:
         """Reads the model's generation config. `flag` is what messages call the user of it."""
-        settings = _generation_config(source)
-        for name, idle in _NOT_APPLIED.items():
-            if getattr(settings, name, None) not in (None, [], idle):
-                raise UserError(
-                    f"{flag} does not apply `{name}`, which the generation_config.json of {source.name} sets. "
-                    "Remove it there, or remove the flag."
-                )
+        settings = generation_config(source)
+        if name := setting_not_applied(source):
+            raise UserError(
+                f"{flag} does not apply `{name}`, which the generation_config.json of {source.name} sets. "
+                "Remove it there, or remove the flag."
+            )
         ends = settings.eos_token_id
         self.end_tokens: set[int] = {ends} if isinstance(ends, int) else set(ends or ())
         self._penalty, self._ngram = float(settings.repetition_penalty or 1), settings.no_repeat_ngram_size
@@ -65,12 +70,3 @@ def _padded(rows: Sequence[torch.Tensor]) -> torch.Tensor:
     """Pads each row with its own first id, which is penalised only once all the same."""
     width = max(map(len, rows))
     return torch.stack([torch.cat([ids, ids[:1].expand(width - len(ids))]) for ids in rows])
-
-
-def _generation_config(source: HFSource) -> Any:
-    if not (path := source.folder / "generation_config.json").exists():
-        return GenerationConfig.from_model_config(source.config)
-    try:
-        return GenerationConfig.from_pretrained(source.folder)
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"{path} is not a valid generation config ({error}). Restore it.") from None

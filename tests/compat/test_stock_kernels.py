@@ -9,9 +9,9 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from megamm.compat.stock_kernels import use_torch_linear_attention
 from megamm.families.skeleton import auto_class, build_random
-from megamm.generation.model import load_model, open_weights
 from megamm.hf.source import open_source
 from megamm.objectives.plain.model import PlainModel
+from megamm.replies.stock.model import load_model, open_weights
 from tests.support import oracle
 
 FUNCTIONS = "causal_conv1d_fn causal_conv1d_update torch_chunk_gated_delta_rule torch_recurrent_gated_delta_rule"

@@ -12,11 +12,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from megamm import UserError
 from megamm.flags.parser import parse_flags
 from megamm.flags.rules import check_flags
-from megamm.generation.model import load_model, open_weights
 from megamm.hf.source import open_source
 from megamm.kernels import choice, machine, matmul
 from megamm.kernels.attention import AttentionShape, Sequences
 from megamm.kernels.choice import Fp8, Kernels
+from megamm.replies.stock.model import load_model, open_weights
 from megamm.training.kernels.attention_choice import attention_choice, flex_choice
 from megamm.training.kernels.choices import kernel_choices
 from megamm.training.kernels.setup import describe_kernels, kernel_settings

@@ -13,14 +13,14 @@ from tqdm import tqdm
 from megamm.commands.evaluate_draft.decoding import Decoder
 from megamm.commands.evaluate_draft.flags import parse_flags
 from megamm.commands.evaluate_draft.loading import load_decoder, open_encoder, open_whole_draft
+from megamm.commands.shared_flags import open_data
 from megamm.data.encoding.encoder import Encoder
 from megamm.data.loader.skipped_rows import Policy, SkippedRows
 from megamm.data.sources.dataset import Dataset
 from megamm.errors import BadSample, UserError
-from megamm.generation.flags import open_data
-from megamm.generation.inputs import EncodedRow, encode_prompt, model_inputs, on_device
-from megamm.generation.rows import Row, apply_policy, as_prompts, prompt_of, say
 from megamm.hf.source import open_source, refuse_own_forward
+from megamm.replies.rows import Row, apply_policy, as_prompts, prompt_of, say
+from megamm.replies.stock.inputs import EncodedRow, encode_prompt, model_inputs, on_device
 from megamm.training.watching.hardware import synchronize
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from megamm.commands.shared_flags import SHARED_HELP, new_parser
 from megamm.config.data import RowFlags
 from megamm.config.model import ProcessorFlags
 from megamm.config.rules import POSITIVE, must_be
 from megamm.config.section import Changes, Section, flag
 from megamm.flags.parsing import parse_command
 from megamm.flags.rules import check_rules
-from megamm.generation.flags import SHARED_HELP, new_parser
 
 
 class InputFlags(RowFlags, ProcessorFlags, topic="as in training; the default is the processor beside the draft"):

@@ -10,12 +10,13 @@ from megamm.commands.evaluate_draft.decoding import ROLLS_BACK_STATES, Decoder
 from megamm.commands.evaluate_draft.flags import EvaluationFlags
 from megamm.data.encoding.encoder import Encoder
 from megamm.errors import UserError
-from megamm.generation.model import load_model, open_weights, stop_tokens
-from megamm.generation.rows import say
 from megamm.hf.source import HFSource
 from megamm.objectives.drafts.network import Draft
 from megamm.objectives.drafts.spec import check_fits
 from megamm.objectives.drafts.stored_draft import StoredDraft, open_draft
+from megamm.replies.rows import say
+from megamm.replies.settings import end_tokens
+from megamm.replies.stock.model import load_model, open_weights
 from megamm.training.setup.model import compute_dtype, processor_for
 
 
@@ -54,7 +55,7 @@ def load_decoder(
     family, dtype = source.family, compute_dtype(flags.bf16)
     weights, _ = open_weights(source)
     target = load_model(source, weights, device, dtype, sharded=False)
-    stops = stop_tokens(target, encoder)
+    stops = end_tokens(source, encoder, with_eos=True)
     target.generation_config = GenerationConfig()  # With a published repetition penalty it would not be plain greedy.
     draft, entries = _skeleton(stored), stored.entries
     values = {key: stored.store.read(entries[key].key).to(device, dtype, copy=True) for key in draft.state_dict()}

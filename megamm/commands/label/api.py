@@ -9,7 +9,7 @@ import openai
 
 from megamm.commands.label.flags import ServerFlags
 from megamm.errors import BadSample, UserError
-from megamm.generation.rows import say
+from megamm.replies.rows import say
 from megamm.storage import redact
 
 _ROW_AT_FAULT = (400, 413, 422)

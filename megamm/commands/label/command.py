@@ -24,8 +24,8 @@ from megamm.data.sample import Url
 from megamm.data.sources.formats.rows import parse_row
 from megamm.data.sources.formats.writing import row_of
 from megamm.errors import UserError
-from megamm.generation.rows import Row, apply_policy, prompt_of, say
 from megamm.parallel.agreement import errors_shared, host_group
+from megamm.replies.rows import Row, apply_policy, prompt_of, say
 from megamm.storage import RemotePath
 
 _TIMEOUT = timedelta(hours=3)  # One rank may still be downloading a teacher, or waiting for a server.

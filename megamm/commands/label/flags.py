@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from megamm.commands.shared_flags import SHARED_HELP, new_parser
 from megamm.config.data import RowFlags
 from megamm.config.model import ProcessorFlags
 from megamm.config.refusals import raise_any
@@ -16,7 +17,6 @@ from megamm.flags.easydistill import Job, labelling_settings
 from megamm.flags.parsing import add_flags, apply_changes, refuse
 from megamm.flags.path_flags import check_path_flags
 from megamm.flags.rules import check_rules
-from megamm.generation.flags import SHARED_HELP, new_parser
 
 _SERVER, _GENERATE, _TOP_K = needs("--teacher-url"), needs("--generate"), needs("--top-k")
 _SAMPLING = needs("--temperature", "needs --generate and a --temperature above 0")

@@ -10,16 +10,16 @@ import torch.distributed as dist
 from megamm.commands.label.flags import LabelFlags
 from megamm.commands.label.server import ServedTeacher
 from megamm.commands.label.teacher import LocalTeacher
+from megamm.commands.shared_flags import open_data
 from megamm.data.cache import name_for
 from megamm.data.encoding.encoder import Encoder
 from megamm.data.sources.dataset import Dataset
 from megamm.errors import UserError
-from megamm.generation.flags import open_data
-from megamm.generation.model import load_model, open_weights
-from megamm.generation.rows import as_prompts
 from megamm.hf.source import open_source, refuse_own_forward
 from megamm.hf.tokenizer_comparison import tokenizer_fingerprint
 from megamm.objectives.distillation.stored.folder import Manifest
+from megamm.replies.rows import as_prompts
+from megamm.replies.stock.model import load_model, open_weights
 from megamm.training.setup.datasets import columns_from
 from megamm.training.setup.model import compute_dtype, processor_for
 
@@ -81,6 +81,6 @@ def open_job(flags: LabelFlags, device: torch.device, group: dist.ProcessGroup) 
 
     def load() -> LocalTeacher:
         model = load_model(source, weights, device, compute_dtype(flags.local.bf16), flags.local.shard)
-        return LocalTeacher(flags, model, source.plan, encoder, group if flags.local.shard else None)
+        return LocalTeacher(flags, model, source, encoder, group if flags.local.shard else None)
 
     return LabelJob(flags, dataset, settings, manifest, replies, flags.local.micro_batch_size, load)

@@ -15,8 +15,8 @@ from megamm.checkpoint.lock import sole_writer
 from megamm.commands.label.job import LabelJob
 from megamm.data.findings import Finding
 from megamm.errors import UserError
-from megamm.generation.rows import Row, say
 from megamm.objectives.distillation.stored.folder import SHARDS, closing_files, shard_bytes, shard_name
+from megamm.replies.rows import Row, say
 
 STATE, SKIPPED = "label.json", "skipped-samples.jsonl"
 _VERSION = 2  # The replies of version 1 lack their special tokens, and a server's reasoning.

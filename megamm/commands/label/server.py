@@ -18,7 +18,7 @@ from megamm.data.media.images import decode_image
 from megamm.data.sample import Media, Sample, Turn
 from megamm.data.sources.formats.writing import data_url
 from megamm.errors import BadSample, UserError
-from megamm.generation.rows import Row
+from megamm.replies.rows import Row
 
 # Values of `finish_reason`, as servers spell them. Any other, such as content_filter, leaves a reply that is not whole.
 _ENDED = (None, "", "stop", "eos", "eos_token", "end_turn", "stop_sequence")

@@ -13,24 +13,24 @@ from megamm.commands.label.flags import LabelFlags
 from megamm.commands.label.sampling import RowSampler
 from megamm.data.encoding.encoder import Encoder
 from megamm.errors import BadSample
-from megamm.families.decoder_plan import DecoderPlan
-from megamm.generation.inputs import EncodedRow, encode_prompt, in_batches, model_inputs, on_device
-from megamm.generation.model import stop_tokens
-from megamm.generation.rows import Row, with_reply
+from megamm.hf.source import HFSource
 from megamm.losses.head import Head
 from megamm.losses.top_k import linear_top_k
 from megamm.objectives.distillation.stored.folder import Record
 from megamm.objectives.distillation.stored.sample_key import sample_key, text_key
+from megamm.replies.rows import Row, with_reply
+from megamm.replies.settings import end_tokens
+from megamm.replies.stock.inputs import EncodedRow, encode_prompt, in_batches, model_inputs, on_device
 
 
 class LocalTeacher:
     def __init__(
-        self, flags: LabelFlags, model: Any, plan: DecoderPlan, encoder: Encoder, in_step: dist.ProcessGroup | None
+        self, flags: LabelFlags, model: Any, source: HFSource, encoder: Encoder, in_step: dist.ProcessGroup | None
     ) -> None:
         """With `in_step`, the layers are sharded, and every rank of that gloo group must run them equally often."""
         self._flags, self._model, self._encoder, self._in_step = flags, model, encoder, in_step
-        self._head, self._plan = model.get_submodule(encoder.family.head.removeprefix("thinker.")), plan
-        self._tokenizer, self._stops = encoder.processor.tokenizer, stop_tokens(model, encoder)
+        self._head, self._plan = model.get_submodule(encoder.family.head.removeprefix("thinker.")), source.plan
+        self._tokenizer, self._stops = encoder.processor.tokenizer, end_tokens(source, encoder, with_eos=True)
 
     @torch.no_grad()
     def reply(self, rows: Sequence[Row]) -> None:

@@ -18,6 +18,7 @@ from megamm.parallel.agreement import errors_shared, gather_lists, gather_object
 from megamm.replies.engine import Engine
 from megamm.replies.greedy import Greedy
 from megamm.replies.metrics import Score, figure, load_metrics
+from megamm.replies.settings import end_tokens
 from megamm.storage import redact
 from megamm.training.evaluation.predictions import check_replaceable, prediction_files, write_predictions
 from megamm.training.evaluation.refusals import FLAG
@@ -52,9 +53,7 @@ class ReplyScoring(Callback):
         self._loaders = {name: loader for name, loader in loaders.items() if name != "train"}
         self._metrics, self._greedy = load_metrics(FLAG, self._flags.metrics), Greedy(recipe.start.source, FLAG)
         self._tokenizer = encoder.processor.tokenizer
-        self._end_tokens = set(self._greedy.end_tokens)
-        if (end := self._tokenizer.get_vocab().get(encoder.template.end_token)) is not None:  # as in the export
-            self._end_tokens.add(end)
+        self._end_tokens = end_tokens(recipe.start.source, encoder)
         self._files = prediction_files(recipe.config, self._loaders)
         self._rows: set[int] = set()  # this replica's, of the evaluation that is under way
         with errors_shared(group):

@@ -22,11 +22,11 @@ from megamm.data.sources.formats.writing import row_of
 from megamm.errors import BadSample, TeacherMismatch
 from megamm.families import FAMILIES
 from megamm.families.boxes import BoxFormat
-from megamm.generation.rows import prompt_of
 from megamm.hf.processor import load_processor
 from megamm.hf.source import open_source
 from megamm.objectives.distillation.stored.reader import StoredLogits
 from megamm.objectives.distillation.stored.sample_key import sample_key
+from megamm.replies.rows import prompt_of
 from tests.support.conversations import write_rows
 from tests.support.labels import dialogue
 from tests.support.rows import parsed

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tqdm import tqdm
 
@@ -14,7 +15,6 @@ from megamm.data.sample import Sample, Turn
 from megamm.data.sources.dataset import Dataset, File
 from megamm.data.sources.formats.unread import row_notices
 from megamm.errors import BadSample
-from megamm.objectives.distillation.stored.folder import Record
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Row:
     sample: Sample | None = None  # None once it has failed
     fault: tuple[Kind, str] | None = None
     line: str = ""  # of the replies file
-    record: Record | None = None
+    record: Any = None  # a teacher's likeliest tokens, as they are stored
     is_unended: bool = False  # the reply ran into --max-new-tokens
     notices: tuple[str, ...] = ()  # about its unread fields
 

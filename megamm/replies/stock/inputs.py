@@ -12,7 +12,7 @@ from megamm.data.media.kinds import READERS
 from megamm.data.sample import Sample
 from megamm.errors import BadSample
 from megamm.families.family import Family
-from megamm.generation.rows import Row, with_reply
+from megamm.replies.rows import Row, with_reply
 
 
 @dataclass(frozen=True)

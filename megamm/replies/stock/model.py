@@ -11,7 +11,6 @@ from transformers import GenerationConfig
 
 from megamm.checkpoint.weights.whole import Weights
 from megamm.compat.stock_kernels import use_torch_linear_attention
-from megamm.data.encoding.encoder import Encoder
 from megamm.hf.hub import fetch_weights
 from megamm.hf.quantized.folder import open_folder
 from megamm.hf.source import HFSource
@@ -60,9 +59,3 @@ def load_model(source: HFSource, weights: Weights, device: torch.device, dtype: 
     with contextlib.suppress(OSError):  # as in from_pretrained, the config's own settings then stay
         writer.generation_config = GenerationConfig.from_pretrained(source.folder)
     return writer
-
-
-def stop_tokens(model: Any, encoder: Encoder) -> list[int]:
-    tokenizer, own, end = encoder.processor.tokenizer, model.generation_config.eos_token_id, encoder.template.end_token
-    stops = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, tokenizer.get_vocab().get(end)]
-    return sorted({stop for stop in stops if stop is not None})
