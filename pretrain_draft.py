@@ -27,6 +27,9 @@ def loss_func(batch: Batch, slot_losses: torch.Tensor) -> LossAndReport:
     return loss, batch.num_tokens, {"lm loss": torch.stack([loss.detach(), batch.weights.sum()])}
 
 
+_STOCK_LOSS = loss_func
+
+
 def main(
     argv: Sequence[str] | None = None,
     *,
@@ -36,7 +39,7 @@ def main(
     callbacks: Sequence[Callback] = (),
 ) -> None:
     """Call it once in a process. The arguments are those of `pretrain_vlm.main`."""
-    with start_run(dataset_provider, extra_args_provider, argv, task="draft") as run:
+    with start_run(dataset_provider, extra_args_provider, argv, "draft", loss_func is not _STOCK_LOSS) as run:
         pretrain(
             run.megatron_config,
             run.data_iterators,

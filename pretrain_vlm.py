@@ -37,6 +37,9 @@ def loss_func(batch: Batch, token_losses: torch.Tensor) -> LossAndReport:
     return loss, batch.num_tokens, {"lm loss": torch.stack([loss.detach(), batch.weights.sum()])}
 
 
+_STOCK_LOSS = loss_func
+
+
 def forward_step(loss_func: Callable[..., LossAndReport], data_iterator: Iterator[Batch], model: Any) -> Any:
     batch = next(data_iterator)
     return model(batch), partial(total_loss, loss_func, batch)
@@ -51,7 +54,7 @@ def main(
     callbacks: Sequence[Callback] = (),
 ) -> None:
     """Call it once in a process. docs/extending.md describes the arguments."""
-    with start_run(dataset_provider, extra_args_provider, argv) as run:
+    with start_run(dataset_provider, extra_args_provider, argv, has_own_loss=loss_func is not _STOCK_LOSS) as run:
         pretrain(
             run.megatron_config,
             run.data_iterators,

@@ -15,6 +15,7 @@ from megamm.checkpoint.downloads import downloaded
 from megamm.checkpoint.manifest import MANIFEST, damaged, file_checksum, is_checkpoint, read_manifest, write_manifest
 from megamm.checkpoint.series import Series
 from megamm.compat import torch_dist
+from megamm.config.checkpoints import Step
 from megamm.errors import UserError
 from megamm.hf.store import Entry
 from megamm.parallel.agreement import errors_shared, gather_lists
@@ -93,7 +94,7 @@ class Checkpoint:
                 raise damaged(self.folder, f"{name} does not match its checksum")
 
 
-def find_checkpoint(path: AnyPath, step: int | None = None) -> Checkpoint | None:
+def find_checkpoint(path: AnyPath, step: Step | None = None) -> Checkpoint | None:
     """Returns the checkpoint of `step`, or the latest. `path` is a `--save` folder or one checkpoint in it."""
     if is_checkpoint(path) or (path / ".metadata").exists():
         found = Checkpoint(path)
@@ -101,10 +102,23 @@ def find_checkpoint(path: AnyPath, step: int | None = None) -> Checkpoint | None
             raise UserError(f"--ckpt-step {step}: {path} is the checkpoint of step {found.iteration}. Remove the flag.")
         return found
     series = series_at(path)
+    if step == "best":
+        step = _best_in(series)
     if step is not None and step not in series.iterations():
         raise UserError(f"--ckpt-step {step}: {path} has no such checkpoint. It has: {series.iterations()}.")
     iteration = series.latest() if step is None else step
     return None if iteration is None else Checkpoint(series.folder(iteration))
+
+
+def _best_in(series: Series) -> int:
+    if (best := series.best_step()) is None:
+        raise UserError(
+            f"--ckpt-step best: {series.root} names no best checkpoint. A run does so under --best-metric or "
+            f"--keep-best-checkpoint. Give one of its steps instead: {series.iterations()}."
+        )
+    if not is_checkpoint(folder := series.folder(best.iteration)):
+        raise UserError(f"--ckpt-step best: {folder} is gone. Restore it, or give one of {series.iterations()}.")
+    return best.iteration
 
 
 def prepare_checkpoint(

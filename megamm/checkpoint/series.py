@@ -13,6 +13,8 @@ from megamm.storage import AnyPath, Missing
 
 LATEST = "latest_checkpointed_iteration.txt"
 _BEST = "best_checkpoint.json"
+_BEST_VERSION = 2  # Version 1 knows only the validation loss, and is still written for that.
+_LOSS = "valid_loss"
 NAME = re.compile(r"iter_(\d{7,})|release")
 
 
@@ -22,6 +24,13 @@ class Retention(NamedTuple):
     needed: Collection[int] = ()  # for a rollback
     abandoned: Collection[int] = ()  # by one
     is_retained: Callable[[int], bool] = lambda iteration: False  # by --save-retain-interval
+
+
+class BestStep(NamedTuple):
+    iteration: int
+    metric: str  # its field in a validation's line
+    value: float
+    valid_loss: float | None
 
 
 class Series:
@@ -49,10 +58,16 @@ class Series:
         return iteration
 
     def best(self) -> tuple[int, float] | None:
-        """Returns the iteration with the lowest validation loss so far, and that loss."""
+        """Returns the best iteration so far, and the figure by which it is that."""
+        return (best.iteration, best.value) if (best := self.best_step()) else None
+
+    def best_step(self) -> BestStep | None:
         try:
-            best = json.loads((self.root / _BEST).read_bytes())
-            return int(best["iteration"]), float(best["valid_loss"])
+            best = dict(json.loads((self.root / _BEST).read_bytes()))
+            if best.get("format_version", 1) > _BEST_VERSION:
+                raise UserError(f"{self.root / _BEST} is in a later release's format. Upgrade megamm.")
+            metric = best.get("metric", _LOSS)
+            return BestStep(int(best["iteration"]), metric, float(best[metric]), best[_LOSS])
         except (FileNotFoundError, Missing):
             return None
         except (ValueError, KeyError, TypeError):
@@ -94,9 +109,11 @@ class Series:
         staging.rename(self._on_disk(iteration))
         self._name_latest(iteration)
 
-    def mark_best(self, iteration: int, loss: float) -> None:
-        best = {"format_version": 1, "iteration": iteration, "valid_loss": loss}
-        write_atomically(self.root / _BEST, json.dumps(best))
+    def mark_best(self, best: BestStep) -> None:
+        fields: dict[str, object] = {"format_version": 1, "iteration": best.iteration, _LOSS: best.valid_loss}
+        if best.metric != _LOSS:
+            fields |= {"format_version": _BEST_VERSION, "metric": best.metric, best.metric: best.value}
+        write_atomically(self.root / _BEST, json.dumps(fields))
 
     def prune(self, latest: int, keep: int, retention: Retention = Retention()) -> None:  # noqa: B008
         """Keeps the best, an imported model, and the last `keep` up to `latest`."""

@@ -16,7 +16,7 @@ from megamm.checkpoint.weights.base_model import base_of, check_base, open_store
 from megamm.checkpoint.weights.on_top import OnTop
 from megamm.checkpoint.weights.peft_format import read_adapter
 from megamm.checkpoint.weights.whole import Weights, with_additions_apart
-from megamm.config.checkpoints import ExportDtype
+from megamm.config.checkpoints import ExportDtype, Step, step_or_best
 from megamm.config.section import Section, flag
 from megamm.data.encoding.chat import ChatTemplate
 from megamm.errors import UserError
@@ -35,7 +35,7 @@ from megamm.storage import AnyPath, as_path, is_url
 class ExportFlags(Section):
     load: AnyPath = flag("--load", "A --save folder, or one checkpoint in it.", required=True, parse=as_path)
     output: AnyPath = flag("--output", "The folder to write.", required=True, parse=as_path)
-    step: int | None = flag("--ckpt-step N", "Default: the latest.")
+    step: Step | None = flag("--ckpt-step N|best", "Default: the latest.", parse=step_or_best)
     dtype: ExportDtype | None = flag("--export-dtype", "Default: fp32 for what trained in fp32, and else the source's.")
     merge_lora: bool = flag("--merge-lora", "Write a plain model in place of the adapter.")
     model: str | None = flag("--hf-model NAME_OR_DIR",

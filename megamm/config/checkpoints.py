@@ -1,19 +1,28 @@
 """The flags for saving, resuming and exporting."""
 
+import argparse
 import signal
 from typing import Literal
 
-from megamm.config.rules import ANY_MODEL, POSITIVE, Condition, Range, needs
+from megamm.config.rules import ANY_MODEL, POSITIVE, Condition, Range, must_be, needs
 from megamm.config.section import Section, flag, megatron
 from megamm.storage import AnyPath, as_path, is_url
 
 ExportDtype = Literal["float32", "bfloat16", "float16"]
+Step = int | Literal["best"]
 _SAVE, _LOAD = needs("--save"), needs("--load")
 _NO_REQUESTS = "SIGKILL SIGSTOP SIGSEGV SIGBUS SIGFPE SIGILL SIGABRT SIGCHLD SIGPIPE"
 _WEIGHTS = Condition(
     "needs --load or --pretrained-checkpoint. Add one, or remove this flag",
     lambda c: c.checkpoints.load or c.checkpoints.pretrained,
 )
+
+
+def step_or_best(text: str) -> Step:
+    try:
+        return "best" if text == "best" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text} is neither a step's number nor `best`") from None
 
 
 # fmt: off
@@ -32,12 +41,13 @@ class CheckpointFlags(Section, topic="checkpoints", reach=ANY_MODEL):
         "Keep the checkpoints of every Nth step. Each other is deleted once the next is saved.", POSITIVE,
         Condition("{} must be a multiple of --save-interval. Change it, or give that",
             lambda c: (every := c.checkpoints.save_interval) and (c.checkpoints.retain_interval or 0) % every == 0))
-    keep_best: bool = flag("--keep-best-checkpoint", "Save and keep the one of lowest validation loss.", _SAVE)
+    keep_best: bool = flag("--keep-best-checkpoint", "Save and keep the best step, by --best-metric.", _SAVE)
     on_changed_data: Literal["error", "continue", "restart"] = flag("--on-changed-data",
         "On resuming with other data: stop, take the untrained rows, or start over.",
         _LOAD, default="error")
     pretrained: str | None = megatron("--pretrained-checkpoint DIR", "Start from these weights when --load holds none.")
-    step: int | None = megatron("--ckpt-step N", "Load that step. Default: the latest.", POSITIVE, _LOAD)
+    step: Step | None = megatron("--ckpt-step N|best", "Load that step. Default: the latest.",
+        must_be("above 0", lambda x: x == "best" or x > 0), _LOAD, parse=step_or_best)
     finetune: bool = megatron("--finetune", "Take only the weights from --load, and start at step 0.", _WEIGHTS)
     no_load_optim: bool = megatron("--no-load-optim", "Resume with a fresh optimizer and schedule.", _WEIGHTS)
     no_load_rng: bool = megatron("--no-load-rng", "Resume without the random state.", _WEIGHTS)

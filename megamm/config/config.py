@@ -8,7 +8,7 @@ from megamm.config.batch_sizes import BatchSizes, read_schedule
 from megamm.config.care import CareFlags
 from megamm.config.checkpoints import CheckpointFlags
 from megamm.config.data import DataFlags
-from megamm.config.evaluation import GenerationFlags
+from megamm.config.evaluation import BestFlags, GenerationFlags
 from megamm.config.kernels import KernelFlags, TowerFlags
 from megamm.config.model import LoraFlags, ModelFlags, ProcessorFlags
 from megamm.config.optimizers import MomentFlags, MuonFlags
@@ -29,6 +29,7 @@ class Config(Section, topic="steps", reach=ANY_MODEL):
     data: DataFlags = DataFlags()
     steps: StepFlags = StepFlags()
     generation: GenerationFlags = GenerationFlags()
+    best: BestFlags = BestFlags()
     stages: StageFlags = StageFlags()
     optimizer: OptimizerFlags = OptimizerFlags()
     muon: MuonFlags = MuonFlags()

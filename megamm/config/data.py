@@ -59,6 +59,8 @@ class DataFlags(RowFlags, topic="data", reach=ANY_MODEL):
         "One set that --split divides, in place of the three above.")
     split: str | None = megatron("--split A,B,C", "Shares of train, valid and test. Default: all rows train.",
         Condition("needs --data-path", lambda c: c.data.to_split or c.data.mock))
+    skip_train: bool = megatron("* --skip-train", "Only score the held-out sets. Nothing trains, or is saved.",
+        Condition("scores nothing with --eval-iters 0. Remove one", lambda c: c.steps.eval_iters != 0))
     mock: bool = megatron("--mock-data", "Random words and images in place of any data, to try a cluster.",
         *map(excludes, _NOT_WITH_MOCK))
     seq_length: int = megatron("* --seq-length N", "The most tokens in a pack of whole samples.", POSITIVE,

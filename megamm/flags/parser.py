@@ -110,6 +110,9 @@ def read_flags(
     of_script = tuple(name for name in config.script_settings if name in values)
     ranks = {"rank": values["rank"], "world_size": values["world_size"]}
     config = replace(config.read(values), parsed=values, script_settings=of_script, **ranks)
+    if command is not Section and config.data.skip_train:
+        refusal = Refusal("--skip-train is for the training scripts, and this command runs none. Remove it.")
+        config = replace(config.with_values(skip_train=False), refusals=(*config.refusals, refusal))
     if command is not Section and config.stages.changes and config.stages.number is None:
         text = (
             f"--train-stages makes {len(config.stages.starts)} stages, and this command looks at one at a time. "

@@ -31,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser, sections: Sequence[Section], whol
         for flag in sorted(flags, key=lambda flag: flag.is_megatrons and not flag.is_main):
             if flag.is_megatrons and (action := parser._option_string_actions.get(flag.name)):
                 group._group_actions.append(action)
-                action.metavar = flag.metavar
+                action.metavar, action.type = flag.metavar, flag.parse or action.type
                 action.help = flag.help if whole_help or flag.is_main else argparse.SUPPRESS
                 if flag.type is not bool and flag.frozen(action.default) != flag.default:
                     parser.set_defaults(**{flag.dest: thawed(flag.default)})

@@ -30,7 +30,7 @@ class Review:
         review = cls(config)
         for refusal in bad_values(config):
             review._add(refusal)
-            review.config = _without(review.config, refusal.to_change)
+            review.config = without_flags(review.config, refusal.to_change)
         review._stand_in_for_missing()
         review._as_given = review.config
         review._settle_rules()
@@ -68,7 +68,7 @@ class Review:
         """Does as `attempt`, but with the flags that lack another: the user may well add that one."""
         settled, self.config = self.config, replace(self._as_given, refusals=self.config.refusals)
         self._repeat(check, flags_stay=False)
-        self.config = _without(replace(settled, refusals=self.config.refusals), settled.given - self.config.given)
+        self.config = without_flags(replace(settled, refusals=self.config.refusals), settled.given - self.config.given)
         self._settle_since(settled)
 
     def if_refused(self, look_ahead: Callable[[], object]) -> None:
@@ -105,7 +105,7 @@ class Review:
             if not blamed:
                 return None
             depends_on += together
-            self.config = _without(self.config, blamed)
+            self.config = without_flags(self.config, blamed)
             self._stand_in_for_missing()
 
     def _settle_since(self, before: Config) -> None:
@@ -122,7 +122,7 @@ class Review:
                 self._note(text, flags, earlier=earlier)
             if not any(blamed.values()):
                 return
-            self.config = _without(self.config, [name for flags in blamed.values() for name in flags])
+            self.config = without_flags(self.config, [name for flags in blamed.values() for name in flags])
             self._stand_in_for_missing()
 
     def _note(
@@ -165,7 +165,7 @@ class Review:
             self.config = self.config.read({flag.dest: 1})
 
 
-def _without(config: Config, names: Collection[str]) -> Config:
+def without_flags(config: Config, names: Collection[str]) -> Config:
     defaults = {flag.dest: flag.default for flag, _ in config.settings() if flag.name in names}
     return replace(config.read(defaults), given=config.given.difference(names))
 

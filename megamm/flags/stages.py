@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from megamm.config import Config
+from megamm.config.evaluation import BEST_FLAGS
 from megamm.config.refusals import Refusal
 from megamm.errors import UserError
 from megamm.flags.config_file import Actions, WrittenOut, overridden_by, written_out
@@ -30,7 +31,7 @@ _SHARED_BY_THE_JOB = {"--distributed-timeout-minutes", "--distributed-backend"}
 _HELD_BY = {
     "--lora-rank": ("--freeze", "the parts that have adapters are the same in all stages"),
     "--lora-load": ("--freeze", "the parts that have adapters are the same in all stages"),
-    "--keep-best-checkpoint": ("--valid-data-path", "the losses of two sets do not compare"),
+    **dict.fromkeys(BEST_FLAGS, ("--valid-data-path", "the losses of two sets do not compare")),
 }
 
 

@@ -77,6 +77,7 @@ class Objective:
     # What the user is told
     summary: Mapping[str, str] = field(default_factory=dict)  # further rows of the summary, by their labels
     shown: tuple[str, ...] = ()  # the metrics that the console adds to a step's line
+    validated: tuple[str, ...] | None = None  # what `score` reports of held-out rows, unless that is `shown`
     fewer_activations: tuple[str, ...] = ()  # advice for a run that is out of memory
     fewer_weights: tuple[str, ...] = ()
 

@@ -15,6 +15,7 @@ from torchvision.ops import box_iou
 
 from megamm.errors import UserError
 
+UNENDED = "unended_replies"  # the figure that is reported beside the metrics
 _NUMBER = r"\s{0,20}(-?\d{1,9}(?:\.\d{1,20})?)\s{0,20}"
 _BOX = re.compile(rf"[\[(]{_NUMBER},{_NUMBER}(?:,|[\])], ?[\[(]){_NUMBER},{_NUMBER}[\])]")
 
@@ -72,22 +73,26 @@ def iou(prediction: str, reference: str) -> Score:
     return Score(total / max(overlaps.shape))
 
 
-_BUILT_IN = {"exact-match": exact_match, "cer": cer, "wer": wer, "anls": anls, "iou": iou}
+BUILT_IN = {"exact-match": exact_match, "cer": cer, "wer": wer, "anls": anls, "iou": iou}
+
+
+def reported_name(name: str) -> str:
+    return name.rpartition(":")[2].replace("-", "_")
 
 
 def load_metrics(flag: str, names: Sequence[str]) -> dict[str, Metric]:
     """Returns the metrics, by the names under which they are reported."""
     metrics: dict[str, Metric] = {}
     for name in dict.fromkeys(names):
-        key = name.rpartition(":")[2].replace("-", "_")
-        if key in metrics or key.endswith("loss"):
+        key = reported_name(name)
+        if key in (*metrics, UNENDED) or key.endswith("loss"):
             raise UserError(f"{flag} {name} would be reported as `{key}`, as a loss or another metric is. Rename it.")
-        if name in _BUILT_IN:
-            metrics[key] = functools.partial(_on_answers, _BUILT_IN[name])
+        if name in BUILT_IN:
+            metrics[key] = functools.partial(_on_answers, BUILT_IN[name])
         elif ":" in name:
             metrics[key] = functools.partial(_call_own, f"{flag} {name}", _import_own(flag, name))
         else:
-            raise UserError(f"{flag} {name} is no metric. Give {', '.join(_BUILT_IN)} or module:function.")
+            raise UserError(f"{flag} {name} is no metric. Give {', '.join(BUILT_IN)} or module:function.")
     return metrics
 
 

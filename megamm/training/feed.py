@@ -72,6 +72,11 @@ class Feed(Callback):
             return steps_done + sizes.steps_between(packs_done, flags.samples)
         return flags.iters or 0
 
+    def end_training_at(self, step: int) -> None:
+        """Makes that step the last. The run then ends as it would have after all of them."""
+        self.steps["train"] = get_run_config().train.train_iters = step
+        get_run_config().train.exit_interval = None
+
     @property
     def eval_iters(self) -> int:
         return self.steps.get("valid") or self.steps.get("test", 0)

@@ -51,6 +51,8 @@ class ModelProvider(Callback):
         return stage
 
     def on_data_init_start(self, context: CallbackContext) -> None:
+        if context.optimizer is None:  # under --skip-train, where the model has no gradient buffers either
+            return
         for model, stage in zip(context.model, self.stages, strict=True):
             reduce_after_backward(model, stage.tower_parameters)
         self.optimizer = set_up_optimizer(

@@ -13,6 +13,7 @@ from megamm.checkpoint.export.folder import what_it_holds
 from megamm.checkpoint.lock import sole_writer
 from megamm.compat import cpu_device, fsdp, listed_args, output, param_groups, saving, startup
 from megamm.config import Config
+from megamm.config.evaluation import BEST_FLAGS
 from megamm.data.loader.workers import Workers
 from megamm.data.sources import hub_sets
 from megamm.flags.megatron_args import DatasetProvider, call_provider
@@ -24,7 +25,9 @@ from megamm.objectives.stored import describe_model
 from megamm.parallel.agreement import errors_shared, host_group
 from megamm.storage import as_path, retries
 from megamm.training.care.callbacks import with_care
+from megamm.training.evaluation.best import MissedValidation, Selection
 from megamm.training.evaluation.scoring import ReplyScoring
+from megamm.training.evaluation.skip_train import SkippedTraining, review_without_training
 from megamm.training.export import describe_run, export_run, trained_in_fp32
 from megamm.training.feed import Feed
 from megamm.training.heap import start_heap
@@ -65,13 +68,19 @@ from megatron.training.callbacks import Callback
 
 @contextlib.contextmanager
 def start_run(
-    provider: DatasetProvider, extra_args_provider: AddFlags | None, argv: Sequence[str] | None, task: str | None = None
+    provider: DatasetProvider,
+    extra_args_provider: AddFlags | None,
+    argv: Sequence[str] | None,
+    task: str | None = None,
+    has_own_loss: bool = False,
 ) -> Iterator["Run"]:
     """Yields the run that the flags describe, and finishes it. `task` is that of a script that has its own."""
     job = Job()
     with contextlib.ExitStack() as held, job.failing_together():
         parse = functools.partial(read_flags, extra_args_provider=extra_args_provider, task=task)
-        config = (review := Review.of_flags(parse(sys.argv[1:] if argv is None else argv))).config
+        config = parse(sys.argv[1:] if argv is None else argv)
+        review = review_without_training(config, parse, job.say) if config.data.skip_train else Review.of_flags(config)
+        config = review.config
         retries.set_timeout(config.data.storage_timeout)
         job.stop_signal.listen(stop_signals(config))
         takes_all_stages = config.stages.changes is not None and config.stages.number is None
@@ -93,7 +102,7 @@ def start_run(
         recipe = reviewed_recipe(review, job.device)
         check_resumes_within_stage(config, recipe.start.resumed)
         with advising_on_memory(recipe.config, recipe.objective):
-            run = Run(job, recipe, provider, [*heap_callbacks, *own_callbacks])
+            run = Run(job, recipe, provider, [*heap_callbacks, *own_callbacks], has_own_loss)
             with run.saver.saving_if_stopped():
                 yield run
             goes_on = run.finish()
@@ -106,7 +115,12 @@ class Run:
     """A prepared run. `megatron_config`, `data_iterators`, `model_provider` and `callbacks` are for `pretrain()`."""
 
     def __init__(
-        self, job: Job, recipe: Recipe, dataset_provider: DatasetProvider, further_callbacks: list[Callback]
+        self,
+        job: Job,
+        recipe: Recipe,
+        dataset_provider: DatasetProvider,
+        further_callbacks: list[Callback],
+        has_own_loss: bool,
     ) -> None:
         # The data comes first, so that its workers are forked before CUDA and the process groups start.
         log = self._log = open_outputs(recipe)
@@ -139,10 +153,10 @@ class Run:
         feed = Feed(config, self._workers, group, job.device, lambda: models.layout, policy)
         train, resumed = feed.loaders["train"], recipe.start.resumed
         data = changes.describe_data(config, train.dataset, train, recipe.processor())
-        if resumed is not None:
+        if resumed is not None and not config.data.skip_train:
             for notice in feed.resume(resumed, changes.keeps_position(config, data, resumed)):
                 job.say(f"notice: {notice}")
-        self._steps, self._train = feed.steps["train"], train
+        self._feed, self._train = feed, train
         self.model_provider, self.data_iterators = models, feed.provider()
         self.megatron_config = self._configure(config, feed)
 
@@ -167,14 +181,27 @@ class Run:
             scoring = ReplyScoring(recipe, job, group, models, self._workers, feed.loaders, self._trackers)
             metrics.set_additions.append(scoring.figures)
             self.callbacks.append(scoring)
+        if config.data.skip_train:
+            self.callbacks.append(SkippedTraining(feed))
+        self._selection = None
+        if any(map(config.value_of, BEST_FLAGS)):
+            self._selection = Selection(state, objective, feed, metrics, self.saver, has_own_loss)
+            self.callbacks.append(self._selection)
         self.callbacks += further_callbacks
         if towers:
             self.callbacks.append(towers)
         self.callbacks = with_care(self.callbacks, state, metrics, self.saver, towers, fields | {"data": data}, log)
 
         job.say(summary(recipe, job.device, data_setup.encoder.template, feed, log.name))
+        for line in self._selection.summary if self._selection else ():
+            job.say(line)
         for notice in recipe.notices(has_held_out=len(data_setup.datasets) > 1):
             job.say(f"  notice   {notice}")
+
+    @property
+    def _steps(self) -> int:
+        """Those of the whole run, which an early stop lowers."""
+        return self._feed.steps["train"]
 
     @property
     def is_complete(self) -> bool:
@@ -183,26 +210,38 @@ class Run:
 
     def callbacks_with(self, own: Sequence[Callback]) -> list[Callback]:
         """Returns all that `pretrain()` is handed, given a script's own."""
-        return with_epoch_events([*self.callbacks, *own], self._train)
+        last = [MissedValidation(self._selection)] if self._selection else []
+        return with_epoch_events([*self.callbacks, *own, *last], self._train)
 
     def finish(self) -> bool:
         """Returns whether a stage has ended, and the job is to go on with the next."""
-        config, job, recipe = self._recipe.config, self._job, self._recipe
+        config, job = self._recipe.config, self._job
         patient = host_group(timedelta(days=1))  # for a large export. The job notices a rank that has stopped.
         if goes_on := next_stage_is_due(config, self.saver.was_stopped):
             job.say(f"stage {config.stages.number} has ended with step {self.saver.steps_done} of {self._steps}")
         elif self.saver.steps_done < self._steps:
             job.say(f"stopped after step {self.saver.steps_done} of {self._steps}")
-        elif config.checkpoints.export is not None:
-            export_run(recipe, self.model_provider, self._describe, patient)
-            job.say(f"exported to {config.checkpoints.export}{what_it_holds(config.checkpoints.export)}")
-            if recipe.objective.architecture.lora and not (config.lora.merge or recipe.start.hf_address):
-                job.say("notice: the adapter's base is no Hugging Face model. Export that too, or use --merge-lora")
+        else:
+            if self._selection:
+                job.say(self._selection.outcome())
+            self._export(patient)
         self._workers.close()
         job.finish(patient)
         self._trackers.close()  # last, as it may wait for the network
         self._log.flush()
         return goes_on
+
+    def _export(self, group: dist.ProcessGroup) -> None:
+        config, job, recipe = self._recipe.config, self._job, self._recipe
+        if (folder := config.checkpoints.export) is None:
+            return
+        best = self._selection.final_step if self._selection else None
+        if self._selection:
+            self._selection.go_back_to_best()
+        export_run(recipe, self.model_provider, self._describe, group)
+        job.say(f"exported {f'step {best} ' if best else ''}to {folder}{what_it_holds(folder)}")
+        if recipe.objective.architecture.lora and not (config.lora.merge or recipe.start.hf_address):
+            job.say("notice: the adapter's base is no Hugging Face model. Export that too, or use --merge-lora")
 
     def _configure(self, config: Config, feed: Feed) -> Any:
         recipe, device = self._recipe, self._job.device

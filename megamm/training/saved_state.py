@@ -95,11 +95,14 @@ class RunState(Callback):
             self.optimizer_steps += 1
             self.schedule_steps += 1
 
-    def go_back_to(self, checkpoint: Checkpoint) -> None:
-        """Takes the weights, the optimizer's state and the schedule's position from a checkpoint of this run."""
+    def take_weights_from(self, checkpoint: Checkpoint) -> None:
         models = self.models
         for pieces in (*(stage.pieces() for stage in models.stages), models.optimizer.masters_to_load()):
             fill(models.weights.by_key(pieces), checkpoint.read)
+
+    def go_back_to(self, checkpoint: Checkpoint) -> None:
+        """Takes the weights, the optimizer's state and the schedule's position from a checkpoint of this run."""
+        self.take_weights_from(checkpoint)
         self.schedule_steps = 0
         self._scheduler.step(increment=-self._scheduler.num_steps)
         self._restore_optimizer(checkpoint)

@@ -11,7 +11,7 @@ from typing import Any
 from megamm.checkpoint.bucket_series import series_at
 from megamm.checkpoint.finite import name_not_finite
 from megamm.checkpoint.megatron_checkpoint import prepare_checkpoint
-from megamm.checkpoint.series import Retention
+from megamm.checkpoint.series import BestStep, Retention
 from megamm.config import Config
 from megamm.errors import UserError
 from megamm.launcher.reports import Event, report
@@ -31,11 +31,9 @@ class Saver(Callback):
         self, config: Config, state: RunState, metrics: Metrics, describe: Callable[[Path], None], **fields: Any
     ) -> None:
         """`fields` go into every manifest."""
-        if config.checkpoints.keep_best and not metrics.validates:
-            raise UserError("--keep-best-checkpoint needs validation data. Give --valid-data-path, or --split.")
         self._flags, self._state, self._metrics = config.checkpoints, state, metrics
         self._describe, self._fields = describe, fields
-        self.further_fields: Callable[[], dict[str, Any]] = dict  # which change from step to step
+        self.further_fields: list[Callable[[], dict[str, Any]]] = []  # which change from step to step
         self.retention: Callable[[], Retention] = Retention
         self._series, self._job = series_at(as_path(config.checkpoints.save or "")), state.job
         # Its own, as it may be used beside a training step.
@@ -46,12 +44,9 @@ class Saver(Callback):
         self._when_saved: list[Callable[[], None]] = []
         self.was_stopped = False
         self._is_training = False  # until then a resumed state is only partly restored
-        self._best = self._series.best() if config.checkpoints.keep_best else None
         self.steps_done = state.resumed.iteration if state.resumed else 0
         here = state.resumed and state.resumed.folder.resolve() == self._series.folder(self.steps_done).resolve()
         self._saved = self.steps_done if here else 0
-        if self._best and self._best[0] > self.steps_done:  # of steps that this run will take anew
-            self._best = None
 
     @property
     def has_saved_this_step(self) -> bool:
@@ -79,7 +74,9 @@ class Saver(Callback):
         self._saved = iteration
         if self._flags.async_save:  # Training goes on to change the tensors.
             pieces = {key: list(map(_copied_to_host, held)) for key, held in pieces.items()}
-        fields, entries = self._fields | state.fields() | self.further_fields(), state.models.weights.entries
+        fields, entries = self._fields | state.fields(), state.models.weights.entries
+        for further in self.further_fields:
+            fields |= further()
         write = prepare_checkpoint(self._series, iteration, pieces, self._describe, entries, fields, self._group)
 
         def write_and_report() -> None:
@@ -124,15 +121,12 @@ class Saver(Callback):
         if not self._metrics.any_saving:  # All ranks must tell their callbacks at the same step.
             self.wait()  # raises if a write in the background failed
 
-    def on_eval_end(self, context: CallbackContext) -> None:
-        iteration, loss = context.train_state.iteration, self._metrics.latest["valid_loss"]
-        if self._flags.keep_best and loss is not None and (self._best is None or loss < self._best[1]):
-            self._best = (iteration, loss)
-            self.save(iteration)
-            self._then_on_rank_0(lambda: self._series.mark_best(iteration, loss))
+    def mark_best(self, best: BestStep, prunes: bool = True) -> None:
+        """Names a checkpoint as the best, once it is written."""
+        self._then_on_rank_0(lambda: self._series.mark_best(best), prunes)
 
-    def _then_on_rank_0(self, action: Callable[[], None]) -> None:
-        """Runs `action` once the write before it has succeeded, and prunes."""
+    def _then_on_rank_0(self, action: Callable[[], None], prunes: bool = True) -> None:
+        """Runs `action` once the write before it has succeeded."""
         earlier, latest, keep = list(self._pending), self._saved, self._flags.keep_last
         keep = keep or (1 if self._flags.retain_interval else None)
         retention = self.retention()._replace(is_retained=self._is_retained)
@@ -142,7 +136,7 @@ class Saver(Callback):
                 future.result()
             try:
                 action()
-                if keep is not None:
+                if prunes and keep is not None:
                     self._series.prune(latest, keep, retention)
             except OSError as error:
                 raise UserError(f"--save {self._series.root} cannot be updated ({error}). Check it.") from None

@@ -39,7 +39,9 @@ class TowerPhases(Callback):
             first_chunk.hold_towers_in(self._copy_beside(first_chunk))
         stage = self._stage = first_chunk.tower_copy or first_chunk
         self._trained = [parameter for parameter in stage.tower_parameters if parameter.requires_grad]
-        if stage.pre_process:
+        if context.optimizer is None:
+            self._trained = []
+        elif stage.pre_process:
             reduce_when_finalized(context.model[0], self._trained)
         else:
             dtype = torch.bfloat16 if config.sharding.reduce_in_bf16 else torch.float32
@@ -63,6 +65,9 @@ class TowerPhases(Callback):
 
     def on_eval_step_start(self, context: CallbackContext) -> None:
         self._forward(self._loaders["valid"])
+
+    def on_test_start(self, context: CallbackContext) -> None:
+        self._unsent = self._unsent or list(self._trained)  # The run may have gone back to its best step.
 
     def on_test_step_start(self, context: CallbackContext) -> None:
         self._forward(self._loaders["test"])

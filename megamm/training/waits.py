@@ -18,7 +18,8 @@ class FewerWaits(Callback):
         self._group, self._logged = group, logged
 
     def on_data_init_start(self, context: CallbackContext) -> None:
-        step_waits.keep_constants_on_host(context.optimizer)
+        if context.optimizer is not None:
+            step_waits.keep_constants_on_host(context.optimizer)
         step_waits.log_from_host(self._logged)
         step_waits.share_signals_with(functools.partial(gather_objects, group=self._group))
         pipeline_shapes.send_shapes_over(self._group)

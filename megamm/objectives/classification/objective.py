@@ -28,6 +28,7 @@ def classification(objective: Objective, setup: Setup) -> Objective:
         score=_score,
         plain=(*objective.plain, functools.partial(plain_classification, len(labels))),
         loss_bytes=lambda *sizes: 0,
+        validated=("accuracy",),
     )
 
 

@@ -29,8 +29,8 @@ class AddStoredTopK(BatchPart):
         return dataclasses.replace(self, source=(datasets["train"], self.open_logits(datasets["train"], encoder)))
 
     def check_files(self, rank: int, ranks: int) -> None:
-        assert self.source is not None
-        self.source[1].check_rows(rank, ranks)
+        if self.source is not None:
+            self.source[1].check_rows(rank, ranks)
 
     def add(self, batch: Batch, inputs: BatchInputs) -> Batch:
         on_last_stage = inputs.layout.pp.rank == inputs.layout.pp.size - 1

@@ -37,6 +37,7 @@ def with_distillation(objective: Objective, setup: Setup) -> Objective:
         loss_bytes=DIVERGENCE_BYTES,
         summary={"teacher": summary},
         shown=("distill_loss",),
+        validated=("ce_loss", "distill_loss") if flags.logits is None else (),
     )
     if flags.logits is None:
         return dataclasses.replace(

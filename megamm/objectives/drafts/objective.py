@@ -21,7 +21,7 @@ from megamm.objectives.drafts.first_values import describe_origin, origin_of
 from megamm.objectives.drafts.flags import DraftFlags
 from megamm.objectives.drafts.flops import DraftFlopCounter
 from megamm.objectives.drafts.published_formats import NO_MASKS_IN_TRANSFORMERS, export_draft
-from megamm.objectives.drafts.scoring import score_draft, tokens_to_embed
+from megamm.objectives.drafts.scoring import reported_names, score_draft, tokens_to_embed
 from megamm.objectives.drafts.spec import DraftSpec, check_fits, default_taps, rope_theta_of
 from megamm.objectives.drafts.stored_draft import StoredDraft, open_draft
 from megamm.objectives.objective import Objective, Setup
@@ -77,6 +77,7 @@ def draft(objective: Objective, setup: Setup) -> Objective:
         loss_bytes=DIVERGENCE_BYTES if kd.ratio else functools.partial(one_slice_bytes, 1),
         summary={"draft": "\n".join(lines)},
         shown=("accepted_length", "distill_loss"),
+        validated=reported_names(kd, spec.block_size),
         fewer_activations=("lower --draft-anchors",),
     )
 

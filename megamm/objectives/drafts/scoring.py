@@ -42,6 +42,11 @@ def score_draft(kd: DistillationFlags, outputs: Outputs) -> Scores:
     return scores._replace(report={**scores.report, **quality})
 
 
+def reported_names(kd: DistillationFlags, block_size: int) -> tuple[str, ...]:
+    losses = ("ce_loss", "distill_loss") if kd.ratio else ("ce_loss",)
+    return (*losses, "accuracy", "accepted_length", *(f"accuracy_slot_{slot}" for slot in range(1, block_size)))
+
+
 def _run_draft(outputs: Outputs, blocks: Blocks) -> torch.Tensor:
     """Returns the slots' outputs. Context-parallel ranks exchange the context once, not each layer's keys."""
     stage, streams, split = outputs.stage, outputs.streams, outputs.batch.split

@@ -55,7 +55,7 @@ class Caretaker(Callback):
         allows = self._allows if config.care.guards_updates else None
         self.guard = GuardedSteps(lambda: self._step in self._listed, allows)
         metrics.additions.append(self._end_step)
-        saver.further_fields = lambda: self._memory.as_field(self._judge.history, self._judge.totals)
+        saver.further_fields.append(lambda: self._memory.as_field(self._judge.history, self._judge.totals))
         saver.retention = lambda: Retention(self._judge.needed_checkpoints(saver.steps_done), self._abandoned)
 
     def on_train_start(self, context: CallbackContext) -> None:

@@ -1,1 +1,1 @@
-"""`--eval-generate`: replies to the held-out rows, their scores, and the file that lists them."""
+"""Whether the model got better: replies to the held-out rows and their scores, the best step, and `--skip-train`."""

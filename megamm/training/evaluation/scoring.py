@@ -17,7 +17,7 @@ from megamm.models.towers.kept import RandomState
 from megamm.parallel.agreement import errors_shared, gather_lists, gather_objects
 from megamm.replies.engine import Engine
 from megamm.replies.greedy import Greedy
-from megamm.replies.metrics import Score, figure, load_metrics
+from megamm.replies.metrics import UNENDED, Score, figure, load_metrics
 from megamm.replies.settings import end_tokens
 from megamm.storage import redact
 from megamm.training.evaluation.predictions import check_replaceable, prediction_files, write_predictions
@@ -143,7 +143,7 @@ class ReplyScoring(Callback):
                 figures |= {f"{key}/{one.name}": part for one, part in zip(dataset.sources, parts, strict=True)}
                 if dataset.weights:  # as for the loss
                     figures[key] = math.sumprod(dataset.weights, parts)
-        figures["unended_replies"] = figure(Score(not line["ended"]) for line in lines)
+        figures[UNENDED] = figure(Score(not line["ended"]) for line in lines)
         shown = lines[:: max(1, math.ceil(len(lines) / _ROWS_SHOWN))]
         return figures, [{key: line[key] for key in ("row", "reference", "prediction")} for line in shown]
 

@@ -63,14 +63,15 @@ def _named_sets(data: DataFlags, options: ReadOptions, open_set: Callable[..., D
             if (share and not part) or (part.weights and len(part.sources) < len(whole.sources)):
                 raise UserError(f"--split {data.split} leaves no row for {name}. Raise its share, or add rows.")
         return [part if share else None for share, part in zip(shares, parts, strict=True)]
-    if not data.train:
+    if not (data.train or data.skip_train):
         raise UserError("give the data with --train-data-path, or with --data-path and --split.")
-    named = zip(SPLITS, (data.train, data.valid, data.test), strict=True)
+    named = zip(SPLITS, (None if data.skip_train else data.train, data.valid, data.test), strict=True)
     return [open_set(f"--{name}-data-path", paths, options, name) if paths else None for name, paths in named]
 
 
 def checked_datasets(provided: Sequence[Any], config: Config) -> dict[str, Dataset]:
-    if not isinstance(provided, tuple | list) or not 0 < len(provided) <= 3 or provided[0] is None:
+    is_sets = isinstance(provided, tuple | list) and 0 < len(provided) <= 3
+    if not is_sets or (provided[0] is None and not config.data.skip_train):
         raise UserError("the dataset provider must return (train, valid) or (train, valid, test); valid may be None.")
     datasets = {}
     for name, rows in zip(SPLITS, provided, strict=False):
@@ -84,6 +85,10 @@ def checked_datasets(provided: Sequence[Any], config: Config) -> dict[str, Datas
             options = read_options(config.data, workers=0)
             rows = dataset_of_rows(rows, f"the provided {name} set", options.locator(Path()), options.columns)
         datasets[name] = rows
+    if config.data.skip_train:
+        if not (held_out := [rows for name, rows in datasets.items() if name != "train"]):
+            raise UserError("--skip-train has nothing to validate. Give --valid-data-path, or a share in --split.")
+        datasets = {"train": held_out[0]} | datasets  # A run is built around one, and this run never reads it.
     if config.data.streaming:
         _check_streamed(datasets, config)
     if config.steps.epochs is not None and len(datasets["train"].weights or ()) > 1:

@@ -15,6 +15,7 @@ import torch
 from megamm.compat import cpu_device
 from megamm.config import Config
 from megamm.config.data import DataFlags
+from megamm.config.evaluation import BEST_FLAGS
 from megamm.data.sources.paths import weighted_paths
 from megamm.data.sources.shards import has_split
 from megamm.errors import UserError
@@ -31,7 +32,7 @@ from megamm.training.setup.towers import tower_options
 from megamm.training.watching.profiling import check_window_is_reached
 
 _SMALL_BYTES = 2**26
-_NEED_VALIDATION = ("--eval-interval", "--start-eval-at-iter", "--keep-best-checkpoint")
+_NEED_VALIDATION = ("--eval-interval", "--start-eval-at-iter", *BEST_FLAGS)
 
 
 class Model(NamedTuple):

@@ -15,6 +15,7 @@ from megamm.checkpoint.weights.on_top import OnTop, RunWeights
 from megamm.checkpoint.weights.start import Start
 from megamm.checkpoint.weights.whole import Weights
 from megamm.config import Config
+from megamm.config.checkpoints import Step
 from megamm.errors import UserError
 from megamm.hf.added_tokens import vocabulary_in
 from megamm.hf.hub import fetch_description, fetch_weights, split_commit
@@ -165,7 +166,7 @@ class _OnRankZero:
         raise AssertionError("only rank 0 reads")
 
 
-def _open(flag: str, path: str | None, step: int | None, may_be_empty: object) -> Checkpoint | str | None:
+def _open(flag: str, path: str | None, step: Step | None, may_be_empty: object) -> Checkpoint | str | None:
     if path is None:
         return None
     if checkpoint := find_checkpoint(as_path(path), step):

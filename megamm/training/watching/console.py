@@ -39,5 +39,5 @@ def idle_step_text(line: dict[str, Any], steps: int) -> str:
 
 
 def evaluation_text(iteration: int, losses: dict[str, float]) -> str:
-    shown = (f"{key} {value:.4f}" for key, value in losses.items() if "_slot_" not in key)
-    return " | ".join([f"step {iteration}", *shown])
+    shown = {key: x if isinstance(x, int) else f"{x:.4f}" for key, x in losses.items() if "_slot_" not in key}
+    return " | ".join([f"step {iteration}", *(f"{key} {text}" for key, text in shown.items())])

@@ -16,6 +16,8 @@ class GradientNorms(Callback):
         self._parts = sorted(set(map(architecture.part_of, architecture.trained(frozen))))
 
     def on_data_init_start(self, context: CallbackContext) -> None:
+        if context.optimizer is None:
+            return
         part_of = {
             parameter: self._parts.index(stage.architecture.part_of(name))
             for stage in self._models.stages

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megamm.checkpoint.finite import name_not_finite
+from megamm.checkpoint.optimizer_state import Pieces
 from megamm.compat.step_waits import Logged
 from megamm.config import Config
 from megamm.data.batch import Work
@@ -235,7 +236,7 @@ class Metrics(Callback):
                 losses[key] = math.nan
             elif key == "loss" and not math.isfinite(losses[key]):
                 parameters = dict(self._models.architecture.skeleton.named_parameters())
-                held = {name: x for name, x in self._models.optimizer.weights_to_save().items() if name in parameters}
+                held = {name: x for name, x in self._weights(context).items() if name in parameters}
                 fault = name_not_finite(held, self._group)
                 # Not an agreed error either, or saving these weights could prune a sound checkpoint.
                 raise UserError(explain_held_out_loss(name, iteration, losses[key], fault))
@@ -252,6 +253,11 @@ class Metrics(Callback):
         self._publish(line, context)
         self._trackers.log(line, ())
         self._job.say(console.evaluation_text(iteration, losses))
+
+    def _weights(self, context: CallbackContext) -> Pieces:
+        if context.optimizer is None:
+            return {name: held for stage in self._models.stages for name, held in stage.pieces().items()}
+        return self._models.optimizer.weights_to_save()
 
     def _publish(self, line: dict[str, Any], context: CallbackContext) -> None:
         self.latest, context.user_state["metrics"] = line, dict(line)

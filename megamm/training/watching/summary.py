@@ -23,6 +23,8 @@ from megamm.training.watching import hardware
 def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: Feed, log: str) -> str:
     config, source, architecture = recipe.config, recipe.start.source, recipe.objective.architecture
     sizes = ", then ".join(str(size) for _, size in config.batch_sizes.sizes)
+    sets = {name: x.dataset for name, x in feed.loaders.items() if name != "train" or not config.data.skip_train}
+    steps = "only validation's" if config.data.skip_train else f"{feed.steps['train']:,}"
     rows = {
         "model": f"{source.name} ({type(architecture.skeleton).__name__})",
         "rung": _describe_restated(architecture),  # The objective of a model's own `forward` replaces it.
@@ -30,11 +32,11 @@ def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: 
         "parts": _describe_parts(architecture, config.optimizer.freeze),
         "ranks": f"{config.world_size} x {hardware.device_name(device)}; {describe_layout(config, recipe.stages)}",
         "compute": describe_kernels(active(), config),
-        "data": ", ".join(_extent(loader.dataset, f"{name} ") for name, loader in feed.loaders.items()),
-        "steps": f"{feed.steps['train']:,}, of {sizes} pack(s) of up to {config.data.seq_length:,} tokens",
+        "data": ", ".join(_extent(dataset, f"{name} ") for name, dataset in sets.items()),
+        "steps": f"{steps}, of {sizes} pack(s) of up to {config.data.seq_length:,} tokens",
         "log": log,
     }
-    if (train := feed.loaders["train"].dataset).weights:
+    if (train := feed.loaders["train"].dataset).weights and "train" in sets:
         shares = zip(train.sources, train.weights, strict=True)
         rows["mixture"] = ", ".join(f"{weight:.1%} {source.name} ({_extent(source)})" for source, weight in shares)
     if (stages := config.stages).number:
