@@ -33,8 +33,8 @@ class CheckpointFlags(Section, topic="checkpoints", reach=ANY_MODEL):
     load: str | None = megatron("* --load DIR",
         "Resume from here. With --save the same, one command starts or resumes.")
     export: AnyPath | None = flag("--export-hf DIR", "At the end, write the model for from_pretrained.", parse=as_path)
-    export_dtype: ExportDtype | None = flag("--export-dtype",
-        "Default: fp32 for what trains in fp32, and else the source's.", needs("--export-hf"))
+    export_dtype: ExportDtype | None = flag("--export-dtype DTYPE",
+        "float32, bfloat16 or float16. Default: the source's, or fp32 if trained so.", needs("--export-hf"))
     keep_last: int | None = flag("--keep-last-checkpoints N", "Delete all but the last N (and the best).", POSITIVE,
         _SAVE)
     retain_interval: int | None = megatron("--save-retain-interval N",
@@ -42,8 +42,8 @@ class CheckpointFlags(Section, topic="checkpoints", reach=ANY_MODEL):
         Condition("{} must be a multiple of --save-interval. Change it, or give that",
             lambda c: (every := c.checkpoints.save_interval) and (c.checkpoints.retain_interval or 0) % every == 0))
     keep_best: bool = flag("--keep-best-checkpoint", "Save and keep the best step, by --best-metric.", _SAVE)
-    on_changed_data: Literal["error", "continue", "restart"] = flag("--on-changed-data",
-        "On resuming with other data: stop, take the untrained rows, or start over.",
+    on_changed_data: Literal["error", "continue", "restart"] = flag("--on-changed-data ACTION",
+        "On resuming: error, continue with the untrained rows, or restart the data.",
         _LOAD, default="error")
     pretrained: str | None = megatron("--pretrained-checkpoint DIR", "Start from these weights when --load holds none.")
     step: Step | None = megatron("--ckpt-step N|best", "Load that step. Default: the latest.",

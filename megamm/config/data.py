@@ -68,8 +68,8 @@ class DataFlags(RowFlags, topic="data", reach=ANY_MODEL):
     num_workers: int = megatron("* --num-workers N", "Processes that read and decode, for each rank. Default: 2.",
         NOT_NEGATIVE, default=2)
     on_bad_sample: Literal["error", "skip"] = flag("--on-bad-sample", "For a row that cannot be read.", default="error")
-    on_long_sample: Literal["error", "skip", "truncate", "split"] = flag("--on-long-sample",
-        "For a row of more than --seq-length tokens.", default="error")
+    on_long_sample: Literal["error", "skip", "truncate", "split"] = flag("--on-long-sample ACTION",
+        "For a row of more than --seq-length tokens: error, skip, truncate or split.", default="error")
     skipped_file: Path | None = flag("--skipped-file FILE",
         "Lists skipped and truncated rows. Default: by the metrics.", _SKIPS)
     max_skipped_fraction: float = flag("--max-skipped-fraction X",

@@ -23,10 +23,11 @@ class GenerationFlags(Section, topic="steps"):
 
 
 class BestFlags(Section, topic="steps", reach=ANY_MODEL):
-    metric: str | None = flag("--best-metric NAME", "Keep, test and export the step of its best. Default: valid_loss.",
+    metric: str | None = flag("--best-metric NAME",
+        "Keep, test and export the step where it is best. Default: valid_loss.",
         must_be("a figure's name, such as valid_loss", bool))
-    mode: Literal["min", "max"] | None = flag("--best-metric-mode", "Default: min for a loss or an error rate.",
-        needs("--best-metric"))
+    mode: Literal["min", "max"] | None = flag("--best-metric-mode",
+        "Default: min for a loss or an error rate, and else max.", needs("--best-metric"))
     patience: int | None = flag("--early-stopping-patience N", "Stop after N validations without a better one.",
         POSITIVE, needs("--eval-interval"))
 

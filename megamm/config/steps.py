@@ -107,9 +107,9 @@ class OptimizerFlags(Section, topic="optimizer", reach=ANY_MODEL):
         default=0.9)
     freeze: tuple[Component, ...] = flag("--freeze PART", f"Parts that do not train: {_PARTS}.", CHECKED, default=(),
         extend=True)
-    component_lr: tuple[tuple[str, float], ...] = flag("--component-lr PART=RATE",
+    component_lr: tuple[tuple[str, float], ...] = flag("--component-lr PART=LR",
         "The peak learning rate of a part, such as vision=2e-6.", default=(), parse=_component_rate, extend=True)
-    no_weight_decay: tuple[str, ...] = flag("--no-weight-decay PATTERN",
+    no_weight_decay: tuple[str, ...] = flag("--no-weight-decay GLOB",
         "Globs, parts of names or module classes, besides norms and biases.", default=(), extend=True)
 
     @property
@@ -138,8 +138,8 @@ class OptimizerFlags(Section, topic="optimizer", reach=ANY_MODEL):
 
 
 class LossFlags(Section, topic="objective", reach=ANY_MODEL):
-    normalization: Literal["token", "sample", "sqrt", "micro-batch"] = flag("--loss-normalization",
-        "What counts equally in the loss.", CHECKED, default="token")
+    normalization: Literal["token", "sample", "sqrt", "micro-batch"] = flag("--loss-normalization UNIT",
+        "What counts equally: token (the default), sample, sqrt or micro-batch.", CHECKED, default="token")
     train_on_prompt: bool = flag("--train-on-prompt", "Supervise all text, not only replies. Media is never.", CHECKED)
     task_flag: str = flag("--task", "What the model learns.", CHECKED, default="causal-lm")  # Read `Config.task`.
     per_token: bool = megatron("--calculate-per-token-loss", "Always on; see --loss-normalization.")

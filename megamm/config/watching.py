@@ -37,7 +37,7 @@ class WatchingFlags(Section, topic="watching", reach=ANY_MODEL):
     swanlab_workspace: str | None = flag("--swanlab-workspace NAME", "Default: the user's own.", _SWANLAB)
     swanlab_dir: str | None = flag("--swanlab-save-dir DIR", "For its local files. Default: swanlab in --save.",
         _SWANLAB)
-    callbacks: tuple[str, ...] = flag("--callbacks MODULE:CLASS", "Your own Megatron callbacks.", default=())
+    callbacks: tuple[str, ...] = flag("--callbacks MOD:CLASS", "Your own Megatron callbacks.", default=())
 
 
 class ProfilingFlags(Section, topic="profiling", reach=ANY_MODEL):
