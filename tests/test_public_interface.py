@@ -118,11 +118,12 @@ def test_metrics_fields(tmp_path, tiny):
     base, model = "--seq-length 140 --num-workers 0 --lr 1e-3 --train-iters 1 --hf-model", tiny("qwen3_5_moe")
     data = ("--train-data-path", a, b, "--valid-data-path", a, b, "--test-data-path", a, "--on-bad-sample skip")
     data += ("--grad-norm-skip-threshold inf --log-params-norm",)
+    teacher = ("--teacher-model", model, "--kd-on-policy 1 --kd-max-new-tokens 3")
     draft = ("--draft-layers 1 --draft-block-size 2 --train-data-path", a)
     pairs = ("--task preference --preference-loss mpo --train-data-path", write_pairs(tmp_path / "pairs.jsonl", (0,)))
     runs = [
         train(tmp_path, base, tiny("llava"), *pairs, "--pipeline-model-parallel-size 2", ranks=2),
-        train(tmp_path, base, model, *data, "--moe-z-loss-coeff 0.1 --mtp-num-layers 1 --teacher-model", model),
+        train(tmp_path, base, model, *data, "--moe-z-loss-coeff 0.1 --mtp-num-layers 1", *teacher),
         train(tmp_path, base, tiny("llava"), "--task classification --num-labels 2 --train-data-path", classes),
         train(tmp_path, base, tiny("llava"), *draft, main=pretrain_draft.main),
     ]

@@ -1,13 +1,15 @@
 """Distils the real SmolVLM-256M into a copy with a fifth of its decoder layers, on a CPU.
 
-The teacher writes replies about handwritten digits. One student learns from those replies alone, and one from the
-teacher's probabilities too. Plain transformers then measures how far each is from the teacher on held-out images.
+The teacher writes replies about handwritten digits. One student learns from those replies alone, two from the teacher's
+probabilities too, and one writes the replies itself in half of its steps. All take the same steps on the same rows.
+Plain transformers then measures how far each is from the teacher on held-out images.
 """
 
 import json
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ EXAMPLES = Path(__file__).resolve().parents[1]
 OUT = Path("out/distill")
 TEACHER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 KEPT_LAYERS = (0, 1, 2, 11, 28, 29)
-TRAINING_ROWS, HELD_OUT_ROWS = 160, 24
+TRAINING_ROWS, HELD_OUT_ROWS, REPLY_TOKENS = 160, 24, 24
 # One tile of 128 x 128 pixels, which is 4 tokens, so that this takes minutes.
 _TILE = {"longest_edge": 128}
 SMALL_IMAGES = {"do_image_splitting": False, "size": _TILE, "max_image_size": _TILE, "image_seq_len": 4}
@@ -55,7 +57,9 @@ def label(name: str, numbers: range) -> Path:
         for n in numbers
     ]
     (path := OUT / f"data/{name}-prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in prompts))
-    flags = shlex.split("--generate --temperature 0.7 --max-new-tokens 24 --top-k 64 --micro-batch-size 32")
+    flags = shlex.split(
+        f"--generate --temperature 0.7 --max-new-tokens {REPLY_TOKENS} --top-k 64 --micro-batch-size 32"
+    )
     inputs = ("--teacher-model", TEACHER, "--processor-kwargs", json.dumps(SMALL_IMAGES), "--data-path", path)
     run("-m", "megamm", "label", *inputs, *flags, "--output", OUT / name)
     return OUT / name
@@ -68,20 +72,54 @@ def train(name: str, labelled: Path, *objective: object) -> Path:
     return OUT / name
 
 
+def prompt_and_reply(processor: Any, row: dict) -> tuple[Any, torch.Tensor]:
+    question, reply = row["messages"]
+    content = [
+        {**part, "image": Image.open(part["image"])} if "image" in part else part for part in question["content"]
+    ]
+    asked, options = (
+        [{"role": "user", "content": content}],
+        {"tokenize": True, "return_dict": True, "return_tensors": "pt"},
+    )
+    prompt = processor.apply_chat_template(asked, add_generation_prompt=True, **options)
+    whole = processor.apply_chat_template([*asked, reply], **options)["input_ids"]
+    return prompt, whole[:, prompt["input_ids"].shape[1] : -1]  # A newline follows the reply's end token.
+
+
+def own_reply(model: Any, prompt: Any) -> torch.Tensor:
+    whole = model.generate(**prompt, do_sample=True, top_k=0, max_new_tokens=REPLY_TOKENS)
+    return whole[:, prompt["input_ids"].shape[1] :]
+
+
 @torch.no_grad()
-def reply_logprobs(name: object, processor: Any, rows: list[dict]) -> torch.Tensor:
-    model, parts = load(name), []
-    for row in rows:
-        question, reply = row["messages"]
-        content = [
-            {**part, "image": Image.open(part["image"])} if "image" in part else part for part in question["content"]
-        ]
-        asked = [{"role": "user", "content": content}]
-        prompt = processor.apply_chat_template(asked, tokenize=True, return_dict=True, add_generation_prompt=True)
-        inputs = processor.apply_chat_template([*asked, reply], tokenize=True, return_dict=True, return_tensors="pt")
-        # The last two tokens predict nothing of the reply: they are its end token and a newline.
-        parts.append(model(**inputs).logits[0, len(prompt["input_ids"][0]) - 1 : -2].log_softmax(1))
+def reply_logprobs(model: Any, prompts: Sequence[Any], replies: Sequence[torch.Tensor]) -> torch.Tensor:
+    parts = []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        ids = torch.cat([prompt["input_ids"], reply[:, :-1]], 1)
+        inputs = {**prompt, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        parts.append(model(**inputs, logits_to_keep=reply.shape[1]).logits[0].log_softmax(1))
     return torch.cat(parts)
+
+
+def kl(first: torch.Tensor, second: torch.Tensor) -> float:
+    return float((first.exp() * (first - second)).sum(1).mean())
+
+
+def compare(students: dict[str, Path], processor: Any, held_out: Path) -> None:
+    rows = [json.loads(line) for line in (held_out / "replies.jsonl").read_text().splitlines()]
+    prompts, replies = zip(*(prompt_and_reply(processor, row) for row in rows), strict=True)
+    teacher = load(TEACHER)
+    known = reply_logprobs(teacher, prompts, replies)
+    print(f"\nNats a token, over the whole vocabulary, on {len(rows)} held-out images:")
+    print(f"  forward: KL(teacher || student) on the {len(known)} tokens of the teacher's replies")
+    print("  reverse: KL(student || teacher) on replies that the student draws itself")
+    for name, folder in students.items():
+        student = load(folder)
+        torch.manual_seed(0)
+        own = [own_reply(student, prompt) for prompt in prompts]
+        forward = kl(known, reply_logprobs(student, prompts, replies))
+        reverse = kl(*(reply_logprobs(model, prompts, own) for model in (student, teacher)))
+        print(f"  {name:<28}forward {forward:.2f}  reverse {reverse:.2f}", flush=True)
 
 
 def main() -> None:
@@ -92,18 +130,17 @@ def main() -> None:
     write_student(processor)
     labelled = label("train", range(TRAINING_ROWS))
     held_out = label("held-out", range(TRAINING_ROWS, TRAINING_ROWS + HELD_OUT_ROWS))
+    live = ("--teacher-model", TEACHER, "--teacher-processor-kwargs", json.dumps(SMALL_IMAGES), "--kd-ratio", 0.9)
     students = {
         "cut down, untrained": OUT / "student",
         "trained on the replies": train("replies-only", labelled),
-        "distilled": train("distilled", labelled, "--teacher-logits", labelled, "--kd-ratio", 0.9),
+        "from the stored top 64": train("distilled", labelled, "--teacher-logits", labelled, "--kd-ratio", 0.9),
+        "from the teacher beside it": train("beside", labelled, *live),
+        "the same, half on-policy": train(
+            "on-policy", labelled, *live, "--kd-on-policy", 0.5, "--kd-max-new-tokens", REPLY_TOKENS
+        ),
     }
-
-    rows = [json.loads(line) for line in (held_out / "replies.jsonl").read_text().splitlines()]
-    teacher = reply_logprobs(TEACHER, processor, rows)
-    print(f"\nKL(teacher || student) over the whole vocabulary, in nats a token, on {len(teacher)} held-out tokens:")
-    for name, folder in students.items():
-        student = reply_logprobs(folder, processor, rows)
-        print(f"  {name:<24}{(teacher.exp() * (teacher - student)).sum(1).mean():.3f}", flush=True)
+    compare(students, processor, held_out)
     print("\nData: Optical Recognition of Handwritten Digits, E. Alpaydin and C. Kaynak, UCI (CC BY 4.0).")
 
 

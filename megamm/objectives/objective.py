@@ -1,8 +1,11 @@
 """`Objective`: all that training, `check`, `plan` and `inspect` know of a way of training."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
 
 from megamm.checkpoint.export.folder import Exporter, export_model
 from megamm.checkpoint.weights.on_top import OnTop
@@ -12,10 +15,13 @@ from megamm.config.section import Section
 from megamm.data.batch import Work
 from megamm.data.batch_parts import BatchPart
 from megamm.data.encoding.encoder import Encoder
+from megamm.data.loader.pending_step import Rewrite
+from megamm.data.setup import DataSetup
 from megamm.losses.memory import loss_bytes
 from megamm.models.architecture import Architecture
 from megamm.models.flops import FlopCounter
 from megamm.models.outputs import Outputs, Scores
+from megamm.models.stage import Stage
 from megamm.models.streams import Needs
 from megamm.objectives.plain.run import PlainRun
 
@@ -47,6 +53,25 @@ class Reference(NamedTuple):
         return (model if self.aligns_logits else self.architecture).sizes.vocabulary
 
 
+class Running(NamedTuple):
+    """What a `Rewriter` is made from."""
+
+    data: DataSetup
+    stages: Sequence[Stage]  # this rank's, by the time of the first step
+    device: torch.device
+    group: dist.ProcessGroup  # gloo, of all ranks
+    say: Callable[[str], None]
+
+
+class Rewriter(Protocol):
+    """Changes the tokens of a training step's rows, with the weights that the step starts from."""
+
+    def for_step(self, step: int) -> Rewrite | None: ...
+
+    def figures(self, line: dict[str, Any]) -> dict[str, Any]:
+        """Returns further fields for the metrics of the latest step."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Objective:
     """Each way of training is a function that takes an objective and returns a changed copy."""
@@ -62,6 +87,7 @@ class Objective:
     encoder: Callable[[], Encoder]
     sequences: tuple[str, ...] = ("",)  # the names of those that the encoder makes of a row
     parts: tuple[BatchPart, ...] = ()
+    rewriter: Callable[[Running], Rewriter] | None = None
 
     # The loss
     score: Callable[[Outputs], Scores]
@@ -80,6 +106,7 @@ class Objective:
     validated: tuple[str, ...] | None = None  # what `score` reports of held-out rows, unless that is `shown`
     fewer_activations: tuple[str, ...] = ()  # advice for a run that is out of memory
     fewer_weights: tuple[str, ...] = ()
+    unplanned: tuple[str, ...] = ()  # notices of what `megamm plan` does not count
 
     def scores(self, outputs: Outputs) -> Scores:
         """Returns the score, with the terms that have a coefficient added up."""

@@ -11,6 +11,7 @@ from megamm.checkpoint.megatron_checkpoint import Checkpoint
 from megamm.config import Config
 from megamm.data.batch import Batch
 from megamm.data.loader.loader import Loader
+from megamm.data.loader.pending_step import Rewrite
 from megamm.data.loader.skipped_rows import Policy
 from megamm.data.loader.staging import Stager
 from megamm.data.loader.workers import Workers
@@ -39,6 +40,7 @@ class Feed(Callback):
         self.loaders: dict[str, Loader] = {}
         self.steps: dict[str, int] = {}
         self.scored: set[str] = set()  # the sources that gave the latest evaluation a supervised token
+        self.rewrite_for: Callable[[int], Rewrite | None] = lambda step: None  # of a training step
         stager = Stager(device, threaded=workers.count > 0)
         with errors_shared(group):
             cache = feature_cache(config, stager)
@@ -95,8 +97,9 @@ class Feed(Callback):
         train.begin(self._layout(), self.steps["train"] - state.iteration, train.position)
 
     def on_train_step_start(self, context: CallbackContext) -> None:
-        self.loaders["train"].start_step(rescale_weights=True)
-        if context.train_state.iteration + 1 == self.steps["train"]:  # An exit now would skip the last validation.
+        step = context.train_state.iteration + 1
+        self.loaders["train"].start_step(rescale_weights=True, rewrite=self.rewrite_for(step))
+        if step == self.steps["train"]:  # An exit now would skip the last validation.
             get_run_config().train.exit_interval = None
 
     def on_train_end(self, context: CallbackContext) -> None:

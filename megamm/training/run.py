@@ -21,6 +21,7 @@ from megamm.flags.parser import AddFlags, read_flags
 from megamm.flags.review import Review
 from megamm.flags.script_flags import WITHHELD
 from megamm.launcher.reports import Event, report
+from megamm.objectives.objective import Running
 from megamm.objectives.stored import describe_model
 from megamm.parallel.agreement import errors_shared, host_group
 from megamm.storage import as_path, retries
@@ -177,6 +178,10 @@ class Run:
         biases = [BiasUpdate(models, config.routers.bias_rate)] if config.routers.moves_bias else []
         self.callbacks = [Stopping(config, job, group, self.saver), undone_lines]
         self.callbacks += [models, state, waits, *biases, *metrics.callbacks, *profiling, feed, self.saver]
+        if objective.rewriter:
+            rewriter = objective.rewriter(Running(data_setup, models.stages, job.device, group, job.say))
+            feed.rewrite_for = rewriter.for_step
+            metrics.additions.append(rewriter.figures)
         if config.generation.metrics:
             scoring = ReplyScoring(recipe, job, group, models, self._workers, feed.loaders, self._trackers)
             metrics.set_additions.append(scoring.figures)

@@ -24,7 +24,7 @@ def run(argv: Sequence[str]) -> None:
     if (page := config.of(PlanFlags).timeline) and not config.refusals:
         append_text("--timeline", page, "")
     workload = open_workload(config)
-    for notice in taken_notices(config):
+    for notice in (*taken_notices(config), *workload.objective.unplanned):
         print(f"notice: {notice}", file=sys.stderr)
     flags, planner = workload.flags, Planner(workload)
     results, texts = dict[str, object](), []

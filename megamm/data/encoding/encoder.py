@@ -101,7 +101,7 @@ class Encoder:
         self._tokenize = Tokenizing(processor.tokenizer)
         self.template = ChatTemplate(processor, family.closing, family.empty_system)
         self._backbone = skeleton.get_submodule(family.backbone)
-        self._tokenizer, self._steady_length = processor.tokenizer, steady_length(skeleton.config)
+        self._tokenizer, self.steady_length = processor.tokenizer, steady_length(skeleton.config)
         self._context_length = getattr(skeleton.config.get_text_config(), "max_position_embeddings", None)
         self._embedding_rows = skeleton.config.get_text_config().vocab_size
         self._placeholders = {kind: m.placeholder(processor) for kind, m in family.modalities.items()}
@@ -190,9 +190,9 @@ class Encoder:
 
     def check_positions(self, sample: EncodedSample) -> None:
         """Refuses a reference model's sample that is too long for it, since --seq-length does not bound those."""
-        if self._steady_length and len(sample) > self._steady_length:
+        if self.steady_length and len(sample) > self.steady_length:
             raise BadSample(
-                f"has {sample.size}. Beyond {self._steady_length}, the {self.role} changes its positions with the "
+                f"has {sample.size}. Beyond {self.steady_length}, the {self.role} changes its positions with the "
                 f"longest sample beside them. Shorten the row, or give the {self.role} smaller images."
             )
 

@@ -15,6 +15,7 @@ class Group:
     # Of a document's segment: the numbers among the document's of its first media item and of its supervised tokens.
     first_item: int = 0
     targets: range | None = None
+    is_generated: bool = False  # The model that trains has just written its supervised tokens.
 
     def __len__(self) -> int:
         return sum(map(len, self.sequences))

@@ -28,6 +28,10 @@ class EncodedRow(NamedTuple):
     items: list[Item]
     content: bytes  # The training thread only passes it on.
 
+    @classmethod
+    def of(cls, items: list[Item], groups: list[Group]) -> "EncodedRow":
+        return cls(items, zlib.compress(pickled(groups), level=1))
+
     def groups(self) -> list[Group]:
         """Returns the row's group for each of the setup's encoders."""
         return pickle.loads(zlib.decompress(self.content))
@@ -123,8 +127,8 @@ def _encoded_samples(setup: DataSetup, name: str, row: int, groups: list[Group],
         versions = dict(zip(sample_keys(row, len(groups)), zip(*by_model, strict=True), strict=True))
         for key in keys:
             items = [item for model, group in enumerate(versions[key]) for item in _items(setup, key, model, group)]
-            sent = [_to_send(*pair, setup.videos) for pair in zip(versions[key], setup.encoders, strict=True)]
-            encoded[key] = EncodedRow(items, zlib.compress(pickled(sent), level=1))
+            sent = [ready_to_send(*pair, setup.videos) for pair in zip(versions[key], setup.encoders, strict=True)]
+            encoded[key] = EncodedRow.of(items, sent)
     except BadSample as error:
         return {key: setup.finding(name, key, "bad", error) for key in keys}
     return encoded
@@ -142,7 +146,7 @@ def _items(setup: DataSetup, row: int, model: int, group: Group) -> Iterator[Ite
             yield Item(kind, model, row, place, features, cost * (features / whole), name, key, slices)
 
 
-def _to_send(group: Group, encoder: Encoder, videos: VideoSharing) -> Group:
+def ready_to_send(group: Group, encoder: Encoder, videos: VideoSharing) -> Group:
     """Returns the group with its positions, and with a number in place of each item's source, which may be large."""
     numbers = {use: b"%d" % number for number, uses in enumerate(group.uses) for use in uses}
     sequences = []

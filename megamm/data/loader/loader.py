@@ -15,7 +15,7 @@ import torch.distributed as dist
 from megamm.data.batch import Batch, Work
 from megamm.data.batch_parts import BatchRequest
 from megamm.data.loader.lengths import Lengths
-from megamm.data.loader.pending_step import PendingStep, Report
+from megamm.data.loader.pending_step import PendingStep, Report, Rewrite
 from megamm.data.loader.skipped_rows import Counts, Policy, SkippedRows
 from megamm.data.loader.staging import Stager, copied_ahead, without_media
 from megamm.data.loader.workers import Workers
@@ -149,14 +149,21 @@ class Loader:
             self._read_ahead(pending)
         self.waited += time.perf_counter() - started
 
-    def start_step(self, rescale_weights: bool) -> None:
-        """With `rescale_weights`, the step's weights add up to its supervised tokens, which Megatron divides by."""
+    def start_step(self, rescale_weights: bool, rewrite: Rewrite | None = None) -> None:
+        """With `rescale_weights`, the step's weights add up to its supervised tokens, which Megatron divides by.
+
+        `rewrite` may replace its rows' tokens. If that fails, the position is still the one before the step.
+        """
         started = time.perf_counter()
         self._stager.submit(self._batches.clear)  # Unmapping their pixels takes milliseconds.
         self._stager.submit(self.shares.clear)
         self._batches, self.shares = [], {}
         prepared, self._prepared = self._prepared, None
         pending, reports = prepared or self._collect()
+        if rewrite:
+            waited = time.perf_counter() - started
+            rewrite(pending)
+            started, reports = time.perf_counter() - waited, self._reports_on(pending)
         step, totals = pending.step, np.sum([report.totals for report in reports], 0).tolist()
         work, term_weights = Work(*totals[: len(Work())]), totals[len(Work()) :]
         failures = [pending.failed[row] for pack in step.packs for row in pack if row in pending.failed]
@@ -184,19 +191,22 @@ class Loader:
             yield from batches if stream is None else copied_ahead(batches, device, stream)
 
     def _collect(self) -> tuple[PendingStep, list[Report]]:
-        """Waits for the next step. Only one rank sees a row fail, and then all build the step again without it."""
         if not self._pending:
             self._plan_step()
         pending = self._pending.popleft()
         if isinstance(pending, AgreedError):
             raise pending
         pending.start()
+        return pending, self._reports_on(pending)
+
+    def _reports_on(self, pending: PendingStep) -> list[Report]:
+        """Waits for the step. Only one rank sees a row fail, and then all build the step again without it."""
         while True:
             reports = gather_objects(pending.report(), self._group)
             if errors := [report.error for report in reports if report.error is not None]:
                 raise AgreedError(errors[0])
             if not (found := [finding for report in reports for finding in report.findings]):
-                return pending, reports
+                return reports
             changed = [finding.row for finding in found if finding.kind == "changed"]
             if changed and isinstance(self._lengths, Lengths):
                 self._lengths.forget_stored()

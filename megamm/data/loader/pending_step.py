@@ -2,7 +2,7 @@
 
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from megamm.data.batch import Batch
 from megamm.data.batch_parts import BatchRequest
 from megamm.data.collate import collate
+from megamm.data.encoding.group import Group
 from megamm.data.encoding.rows import EncodedRow
 from megamm.data.findings import Finding
 from megamm.data.loader.staging import Stager
@@ -30,6 +31,8 @@ from megamm.parallel.agreement import exchange_objects
 from megamm.parallel.layout import Layout
 
 _ITEMS_A_TASK = 8
+
+type Rewrite = Callable[[PendingStep], None]  # Every rank calls it, and it calls `replace_rows`.
 
 
 class Report(NamedTuple):
@@ -88,18 +91,27 @@ class PendingStep:
         rounds = list(tower_rounds(setup, layout, self._assignments, len(requests), self.kinds))
         self._needed = dict.fromkeys(item for one in rounds for held in one.to_decode.values() for item in held)
         reads_rows = any(part.reads_rows for part in setup.parts) and not layout.pp.rank
-        if self.delivery:
-            self.delivery.ask_for(_rows_of(self._needed) | set(map(row_of, usable if reads_rows else ())))
+        self.make_readable([*_rows_of(self._needed), *(usable if reads_rows else ())])
         self._collating = []
         for number, request in enumerate(requests):
             rows = [self._rows[row] for row in request.rows]
             owners = {one.model: one.owners[number] for one in rounds if number in one.owners}
             self._collating.append(
-                self._submit(request.rows if reads_rows else (), collate, request, rows, owners, layout)
+                self.submit(request.rows if reads_rows else (), collate, request, rows, owners, layout)
             )
         for part in itertools.batched([item for item in self._needed if item not in self._decoding], _ITEMS_A_TASK):
-            self._decoding |= dict.fromkeys(part, self._submit(_rows_of(part), decode_media, requests[0].dataset, part))
+            self._decoding |= dict.fromkeys(part, self.submit(_rows_of(part), decode_media, requests[0].dataset, part))
         self.batches = self.stager.submit(self._complete, rounds, self._collating, list(self._needed))
+
+    @property
+    def own_rows(self) -> dict[int, EncodedRow]:
+        """Those that this rank's replica trains on, in order."""
+        return {row: self._rows[row] for request in self.requests for row in request.rows if row not in self.failed}
+
+    def replace_rows(self, groups: Mapping[int, list[Group]]) -> None:
+        """Builds the step again with other tokens in those rows. Their media must stay, and is not decoded anew."""
+        self._rows |= {row: EncodedRow.of(self._rows[row].items, of_row) for row, of_row in groups.items()}
+        self.build()
 
     @property
     def is_ready(self) -> bool:
@@ -127,8 +139,13 @@ class PendingStep:
         self.stager.submit(self._decoding.clear)
         return self.batches.result()
 
-    def _submit(self, rows: Iterable[int], job: Callable[..., Any], *args: Any) -> Future:
-        """Starts a job that reads `rows` from their set."""
+    def make_readable(self, rows: Iterable[int]) -> None:
+        """Says which rows this rank's next jobs read."""
+        if self.delivery:
+            self.delivery.ask_for(set(map(row_of, rows)))
+
+    def submit(self, rows: Iterable[int], job: Callable[..., Any], *args: Any) -> Future:
+        """Starts a job that reads `rows` from their set. Only this rank need call it."""
         return self.delivery.submit(map(row_of, rows), job, *args) if self.delivery else self.workers.submit(job, *args)
 
     def _complete(self, rounds: list[TowerRound], collating: list[Future], needed: list[Item]) -> list[Batch]:

@@ -1,9 +1,11 @@
-"""Gives a micro-batch of the training set its teacher's stored log-probabilities."""
+"""Gives a micro-batch of the training set its teacher's stored log-probabilities, or marks the student's own tokens."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Self
+
+import torch
 
 from megamm.data.batch import Batch
 from megamm.data.batch_parts import BatchInputs, BatchPart
@@ -47,3 +49,18 @@ class AddStoredTopK(BatchPart):
         if len(found) < len(batch.rows):
             return batch
         return batch.with_part(StoredTopK(TopK.join(found)[batch.ordinals], logits.shared))
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A batch has it where the student has written some of the replies."""
+
+    tokens: torch.Tensor  # [N] bool: the supervised tokens that are the data's own
+
+
+class MarkLabelled(BatchPart):
+    reads_rows = True  # A streamed set must keep each row at hand, for its question.
+
+    def add(self, batch: Batch, inputs: BatchInputs) -> Batch:
+        are_labelled = [not group.is_generated for group in inputs.groups]
+        return batch if all(are_labelled) else batch.with_part(Labelled(torch.tensor(are_labelled)[batch.row_of]))

@@ -3,9 +3,12 @@
 import dataclasses
 import functools
 
+from megamm.errors import UserError
+from megamm.families.conventions import steady_length
 from megamm.losses.memory import one_slice_bytes
-from megamm.objectives.distillation.batches import AddStoredTopK
+from megamm.objectives.distillation.batches import AddStoredTopK, MarkLabelled
 from megamm.objectives.distillation.flags import DistillationFlags
+from megamm.objectives.distillation.on_policy import OnPolicy
 from megamm.objectives.distillation.plain import plain_distillation
 from megamm.objectives.distillation.scoring import score_student
 from megamm.objectives.distillation.stored import open_teacher_logits
@@ -14,6 +17,12 @@ from megamm.objectives.reference import other_model
 
 LOSS_FLAGS = ("--teacher-model", "--teacher-logits", "--kd-ratio", "--kd-temperature", "--kd-loss")
 DIVERGENCE_BYTES = functools.partial(one_slice_bytes, 4)  # both models' slices, and twice the temporaries of each
+_ON_POLICY_FLAGS = ("--kd-on-policy", "--kd-max-new-tokens", "--kd-sample-temperature")
+_UNPLANNED = (
+    "the plan is for steps on the data's own replies. It leaves out the time and the cache that --kd-on-policy takes "
+    "to generate, and that longer replies make a pack grow"
+)
+_STORE_LOGITS = "store the teacher's logits with `megamm label`, and train with --teacher-logits"
 _REMEDIES = (
     "The teacher takes the student's settings unless --teacher-processor-kwargs is given.",
     ", or train on its replies from `megamm label --generate`",
@@ -41,9 +50,9 @@ def with_distillation(objective: Objective, setup: Setup) -> Objective:
     )
     if flags.logits is None:
         return dataclasses.replace(
-            objective,
+            _on_policy(objective, setup) if flags.on_policy else objective,
             reference=teacher._replace(aligns_logits=True),
-            fewer_weights=("store the teacher's logits with `megamm label`, and train with --teacher-logits",),
+            fewer_weights=() if flags.on_policy else (_STORE_LOGITS,),
         )
     open_logits = functools.partial(
         open_teacher_logits,
@@ -53,3 +62,29 @@ def with_distillation(objective: Objective, setup: Setup) -> Objective:
         cache=setup.config.data.cache,
     )
     return dataclasses.replace(objective, parts=(AddStoredTopK(open_logits),))
+
+
+def _on_policy(objective: Objective, setup: Setup) -> Objective:
+    flags, data, source = setup.flags(DistillationFlags), setup.config.data, setup.start.source
+    if (limit := steady_length(source.config)) and data.seq_length + flags.max_new_tokens > limit:
+        raise UserError(
+            f"--kd-on-policy: beyond {limit} tokens, {source.name} changes its positions. Keep the sum of --seq-length "
+            "and --kd-max-new-tokens within that."
+        )
+    summary = (
+        f"on-policy in {flags.on_policy:.4g} of the steps, with replies of up to {flags.max_new_tokens} tokens drawn "
+        f"at temperature {flags.sample_temperature:g}"
+    )
+    advice = ["lower --kd-generate-rows or --kd-max-new-tokens"]
+    if data.packing:
+        advice.append("use --no-packing, as the student's replies can make a pack longer than --seq-length")
+    return dataclasses.replace(
+        objective,
+        parts=(MarkLabelled(),),
+        rewriter=functools.partial(OnPolicy, setup.config, source),
+        loss_flags=(*objective.loss_flags, *_ON_POLICY_FLAGS),
+        summary={"teacher": f"{objective.summary['teacher']}; {summary}"},
+        shown=(*objective.shown, "on_policy"),
+        fewer_activations=tuple(advice),
+        unplanned=(_UNPLANNED,),
+    )

@@ -6,7 +6,7 @@ from megamm.losses.distillation import online_distillation
 from megamm.losses.divergence import Divergence
 from megamm.losses.offline_distillation import offline_distillation
 from megamm.models.outputs import Outputs, Scores, weighted
-from megamm.objectives.distillation.batches import StoredTopK
+from megamm.objectives.distillation.batches import Labelled, StoredTopK
 from megamm.objectives.distillation.flags import DistillationFlags
 
 
@@ -23,7 +23,12 @@ def score_student(flags: DistillationFlags, outputs: Outputs) -> Scores:
         terms = offline_distillation(outputs.rows(), outputs.head, batch.targets, stored.top, settings)
     else:  # Stored logits are for the training set.
         return Scores(outputs.token_losses())
-    return mixed_scores(flags, *terms, batch.weights)
+    scores = mixed_scores(flags, *terms, batch.weights)
+    if (labelled := batch.part(Labelled)) is None:
+        return scores
+    cross_entropy, divergence = terms  # A token that the student drew is no label, so only the teacher judges it.
+    losses = torch.where(labelled.tokens, scores.losses, flags.temperature**2 * divergence)
+    return Scores(losses, {**scores.report, "ce_loss": weighted(cross_entropy, batch.weights * labelled.tokens)})
 
 
 def mixed_scores(
