@@ -13,6 +13,12 @@ _REASONS: dict[tuple[str, ...], str] = {
     ("--lora-", "--merge-lora"): "a draft trains in full. For a target with an adapter, merge that first",
     ("--add-tokens",): "a draft uses its target's embedding and head. Add the tokens when training the target",
     ("--teacher-",): "the target is the teacher. Use --kd-ratio",
+    (
+        "--kd-on-policy",
+        "--kd-max-",
+        "--kd-sample-",
+        "--kd-generate-",
+    ): "it learns the target's replies, and writes none",
     ("--task", "--num-labels", "--label-names", "--mtp-"): "a draft has an objective of its own",
     ("--freeze", "--component-lr", "--moe-aux-loss-coeff"): "the target is frozen, and all of the draft trains",
     ("--moe-z-loss", "--moe-router-enable", "--moe-router-bias"): "the target's routers are frozen",
