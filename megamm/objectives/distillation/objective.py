@@ -72,7 +72,7 @@ def _on_policy(objective: Objective, setup: Setup) -> Objective:
             "and --kd-max-new-tokens within that."
         )
     summary = (
-        f"on-policy in {flags.on_policy:.4g} of the steps, with replies of up to {flags.max_new_tokens} tokens drawn "
+        f"on-policy in {100 * flags.on_policy:g}% of the steps, with up to {flags.max_new_tokens} tokens drawn "
         f"at temperature {flags.sample_temperature:g}"
     )
     advice = ["lower --kd-generate-rows or --kd-max-new-tokens"]
