@@ -1,18 +1,13 @@
-"""Teaches SmolVLM-256M to read handwritten digits, and scores it before and after with plain transformers."""
+"""Teaches SmolVLM-256M to read handwritten digits, and scores it before and after with `megamm predict`."""
 
 import json
-import re
+import os
 import shlex
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
-import torch
-import transformers
-from PIL import Image
-
-EXAMPLES = Path(__file__).resolve().parents[1]
+HERE = Path(__file__).resolve().parent
 OUT = Path("out/quickstart")
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # One tile of 256 x 256 pixels, which is 16 tokens, in place of 17 tiles of 512 x 512.
@@ -22,62 +17,33 @@ SMALL_IMAGES = {
     "max_image_size": {"longest_edge": 256},
     "image_seq_len": 16,
 }
-DIGIT = re.compile(r"\b(\d|zero|one|two|three|four|five|six|seven|eight|nine)\b")
-NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+PROCESSOR = f"--processor-kwargs {shlex.quote(json.dumps(SMALL_IMAGES))}"
+SCORING = f"--data-path {OUT}/data/held_out.jsonl --eval-generate digit:accuracy exact-match --eval-max-new-tokens 10"
 
 
-def train() -> None:
-    command = [
-        *(sys.executable, str(EXAMPLES.parent / "pretrain_vlm.py"), "--hf-model", MODEL),
-        *("--train-data-path", f"{OUT}/data/train.jsonl", "--processor-kwargs", json.dumps(SMALL_IMAGES)),
-        *shlex.split("--seq-length 260 --train-iters 18 --freeze vision projector"),
-        *shlex.split("--lr 5e-5 --min-lr 1e-5"),
-        *("--export-hf", f"{OUT}/model"),
-    ]
-    print(f"$ {shlex.join(command)}", flush=True)
-    if code := subprocess.run(command).returncode:
+def python(arguments: str) -> None:
+    print(f"\n$ python {arguments}", flush=True)
+    path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))  # for digit.py
+    if code := subprocess.call([sys.executable, *shlex.split(arguments)], env=os.environ | {"PYTHONPATH": path}):
         sys.exit(code)
 
 
-def answers(name: str, processor: Any, rows: list[dict]) -> list[str]:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32).to(device)
-    prompts = []
-    for row in rows:
-        image = Image.open(OUT / "data" / row["images"][0]).convert("RGB")
-        question = row["messages"][0]["content"].removeprefix("<image>")
-        content = [{"type": "image", "image": image}, {"type": "text", "text": question}]
-        prompts.append([{"role": "user", "content": content}])
-    inputs = processor.apply_chat_template(
-        prompts, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-    ).to(device)
-    generated = model.generate(**inputs, max_new_tokens=10, do_sample=False)[:, inputs["input_ids"].shape[1] :]
-    return [text.strip() for text in processor.batch_decode(generated, skip_special_tokens=True)]
-
-
-def accuracy(replies: list[str], truths: list[str]) -> float:
-    """A reply counts if the first digit that it names, as a figure or a word, is the right one."""
-    named = [DIGIT.search(reply.lower()) for reply in replies]
-    right = [n is not None and n[1] in (t, NAMES[int(t)]) for n, t in zip(named, truths, strict=True)]
-    return sum(right) / len(right)
-
-
 def main() -> None:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    subprocess.run([sys.executable, EXAMPLES / "digits.py", OUT / "data"], check=True)
-    train()
-
-    rows = [json.loads(line) for line in (OUT / "data/held_out.jsonl").read_text().splitlines()]
-    truths = [row["messages"][1]["content"].rstrip(".") for row in rows]
-    processor = transformers.AutoProcessor.from_pretrained(OUT / "model")  # both models see the same small images
-    print(f"\nAsking both models about {len(rows)} held-out digits, with plain transformers.", flush=True)
-    before, after = answers(MODEL, processor, rows), answers(f"{OUT}/model", processor, rows)
-    print(f"\n{'digit':<7}{'before':<50}after")
-    for truth, old, new in list(zip(truths, before, after, strict=True))[:10]:
-        print(f"{truth:<7}{old!r:<50}{new!r}")
-    print(f"\naccuracy before: {accuracy(before, truths):.0%}\naccuracy after:  {accuracy(after, truths):.0%}")
-    print("\nData: Optical Recognition of Handwritten Digits, E. Alpaydin and C. Kaynak, UCI (CC BY 4.0).")
+    subprocess.run([sys.executable, HERE.parent / "digits.py", OUT / "data"], check=True)
+    python(
+        f"-m pretrain_vlm --hf-model {MODEL} --train-data-path {OUT}/data/train.jsonl {PROCESSOR} --seq-length 260 "
+        f"--train-iters 18 --freeze vision projector --lr 5e-5 --min-lr 1e-5 --export-hf {OUT}/model"
+    )
+    before, after = OUT / "before.jsonl", OUT / "after.jsonl"
+    for replies in (before, after):  # An earlier run's would be refused, if they are of other weights.
+        replies.unlink(missing_ok=True)
+    python(f"-m megamm predict --hf-model {MODEL} {PROCESSOR} {SCORING} --output {before}")
+    # The export keeps the processor's settings.
+    python(
+        f"-m megamm predict --hf-model {OUT}/model {SCORING} --output {after} --compare {before} --html {OUT}/page.html"
+    )
+    print(f"\nOpen {OUT}/page.html to see both models' replies side by side.")
+    print("Data: Optical Recognition of Handwritten Digits, E. Alpaydin and C. Kaynak, UCI (CC BY 4.0).")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ _COMMANDS = {
     "check": ("check.command", "run a layout on CPU processes and compare it with plain Hugging Face"),
     "plan": ("plan.command", "list the layouts that fit a cluster, with their memory and the flags to paste"),
     "inspect": ("inspect.command", "write an HTML page of what the model will see and be trained on"),
+    "predict": ("predict.command", "write and score the replies of a model, an adapter or a checkpoint"),
     "label": ("label.command", "write a teacher's top-k log-probabilities, or its replies"),
     "evaluate-draft": ("evaluate_draft.command", "decode with a draft, and measure what it gains"),
 }
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=_COMMANDS)
     argv = list(sys.argv[1:] if argv is None else argv)
     name = parser.parse_args(argv[:1]).command
-    if name not in ("label", "evaluate-draft"):  # the only ones that run a model of full size
+    if name not in ("predict", "label", "evaluate-draft"):  # the only ones that run a model of full size
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # before Megatron's import asks, as torch keeps the answer
     with hidden_import_warnings():
         command = importlib.import_module(f"megamm.commands.{_COMMANDS[name][0]}")

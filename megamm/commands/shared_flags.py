@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from megamm.config.data import RowFlags
+from megamm.config.rules import Condition
 from megamm.data.sources.dataset import Dataset
 from megamm.data.sources.paths import open_dataset
 from megamm.errors import UserError
@@ -16,6 +17,9 @@ SHARED_HELP = {  # where training's does not fit
     "--trust-remote-code": "Run code from the model's folder.",
     "--data-cache-path": "For indexes and downloads.",
 }
+SKIPS = Condition(
+    "needs a policy of skip", lambda c: "skip" in (c.value_of("--on-bad-sample"), c.value_of("--on-long-sample"))
+)
 
 
 def new_parser(command: str) -> argparse.ArgumentParser:

@@ -96,6 +96,7 @@ def test_sampling_follows_the_seed_and_not_the_batch(tiny, tmp_path):
     first = replies("first", "1")
     assert len(set(first)) == 3
     assert replies("alone", "1 --micro-batch-size 1") == first != replies("seed", "1 --seed 2")
+    assert replies("scored", "1 --top-k 2") == first  # through transformers' `generate`, and not the engine
     greedy = [reply.removeprefix(" ") for reply in greedy_replies(tiny("llava"), data, 5)]
     assert replies("k", "1 --sample-top-k 1") == replies("p", "1 --top-p 1e-6") == replies("cold", "1e-5") == greedy
 

@@ -61,6 +61,11 @@ class AdapterWeights(WeightsOnTop):
             return value.float().index_copy(0, torch.tensor(self._lora.token_rows[table]), rows)
         return value
 
+    def read_merged(self, key: str, box: tuple[slice, ...]) -> torch.Tensor:
+        """Reads a key of the base, with the adapter's first values added in."""
+        entry = next(entry for entry in self.base.entries if entry.key == key)
+        return self.merged(entry, lambda own: self.first_value(self.placements[own].name, ()))[box]
+
     def merged_keys(self) -> list[str]:
         """Returns the keys of the base that the adapter changes."""
         names = {*self._keys, *self._lora.targets, *(f"{table}.weight" for table in self._lora.token_rows)}

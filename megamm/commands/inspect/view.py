@@ -1,16 +1,13 @@
 """One sample as the page shows it: its tokens, and thumbnails of its decoded media."""
 
-import base64
 import functools
-import io
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-from PIL import Image, ImageDraw
 from tokenizers.decoders import DecodeStream
 
+from megamm.commands.thumbnails import some_frames, thumbnail
 from megamm.data.encoding.encoder import EncodedSample, PlacedMedia
 from megamm.data.encoding.grounding.regions import ImageRegion, regions_of
 from megamm.data.encoding.rows import encode_groups
@@ -22,9 +19,6 @@ from megamm.data.sample import Media, Sample
 from megamm.data.segments import row_of, segment_of
 from megamm.data.setup import DataSetup
 from megamm.errors import BadSample
-
-_THUMBNAIL = (224, 224)
-_FRAMES = 4
 
 
 class Token(NamedTuple):
@@ -96,32 +90,16 @@ def _view_media(processor: Any, item: PlacedMedia, regions: Sequence[ImageRegion
     images = content.get("images", [])
     if "videos" in content:
         frames = content["videos"][0][0]
-        chosen = np.unique(np.linspace(0, len(frames) - 1, _FRAMES, dtype=int))
-        images = [Image.fromarray(frames[index].permute(1, 2, 0).numpy()) for index in chosen]
+        images = list((chosen := some_frames(frames)).values())
         times = ", ".join(f"{header.timestamps[index]:.1f}" for index in chosen)
         facts.append(f"{len(frames)} frames at {header.sampled_fps:.3g} fps, shown at {times} s")
     if images:
         facts.append(f"{header.width} x {header.height}")
     if regions:
         facts.append(f"boxes and points: {len(regions):,}")
-    thumbnails = [_thumbnail(image, regions) for image in images]
+    thumbnails = [thumbnail(image, regions) for image in images]
     return MediaView("; ".join([*facts, f"{len(item.tokens):,} tokens"]), thumbnails)
 
 
 def _thumbnails_of(media: Media) -> list[str]:
-    return [_thumbnail(decode_image(media), ())] if media.kind == "image" else []
-
-
-def _thumbnail(image: Image.Image, regions: Sequence[ImageRegion]) -> str:
-    image.thumbnail(_THUMBNAIL)
-    draw = ImageDraw.Draw(image)
-    for region in regions:
-        points = [(x * (image.width - 1), y * (image.height - 1)) for x, y in region.points]
-        (left, top), (right, bottom) = points[0], points[-1]
-        if len(points) == 1:
-            draw.ellipse((left - 4, top - 4, left + 4, top + 4), fill="red", outline="white")
-        else:  # White around red shows on any picture.
-            draw.rectangle((left - 2, top - 2, right + 2, bottom + 2), outline="white")
-            draw.rectangle((left - 1, top - 1, right + 1, bottom + 1), outline="red", width=2)
-    image.save(file := io.BytesIO(), "JPEG", quality=80, subsampling=0)
-    return base64.b64encode(file.getvalue()).decode()
+    return [thumbnail(decode_image(media))] if media.kind == "image" else []

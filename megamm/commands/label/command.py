@@ -38,7 +38,7 @@ def run(argv: Sequence[str]) -> None:
         if flags.is_bf16_implied:
             flags = _as_begun(flags, group)
         with errors_shared(group):
-            job = open_job(flags, device, group)
+            job = open_job(flags, device, group, stack)
             output = Output(job, stack) if group.rank() == 0 else None
         try:
             _label_all(job, output, group)

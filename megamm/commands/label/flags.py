@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from megamm.commands.shared_flags import SHARED_HELP, new_parser
+from megamm.commands.shared_flags import SHARED_HELP, SKIPS, new_parser
 from megamm.config.data import RowFlags
 from megamm.config.model import ProcessorFlags
 from megamm.config.refusals import raise_any
-from megamm.config.rules import FRACTION, NOT_NEGATIVE, POSITIVE, Condition, must_be, needs
+from megamm.config.rules import FRACTION, NOT_NEGATIVE, POSITIVE, must_be, needs
 from megamm.config.section import Changes, Section, flag
 from megamm.errors import UserError
 from megamm.flags.config_file import flags_in, with_config_file
@@ -20,9 +20,6 @@ from megamm.flags.rules import check_rules
 
 _SERVER, _GENERATE, _TOP_K = needs("--teacher-url"), needs("--generate"), needs("--top-k")
 _SAMPLING = needs("--temperature", "needs --generate and a --temperature above 0")
-_SKIPS = Condition(
-    "needs a policy of skip", lambda c: "skip" in (c.value_of("--on-bad-sample"), c.value_of("--on-long-sample"))
-)
 
 
 # fmt: off
@@ -61,7 +58,7 @@ class ServerFlags(Section, topic="a server"):
 
 class InputFlags(RowFlags, topic="data, as in training"):
     on_bad_sample: Literal["error", "skip"] = flag("--on-bad-sample", "For a row that cannot be read.", default="error")
-    max_skipped_fraction: float = flag("--max-skipped-fraction X", "Stop when more is skipped.", FRACTION, _SKIPS,
+    max_skipped_fraction: float = flag("--max-skipped-fraction X", "Stop when more is skipped.", FRACTION, SKIPS,
         default=0.1)
 
 

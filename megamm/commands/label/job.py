@@ -1,6 +1,8 @@
 """Opens the data and the teacher that the flags name. All that can be refused is, before any weight is read."""
 
+import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,8 +11,9 @@ import torch.distributed as dist
 
 from megamm.commands.label.flags import LabelFlags
 from megamm.commands.label.server import ServedTeacher
-from megamm.commands.label.teacher import LocalTeacher
+from megamm.commands.label.teacher import LocalTeacher, setup_of
 from megamm.commands.shared_flags import open_data
+from megamm.config import Config
 from megamm.data.cache import name_for
 from megamm.data.encoding.encoder import Encoder
 from megamm.data.sources.dataset import Dataset
@@ -20,6 +23,7 @@ from megamm.hf.tokenizer_comparison import tokenizer_fingerprint
 from megamm.objectives.distillation.stored.folder import Manifest
 from megamm.replies.rows import as_prompts
 from megamm.replies.stock.model import load_model, open_weights
+from megamm.training.inference import each_rank_alone, engine_for, why_not_in_layout
 from megamm.training.setup.datasets import columns_from
 from megamm.training.setup.model import compute_dtype, processor_for
 
@@ -40,7 +44,9 @@ class LabelJob(NamedTuple):
     load: Callable[[], LocalTeacher | ServedTeacher]
 
 
-def open_job(flags: LabelFlags, device: torch.device, group: dist.ProcessGroup) -> LabelJob:
+def open_job(
+    flags: LabelFlags, device: torch.device, group: dist.ProcessGroup, stack: contextlib.ExitStack
+) -> LabelJob:
     dataset = open_data(flags.data, flags.rows)
     digests = [file.rows.digest for source in dataset.sources for file in source.files]
     settings = {name: flags.value_of(name) for name in _DECISIVE.split()}
@@ -80,7 +86,13 @@ def open_job(flags: LabelFlags, device: torch.device, group: dist.ProcessGroup) 
         manifest = Manifest(flags.teacher, flags.kd_temperature, k, size, tokenizer, template, digests)
 
     def load() -> LocalTeacher:
-        model = load_model(source, weights, device, compute_dtype(flags.local.bf16), flags.local.shard)
+        dtype, most = compute_dtype(flags.local.bf16), flags.replies.max_new_tokens
+        if flags.top_k or flags.local.shard or why_not_in_layout(source, seq_length, most):
+            model = load_model(source, weights, device, dtype, flags.local.shard)
+        else:
+            config, setup = Config(bf16=flags.local.bf16), setup_of(encoder, dtype)
+            setup, ranks = replace(setup, seq_length=seq_length or setup.seq_length), each_rank_alone(config, device)
+            model = stack.enter_context(engine_for(config, source, source.architecture, weights, setup, ranks))
         return LocalTeacher(flags, model, source, encoder, group if flags.local.shard else None)
 
     return LabelJob(flags, dataset, settings, manifest, replies, flags.local.micro_batch_size, load)

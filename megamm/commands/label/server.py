@@ -11,7 +11,6 @@ from typing import Any, Self
 from PIL import ExifTags, Image
 
 from megamm.commands.label.flags import LabelFlags
-from megamm.commands.label.sampling import row_seed
 from megamm.data.encoding.grounding.tags import filled
 from megamm.data.media.access import open_media
 from megamm.data.media.images import decode_image
@@ -19,6 +18,7 @@ from megamm.data.sample import Media, Sample, Turn
 from megamm.data.sources.formats.writing import data_url
 from megamm.errors import BadSample, UserError
 from megamm.replies.rows import Row
+from megamm.replies.sampling import row_seed
 
 # Values of `finish_reason`, as servers spell them. Any other, such as content_filter, leaves a reply that is not whole.
 _ENDED = (None, "", "stop", "eos", "eos_token", "end_turn", "stop_sequence")

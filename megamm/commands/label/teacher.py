@@ -1,35 +1,49 @@
 """A teacher that runs here: it writes replies, and scores the supervised tokens."""
 
-import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from transformers import LogitsProcessorList
 
 from megamm.commands.label.flags import LabelFlags
-from megamm.commands.label.sampling import RowSampler
+from megamm.commands.label.sampling import RowSampler, choice_for
 from megamm.data.encoding.encoder import Encoder
+from megamm.data.setup import DataSetup
 from megamm.errors import BadSample
 from megamm.hf.source import HFSource
 from megamm.losses.head import Head
 from megamm.losses.top_k import linear_top_k
 from megamm.objectives.distillation.stored.folder import Record
 from megamm.objectives.distillation.stored.sample_key import sample_key, text_key
+from megamm.parallel.layout import Layout
+from megamm.replies.engine import Engine
+from megamm.replies.greedy import Greedy
+from megamm.replies.prompts import Prompt, make_prompt
 from megamm.replies.rows import Row, with_reply
 from megamm.replies.settings import end_tokens
+from megamm.replies.stock.generation import generate
 from megamm.replies.stock.inputs import EncodedRow, encode_prompt, in_batches, model_inputs, on_device
+from megamm.training.setup.model import compute_dtype
+
+
+def setup_of(encoder: Encoder, dtype: torch.dtype) -> DataSetup:
+    """Returns the engine's. It limits no prompt, as `LocalTeacher` applies --seq-length itself."""
+    return DataSetup({}, encoder, sys.maxsize, "token", dtype)
 
 
 class LocalTeacher:
     def __init__(
         self, flags: LabelFlags, model: Any, source: HFSource, encoder: Encoder, in_step: dist.ProcessGroup | None
     ) -> None:
-        """With `in_step`, the layers are sharded, and every rank of that gloo group must run them equally often."""
+        """`model` is the stock one, or an `Engine` if it only replies.
+
+        With `in_step`, the layers are sharded, and every rank of that gloo group must run them equally often.
+        """
         self._flags, self._model, self._encoder, self._in_step = flags, model, encoder, in_step
-        self._head, self._plan = model.get_submodule(encoder.family.head.removeprefix("thinker.")), source.plan
+        self._source, self._plan = source, source.plan
         self._tokenizer, self._stops = encoder.processor.tokenizer, end_tokens(source, encoder, with_eos=True)
 
     @torch.no_grad()
@@ -41,14 +55,13 @@ class LocalTeacher:
                 assert row.sample is not None
                 if self._fits(item := encode_prompt(self._encoder, row, row.sample)):
                     items.append(item)
-        for batch, inputs in self._batches(items, "left"):
-            for item, tokens in zip(batch, self._generate(batch, inputs), strict=False):
-                kept = list(itertools.takewhile(lambda token: token not in self._stops, tokens))
-                text = self._text(item, kept)
-                if text or self._encoder.template.end_token:
-                    item.row.sample, item.row.is_unended = with_reply(item.sample, text), len(kept) == len(tokens)
-                else:
-                    item.row.fail("gets an empty reply from the teacher, which leaves nothing to learn.")
+        for item, tokens in (self._by_engine if isinstance(self._model, Engine) else self._by_transformers)(items):
+            has_ended = tokens[-1] in self._stops
+            text = self._text(item, tokens[:-1] if has_ended else tokens)
+            if text or self._encoder.template.end_token:
+                item.row.sample, item.row.is_unended = with_reply(item.sample, text), not has_ended
+            else:
+                item.row.fail("gets an empty reply from the teacher, which leaves nothing to learn.")
 
     @torch.no_grad()
     def score(self, rows: Sequence[Row], k: int) -> None:
@@ -71,6 +84,27 @@ class LocalTeacher:
                 ids = inputs["input_ids"][place][inputs["attention_mask"][place].bool()]
                 with item.row.failing():
                     item.row.record = self._record(item, ids.cpu(), states[place], k)
+
+    @property
+    def _head(self) -> Any:
+        return self._model.get_submodule(self._encoder.family.head.removeprefix("thinker."))
+
+    def _by_engine(self, items: Sequence[EncodedRow]) -> Iterator[tuple[EncodedRow, list[int]]]:
+        flags, by_row = self._flags, {item.row.number: item for item in items}
+        setup = setup_of(self._encoder, compute_dtype(flags.local.bf16))
+
+        def prompts() -> Iterator[Prompt]:
+            for item in sorted(items, key=lambda item: -len(item.encoded)):  # Rows of like length then run together.
+                with item.row.failing():
+                    yield make_prompt(setup, item.row.number, item.sample, Layout())
+
+        choose, most = choice_for(flags.replies, Greedy(self._source, "megamm label")), flags.replies.max_new_tokens
+        for reply in self._model.generate(prompts(), choose, self._stops, most, flags.local.micro_batch_size):
+            yield by_row[reply.key], reply.tokens
+
+    def _by_transformers(self, items: Sequence[EncodedRow]) -> Iterator[tuple[EncodedRow, list[int]]]:
+        for batch, inputs in self._batches(items, "left"):
+            yield from zip(batch, self._generate(batch, inputs), strict=False)
 
     def _text(self, item: EncodedRow, tokens: list[int]) -> str:
         """Returns a reply with its special tokens, but for those that stand for media: no row can have them as text."""
@@ -102,21 +136,10 @@ class LocalTeacher:
                 yield batch, on_device(inputs or filler, self._head.weight.device)
 
     def _generate(self, batch: Sequence[EncodedRow], inputs: dict[str, Any]) -> list[list[int]]:
-        ids, flags, rows = inputs["input_ids"], self._flags.replies, [item.row.number for item in batch]
-        samplers = [RowSampler(flags, rows, ids.device)] if flags.temperature and batch else []
-        written = self._model.generate(
-            # A repetition penalty counts padding too, so it repeats a token that the prompt has anyway.
-            **{**inputs, "input_ids": ids.where(inputs["attention_mask"].bool(), ids[:, -1:])},
-            do_sample=False,
-            num_beams=1,
-            use_cache=True,
-            max_new_tokens=flags.max_new_tokens if batch else 1,
-            eos_token_id=self._stops,
-            pad_token_id=self._stops[0],
-            logits_processor=LogitsProcessorList(samplers),
-            synced_gpus=self._in_step is not None,
-        )
-        return written[:, ids.shape[1] :].tolist()
+        flags, rows = self._flags.replies, [item.row.number for item in batch]
+        draw = RowSampler(flags, rows) if flags.temperature and batch else None
+        most = flags.max_new_tokens if batch else 1
+        return generate(self._model, inputs, self._encoder, self._stops, most, draw, self._in_step is not None)
 
     def _hidden_states(self, inputs: dict[str, Any]) -> torch.Tensor:
         """Returns what the head is given. It gets one token in their place, so that it makes no large logits."""

@@ -80,7 +80,7 @@ class WholeSampleEncoder(Encoder):
         return [*super().describe(), "whole samples"]
 
     def encode_whole(self, sample: Sample, as_prompt: bool = False) -> WholeSample:
-        assert not as_prompt, "a model that runs through its own `forward` does not generate"
+        assert not as_prompt, "such a model's prompt is `prompt_inputs`"
         return self.process(sample)[0]
 
     def header(self, media: Media) -> Any:
@@ -124,6 +124,12 @@ class WholeSampleEncoder(Encoder):
         marks = torch.from_numpy(supervised)
         runs = tuple((start, stop) for start, stop in edges)
         return WholeSample(input_ids, marks, notice=notice, is_partial=is_partial, inserted=runs), inputs
+
+    def prompt_inputs(self, question: Sample) -> ModelInputs:
+        """Returns the arguments with which the model's own `generate` writes the next reply."""
+        self._check_media(question)
+        text, _ = self.template.prompt(self.grounded(question))
+        return self._call(question, text, "")
 
     def text_inputs(self, input_ids: torch.Tensor) -> ModelInputs:
         """Returns what the processor would make of a document that has these tokens and no media."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from megamm.data.encoding.encoder import EncodedSample, Encoder
 from megamm.data.media.kinds import READERS
@@ -71,9 +72,9 @@ def model_inputs(encoder: Encoder, batch: Sequence[EncodedRow], side: str) -> tu
         return [], {}
 
 
-def on_device(inputs: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """Moves the inputs, and keeps fp32: a tower casts its pixels itself, and a video's timing must not be rounded."""
-    return {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
+def on_device(inputs: dict[str, Any], device: torch.device, dtype: torch.dtype | None = None) -> dict[str, Any]:
+    """Without a `dtype` it keeps fp32: a family's tower casts its pixels, and a video's timing must not be rounded."""
+    return tree_map_only(torch.Tensor, lambda x: x.to(device, dtype if x.is_floating_point() else None), inputs)
 
 
 def _contents(encoder: Encoder, item: EncodedRow) -> dict[str, Any]:

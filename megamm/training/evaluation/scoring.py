@@ -16,6 +16,7 @@ from megamm.errors import UserError
 from megamm.models.towers.kept import RandomState
 from megamm.parallel.agreement import errors_shared, gather_lists, gather_objects
 from megamm.replies.engine import Engine
+from megamm.replies.figures import RowScores, score_row, set_figures, shown_scores, source_of
 from megamm.replies.greedy import Greedy
 from megamm.replies.metrics import UNENDED, Score, figure, load_metrics
 from megamm.replies.settings import end_tokens
@@ -119,30 +120,17 @@ class ReplyScoring(Callback):
     ) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """Writes the file, and returns the figures and the rows that the trackers show."""
         dataset, lines = self._loaders[name].dataset, list[dict[str, Any]]()
-        by_source: list[list[dict[str, Score]]] = [[] for _ in dataset.sources]
+        scores: dict[int, RowScores] = {}
         for row, _, references, _ in questions:
             (prediction, has_ended), where = written[row], redact(dataset.where(row))
-            source = next(number for number, rows in enumerate(dataset.ranges) if row in rows)
-            try:
-                scores = {key: metric(prediction, references) for key, metric in self._metrics.items()}
-            except UserError as error:
-                raise UserError(f"{where}: {error}") from None
-            by_source[source].append(scores)
-            own = {key: score.total / score.weight if score.weight else None for key, score in scores.items()}
-            place = {"row": where, "source": dataset.sources[source].name, "iteration": iteration}
+            scores[row] = score_row(self._metrics, prediction, references, where)
+            place = {"row": where, "source": source_of(dataset, row).name, "iteration": iteration}
             texts = {"prediction": prediction, "reference": references[0]}
-            lines.append({**texts, "ended": has_ended, "scores": own, **place})
+            lines.append({**texts, "ended": has_ended, "scores": shown_scores(scores[row]), **place})
         if name in self._files:
             write_predictions(self._files[name], lines)
 
-        figures = {}
-        for key in self._metrics:
-            figures[key] = figure(scores[key] for rows in by_source for scores in rows)
-            if len(dataset.sources) > 1:
-                parts = [figure(scores[key] for scores in rows) for rows in by_source]
-                figures |= {f"{key}/{one.name}": part for one, part in zip(dataset.sources, parts, strict=True)}
-                if dataset.weights:  # as for the loss
-                    figures[key] = math.sumprod(dataset.weights, parts)
+        figures = set_figures(dataset, self._metrics, scores)
         figures[UNENDED] = figure(Score(not line["ended"]) for line in lines)
         shown = lines[:: max(1, math.ceil(len(lines) / _ROWS_SHOWN))]
         return figures, [{key: line[key] for key in ("row", "reference", "prediction")} for line in shown]

@@ -35,7 +35,7 @@ def stage_for(
 
     With `only_towers` it builds, in place of the chunk, its rank's copy of the towers.
     """
-    model, reference, layout = objective.architecture, objective.reference, _layout_of(config, groups)
+    model, reference, layout = objective.architecture, objective.reference, layout_of(config, groups)
 
     def new[S: Stage](kind: type[S], architecture: Architecture, hf: Any) -> S:
         if only_towers:
@@ -76,7 +76,7 @@ def _frozen(config: Config) -> Config:
     return dataclasses.replace(config, recompute=RecomputeFlags())
 
 
-def _layout_of(config: Config, groups: Any) -> Layout:
+def layout_of(config: Config, groups: Any) -> Layout:
     axes = {name: getattr(groups, name) for name in ("tp", "cp", "pp", "dp", "ep")}
     return Layout(
         **{name: Axis(group.rank(), group.size()) for name, group in axes.items()},

@@ -1,0 +1,161 @@
+"""Finds what `--hf-model` names: a model, a PEFT adapter with its base, or a Megatron checkpoint."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from megamm.checkpoint.manifest import file_checksum
+from megamm.checkpoint.megatron_checkpoint import Checkpoint, find_checkpoint
+from megamm.checkpoint.weights.adapter import AdapterWeights
+from megamm.checkpoint.weights.base_model import base_of
+from megamm.checkpoint.weights.on_top import OnTop
+from megamm.checkpoint.weights.peft_format import read_adapter
+from megamm.checkpoint.weights.start import Start
+from megamm.config import Config
+from megamm.data.cache import name_for
+from megamm.errors import UserError
+from megamm.hf.added_tokens import vocabulary_in
+from megamm.hf.hub import fetch_adapter, fetch_description, fetch_weights, is_folder, pinned
+from megamm.hf.processor import load_tokenizer
+from megamm.hf.safetensors_folder import ADAPTER_CONFIG, ADAPTER_FILE, SafetensorsFolder, weight_files
+from megamm.hf.source import HFSource
+from megamm.models.architecture import Architecture
+from megamm.objectives.stored import additions_of
+from megamm.parallel.agreement import errors_shared, gather_lists
+from megamm.storage import as_path, redact
+from megamm.training.setup.model import processor_for
+from megamm.training.setup.source import open_model
+
+
+class Model(NamedTuple):
+    name: str  # for people
+    start: Start
+    architecture: Architecture  # with its adapter
+    on_top: OnTop | None  # that adapter's weights
+    processor: Any
+
+
+def find_model(config: Config) -> Model:
+    name, load, step, adapter = config.model.name, config.checkpoints.load, config.checkpoints.step, config.lora.load
+    given = load or name or ""
+    checkpoint = find_checkpoint(as_path(given), step) if load or _may_hold_checkpoints(given) else None
+    if checkpoint is None and (load or step is not None):
+        flag = "--load" if load else "--ckpt-step"
+        raise UserError(f"{flag} needs a Megatron checkpoint, and {given} holds none. Give the --save folder of a run.")
+    if checkpoint:
+        start, given = _start_of(config, checkpoint, moved=name if load else None), redact(str(checkpoint.folder))
+    elif ((folder := fetch_description(given, config.model.revision)) / ADAPTER_CONFIG).exists():
+        if adapter:
+            raise UserError(f"--lora-load gives an adapter, and so does --hf-model {name}. Give the base there.")
+        adapter, config = pinned(given, folder), _with_base(config, given, folder)
+        start = _start_of_model(config)
+    else:
+        start = _start_of_model(config)
+
+    if adapter is None:
+        model = Model(given, start, start.source.architecture, None, processor_for(config.processor, start.source))
+        return _with_adapter(model, start.adapter.description, start.adapter) if start.adapter else model
+    if start.adapter:
+        raise UserError(f"--lora-load gives an adapter, and so does {given}. Remove one.")
+    folder = fetch_adapter(adapter)
+    start = replace(start, source=_with_tokens_of(folder, start, config))
+    processor = processor_for(config.processor, _holder_of_processor(adapter, folder, start.source))
+    model = Model(config.lora.load or given, start, start.source.architecture, None, processor)
+    return _with_adapter(model, folder, SafetensorsFolder(folder, ADAPTER_FILE))
+
+
+def digest_of(model: Model, group: dist.ProcessGroup) -> str:
+    """Tells the model from any other, wherever its files are. Every rank must call it, and reads a share of them."""
+    weights, adapter = model.start.weights, model.on_top.store if model.on_top else None
+    files = [model.start.source.folder / name for name in ("config.json", "generation_config.json")]
+    with errors_shared(group):
+        if isinstance(weights, str):
+            folder = fetch_weights(weights)
+            files += [folder / name for name in weight_files(folder)]
+        if isinstance(adapter, SafetensorsFolder):
+            files += [adapter.folder / ADAPTER_CONFIG, adapter.folder / ADAPTER_FILE]
+        own = [(path.name, file_checksum(path)) for path in files[group.rank() :: group.size()] if path.is_file()]
+    listed = [one.manifest["files"] for one in (weights, adapter) if isinstance(one, Checkpoint)]
+    return name_for(sorted(gather_lists(own, group)), listed)
+
+
+def _may_hold_checkpoints(name: str) -> bool:
+    return is_folder(name) and not any((Path(name) / file).exists() for file in ("config.json", ADAPTER_CONFIG))
+
+
+def _start_of_model(config: Config) -> Start:
+    assert config.model.name is not None
+    source = open_model(config, config.model.name)
+    return Start(source, source.address)
+
+
+def _start_of(config: Config, checkpoint: Checkpoint, moved: str | None) -> Start:
+    """The config and the processor are the checkpoint's own, with the settings of its run."""
+    if any(addition.replaces_head or addition.freezes_model for addition in additions_of(checkpoint)):
+        raise UserError(f"{checkpoint.folder} holds a classifier or a draft, which writes no replies. Give another.")
+    if moved and not checkpoint.is_adapter:
+        raise UserError(f"--load gives a whole model, and so does --hf-model {moved}. Remove one.")
+    source = open_model(config, str(checkpoint.description), checkpoint)
+    if not checkpoint.is_adapter:
+        return Start(source, checkpoint)
+    try:
+        base = base_of(checkpoint, moved)
+    except UserError as error:
+        raise UserError(f"{error} Beside such a base, the checkpoint goes in --load.") from None
+    return Start(source, base, adapter=checkpoint, needed_by=(checkpoint, "base"))
+
+
+def _with_base(config: Config, name: str, folder: Path) -> Config:
+    """Returns the configuration whose `--hf-model` is the adapter's base."""
+    if (folder / "config.json").exists() and any(folder.glob("model*.safetensors*")):  # as transformers reads it
+        return config
+    remedy = f"Give the base as --hf-model, with --lora-load {name}."
+    try:
+        stored = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        base, revision = stored.get("base_model_name_or_path"), stored.get("revision")
+    except (OSError, ValueError, AttributeError) as error:
+        raise UserError(f"{folder / ADAPTER_CONFIG} cannot be read ({error}). Restore it.") from None
+    if not (base and isinstance(base, str)):
+        raise UserError(f"{name} is an adapter that names no base model. {remedy}")
+    try:
+        address = pinned(base, fetch_description(base, None if is_folder(base) else revision))
+    except UserError as error:
+        raise UserError(f"{name} is an adapter, and its base is not there. {remedy} ({error})") from None
+    return config.with_values(hf_model=address, hf_revision=None)
+
+
+def _with_tokens_of(adapter: Path, start: Start, config: Config) -> HFSource:
+    """Returns the base's source, grown by the tokens that the adapter's tokenizer has beyond its own."""
+    trusts, source = config.processor.trust_remote_code, start.source
+    if not (theirs := vocabulary_in(adapter, trusts)):
+        return source
+    added = sorted(theirs.keys() - load_tokenizer(source, trusts).get_vocab().keys(), key=theirs.__getitem__)
+    if not added:
+        return source
+    checkpoint = start.weights if isinstance(start.weights, Checkpoint) else None
+    source = open_model(config.with_values(add_tokens=added), source.name, checkpoint)
+    if any(source.added_tokens[token] != theirs[token] for token in added):
+        raise UserError(f"the tokenizer in {adapter} is not that of {source.name}. Give the base that it was made for.")
+    return source
+
+
+def _holder_of_processor(name: str, adapter: Path, source: HFSource) -> HFSource:
+    """Prefers a processor that was saved with the adapter, which has the settings that it was trained with."""
+    has_rest = not source.family.takes_media or any(adapter.glob("*processor_config.json"))
+    if has_rest and (adapter / "tokenizer.json").exists():
+        return replace(source, name=name, folder=adapter, tried=None)
+    return source
+
+
+def _with_adapter(model: Model, description: Path, store: Checkpoint | SafetensorsFolder) -> Model:
+    entries = [entry for entry in store.entries if not entry.key.startswith("base_model.model.mtp.")]  # only trains
+    lora, keys = read_adapter(description, entries, model.architecture)
+    if beyond := [
+        row for rows in lora.token_rows.values() for row in rows if row >= model.architecture.sizes.vocabulary
+    ]:
+        raise UserError(f"{model.name} has a row for the id {beyond[0]}, and no such token. Save its tokenizer there.")
+    architecture = replace(model.architecture, lora=lora)
+    return model._replace(architecture=architecture, on_top=OnTop(AdapterWeights, store, keys))

@@ -1,0 +1,130 @@
+"""The file of `--output`. Lines are appended in the set's order, so a kill leaves a start of the whole file.
+
+The first line also has the settings that the replies depend on, and each has its row's digest.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from megamm.atomic_files import atomic_file, check_writable, flush_to_disk
+from megamm.errors import UserError
+from megamm.replies.rows import say
+
+type Line = dict[str, Any]
+
+_VERSION = 1
+_START = b'{"prediction": '
+_PATIENCE_SECONDS = 5.0  # with a job that has been killed and is not quite gone
+_TEXT = str | None
+_FIELDS: dict[str, Any] = {
+    "prediction": _TEXT,
+    "reference": _TEXT,
+    "ended": bool,
+    "scores": dict,
+    "row": str,
+    "digest": str,
+}
+
+
+class Output:
+    """The file, locked until `stack` closes. Only rank 0 has it, so it need not be on shared storage."""
+
+    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
+        self.path, self._real = path, path.resolve()  # A link stays one.
+        if path.exists() and not path.is_file():
+            raise UserError(f"--output {path} is not a file. Give a name such as {path / 'replies.jsonl'}.")
+        check_writable("--output's folder", self._real.parent)
+        lock = FileLock(self._real.with_name(f".{self._real.name}.lock"), _PATIENCE_SECONDS, fallback_to_soft=False)
+        try:
+            stack.enter_context(lock)
+        except Timeout:
+            raise UserError(
+                f"--output {path} is in use by another job. Wait for that job, or choose another file. If these are "
+                "meant to be one job, start its ranks with torchrun."
+            ) from None
+        except (NotImplementedError, OSError) as error:
+            say(f"notice: --output {path} cannot be locked ({error}), so a second job on it would go unnoticed")
+        self.lines = read_lines("--output", path) if path.exists() else []
+        self._first: Line = {}
+
+    def begin(self, model: str, settings: dict[str, Any]) -> None:
+        """Refuses other `settings` than the lines have. Then the file holds `lines`, and no torn one."""
+        self._first = {"model": model, "settings": settings}
+        theirs = self.lines[0]["settings"] if self.lines else settings
+        for name in (name for name in settings | theirs if settings.get(name) != theirs.get(name)):
+            change = f"{name} was {theirs.get(name)}, and is now {settings.get(name)}"
+            raise UserError(
+                f"--output {self.path} was made with other settings: {change}. Repeat the first command to resume, "
+                "or choose another file."
+            )
+        content = b"".join(map(_encoded, self.lines))
+        with self._writing():
+            if not self.path.exists() or self.path.read_bytes() != content:
+                with atomic_file(self._real) as file:
+                    file.write(content)
+
+    def append(self, line: Line) -> None:
+        line = line | {"version": _VERSION} | ({} if self.lines else self._first)
+        with self._writing(), self._real.open("ab") as file:
+            file.write(_encoded(line))
+        self.lines.append(line)
+
+    def finish(self) -> None:
+        with self._writing():
+            flush_to_disk(self._real)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            remedy = "Free space or mend its permissions; the same command resumes"
+            raise UserError(f"--output {self.path} cannot be written ({error.strerror}). {remedy}.") from None
+
+
+def read_lines(flag: str, path: Path) -> list[Line]:
+    """Returns the whole lines of a file that `megamm predict` has written, and refuses any other file."""
+    foreign = UserError(f"{flag} {path} holds something that `megamm predict` did not write. Choose another file.")
+    try:
+        with path.open("rb") as file:
+            if not _START.startswith(start := file.read(len(_START))):
+                raise foreign
+            *whole, torn = (start + file.read()).split(b"\n")
+    except OSError as error:
+        raise UserError(f"{flag} {path} cannot be read ({error.strerror}). Check the path.") from None
+    first = _parsed(whole[0] if whole else torn)
+    if (whole or first) and not (isinstance(first.get("settings"), dict) and "model" in first):
+        raise foreign
+    if first and first.get("version") != _VERSION:
+        raise UserError(f"{flag} {path} has version {first.get('version')}, which is not known. Upgrade megamm.")
+    lines = list(map(_parsed, whole))
+    is_sound = [*map(_is_sound, lines), _START.startswith(torn[: len(_START)].rstrip(b"\0"))]
+    if not all(is_sound):
+        number = is_sound.index(False) + 1
+        raise UserError(f"{flag} {path} is damaged at line {number}. Delete that line and all after it, and resume.")
+    return lines
+
+
+def references_of(line: Line) -> Sequence[str]:
+    return [] if line["reference"] is None else [line["reference"], *line.get("other_references", ())]
+
+
+def _is_sound(line: Line) -> bool:
+    return all(name in line and isinstance(line[name], kind) for name, kind in _FIELDS.items())
+
+
+def _parsed(text: bytes) -> Line:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _encoded(line: Line) -> bytes:
+    return json.dumps(line).encode() + b"\n"
