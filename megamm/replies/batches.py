@@ -29,10 +29,13 @@ class Batches:
         self._layout, self._device = replace(layout, cp=Axis(), dp=Axis()), device
         self._blank = functools.cache(lambda kind: setup.encoder.decoded(READERS[kind].blank, setup.dtype))
 
-    def build(self, prompts: Sequence[Prompt], running: EncodedSample | None, kinds: Collection[str]) -> Batch:
-        """`kinds` are those of the media that any rank has in this pass."""
+    def build(self, prompts: Sequence[Prompt], running: EncodedSample | None, kinds: Collection[str], rows: int) -> Batch:
+        """`kinds` are those of the media that any rank has in this pass, and `rows` is the most that can be running."""
+        layout = self._layout
+        if layout.pad_to > 1 and not prompts:  # One more fixed shape, or each token would cost a whole micro-batch.
+            layout = replace(layout, pad_to=rows)
         groups = [Group((sample,)) for sample in (*(prompt.encoded for prompt in prompts), running) if sample]
-        inputs = BatchInputs(BatchRequest("", ()), groups, self._layout, refuse=lambda row, cause: None)
+        inputs = BatchInputs(BatchRequest("", ()), groups, layout, refuse=lambda row, cause: None)
         assignments, decoded = self._assigned(prompts)
         if self._layout.pp.rank == 0 and (assignments or (kinds and self._layout.fsdp)):
             towers = TowerRound(self._setup, self._layout, 0, (0,), assignments, sorted(kinds))

@@ -1,8 +1,8 @@
-"""The loop that generates. Each pass prefills the prompts that have found a place, and extends every running reply."""
+"""The loop that generates. Each pass extends every running reply, and a round's first also prefills new prompts."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from megamm.data.batch import Batch
 from megamm.data.encoding.encoder import EncodedSample
 from megamm.data.setup import DataSetup
 from megamm.errors import UserError
+from megamm.kernels.choice import active, use_kernels
 from megamm.models.layers.cache import Cache
 from megamm.models.stage import Stage
 from megamm.models.streams import Needs, Streams, join_streams, split_streams
@@ -20,6 +21,10 @@ from megamm.parallel.agreement import AgreedError, gather_objects
 from megamm.parallel.layout import Axis, Layout
 from megamm.replies.batches import Batches
 from megamm.replies.prompts import Prompt
+
+# Ranks meet, and prompts start, once in so many passes. So the towers get fewer and fuller calls, and the replicas run
+# their long passes at the same time, instead of each waiting for the others' in turn.
+_PASSES_A_ROUND = 4
 
 
 @dataclass
@@ -36,11 +41,18 @@ type Choose = Callable[[torch.Tensor, Sequence[Reply]], torch.Tensor]
 
 
 class _Status(NamedTuple):
-    """What a rank tells the others before a pass."""
+    """What a rank tells the others before a round."""
 
     is_busy: bool
+    is_filling: bool  # It has a place for one more prompt, which did not fit into this pass.
     kinds: set[str]  # of its new prompts' media
     error: str | None
+
+
+class _Round(NamedTuple):
+    prompts: list[Prompt]
+    kinds: set[str]  # of the media of all ranks' prompts
+    passes: int
 
 
 def replica_of(layout: Layout) -> Axis:
@@ -68,34 +80,35 @@ class Engine:
         waiting, cache, running = _Waiting(prompts), Cache(rows, self._device), list[Reply]()
         is_coupled = self._layout.fsdp or self._layout.ep.size > 1  # Other replicas then need an idle one's passes.
         with self._evaluating():
-            while True:
-                new, error = list[Prompt](), None
-                try:
-                    new = waiting.take(rows - len(running), self._seq_length)
-                except UserError as raised:
-                    error = str(raised)
-                kinds = {item.media.kind for prompt in new for item in prompt.encoded.media}
-                ranks = gather_objects(_Status(bool(new or running), kinds, error), self._group)
-                if errors := [rank.error for rank in ranks if rank.error is not None]:
-                    raise AgreedError(errors[0])
-                if not any(rank.is_busy for rank in ranks):
-                    return
-                if not (new or running or is_coupled):
-                    continue
+            while round_ := self._next_round(waiting, rows, len(running)):
+                new, kinds, passes = round_
+                for _ in range(passes):
+                    if not (new or running or is_coupled):
+                        break
+                    batch = self._batches.build(new, _latest_tokens(running), kinds, rows)
+                    cache.begin_pass([len(prompt.encoded) for prompt in new], batch.split.width)
+                    started, new, kinds = list(map(_start, new)), [], set()
+                    replies, running = started + running, running + started  # as the pass and the cache hold them
+                    for reply, token in zip(replies, self._next_tokens(batch, cache, choose, replies), strict=True):
+                        reply.tokens.append(token)
+                        reply.has_ended = token in end_tokens
+                    yield from _take_finished(running, cache, max_new_tokens)
 
-                batch = self._batches.build(new, _latest_tokens(running), kinds.union(*(rank.kinds for rank in ranks)))
-                cache.begin_pass([len(prompt.encoded) for prompt in new], batch.split.width)
-                started = list(map(_start, new))
-                replies, running = started + running, running + started  # as the pass and as the cache hold them
-                for reply, token in zip(replies, self._next_tokens(batch, cache, choose, replies), strict=True):
-                    reply.tokens.append(token)
-                    reply.has_ended = token in end_tokens
-                for slot in reversed(range(len(running))):
-                    if (reply := running[slot]).has_ended or len(reply.tokens) == max_new_tokens:
-                        cache.release(slot)
-                        running[slot] = running[-1]
-                        running.pop()
-                        yield reply
+    def _next_round(self, waiting: "_Waiting", rows: int, running: int) -> _Round | None:
+        """Takes prompts for the free places, and agrees with all ranks. Returns None once none has work."""
+        new, error = list[Prompt](), None
+        try:
+            new = waiting.take(rows - running, self._seq_length)
+        except UserError as raised:
+            error = str(raised)
+        kinds = {item.media.kind for prompt in new for item in prompt.encoded.media}
+        ranks = gather_objects(_Status(bool(new or running), waiting.was_cut_short, kinds, error), self._group)
+        if errors := [rank.error for rank in ranks if rank.error is not None]:
+            raise AgreedError(errors[0])
+        if not any(rank.is_busy for rank in ranks):
+            return None
+        passes = 1 if any(rank.is_filling for rank in ranks) else _PASSES_A_ROUND
+        return _Round(new, kinds.union(*(rank.kinds for rank in ranks)), passes)
 
     @torch.no_grad()
     def _next_tokens(self, batch: Batch, cache: Cache, choose: Choose, replies: Sequence[Reply]) -> list[int]:
@@ -130,12 +143,15 @@ class Engine:
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
-        modes = [stage.training for stage in self._stages]
+        modes, kernels = [stage.training for stage in self._stages], active()
         for stage in self._stages:
             stage.eval()
+        if kernels.attention == "cudnn":  # It would build a plan for each number of prompt tokens.
+            use_kernels(replace(kernels, attention="torch"))
         try:
             yield
         finally:
+            use_kernels(kernels)
             for stage, mode in zip(self._stages, modes, strict=True):
                 stage.train(mode)
                 for unit in stage.modules():
@@ -147,6 +163,11 @@ class _Waiting:
     def __init__(self, prompts: Iterable[Prompt]) -> None:
         self._prompts = iter(prompts)
         self._next: Prompt | None = None
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Says whether the last `take` stopped at its limit of tokens."""
+        return self._next is not None
 
     def take(self, rows: int, tokens: int) -> list[Prompt]:
         """Returns the next prompts, up to that many rows and, unless the first is longer, that many tokens."""
@@ -166,6 +187,16 @@ def _start(prompt: Prompt) -> Reply:
     assert positions is not None
     # Copies, or the reply would keep a worker's memory mapped, with the pixels in it.
     return Reply(prompt.key, prompt.encoded.input_ids.clone(), positions[..., -1].clone())
+
+
+def _take_finished(running: list[Reply], cache: Cache, max_new_tokens: int) -> Iterator[Reply]:
+    """Removes them from `running` and from the cache. In both, the last row takes a finished one's slot."""
+    for slot in reversed(range(len(running))):
+        if (reply := running[slot]).has_ended or len(reply.tokens) == max_new_tokens:
+            cache.release(slot)
+            running[slot] = running[-1]
+            running.pop()
+            yield reply
 
 
 def _latest_tokens(running: Sequence[Reply]) -> EncodedSample | None:
