@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
@@ -15,7 +16,8 @@ def trim_heap_between(layers: Sequence[nn.Module]) -> None:
         return
 
     def after_layer(*_: Any) -> None:
-        libc.malloc_trim(0)
+        if torch.is_grad_enabled():
+            libc.malloc_trim(0)
 
     for layer in layers[7::8]:  # seldom, as the pages must be faulted in again
         layer.register_forward_hook(after_layer)

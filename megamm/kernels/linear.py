@@ -26,6 +26,8 @@ def joined_linear(
 
     Weights that follow each other in memory are read where they lie. Others are copied together for each pass.
     """
+    if fp8 is None and not torch.is_grad_enabled():  # In generation, the two functions cost more than a small matmul.
+        return product(rows, one_matrix(weights), bias)
     kept = Keep.apply(rows, *weights)
     return _Linear.apply(kept, bias, kept.grad_fn, rows.requires_grad, in_place, fp8, *weights)
 

@@ -11,8 +11,14 @@ from torch.utils.checkpoint import checkpoint
 
 from megamm.models.layers.residual import summed
 
-# Only element-wise work is repeated: recomputation stops at the last saved tensor, before any matmul.
-recompute_elementwise = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+def recompute_elementwise(
+    function: Callable[..., Any], *args: Any, preserve_rng_state: bool = False, **kwargs: Any
+) -> Any:
+    """Only element-wise work is repeated: recomputation stops at the last saved tensor, before any matmul."""
+    if not torch.is_grad_enabled():
+        return function(*args, **kwargs)
+    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state, **kwargs)
 
 
 def recompute_together(modules: Sequence[nn.Module]) -> None:
