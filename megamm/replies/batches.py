@@ -20,16 +20,22 @@ from megamm.kernels.upload import upload
 from megamm.parallel.layout import Axis, Layout
 from megamm.replies.prompts import Prompt, owner_of
 
+_CPU_FEATURES_A_CALL = 64  # A larger call's activations leave the CPU's caches, and take fresh pages each time.
+
 
 class Batches:
     """Each context-parallel rank has whole rows of its own, and the first stage runs their towers."""
 
     def __init__(self, setup: DataSetup, layout: Layout, device: torch.device) -> None:
-        self._setup = replace(setup, normalization="token", parts=(), reference=None, towers=TowerOptions())
+        # FSDP's ranks must all make the same number of calls.
+        towers = TowerOptions(rows_a_call=_CPU_FEATURES_A_CALL if device.type == "cpu" and not layout.fsdp else None)
+        self._setup = replace(setup, normalization="token", parts=(), reference=None, towers=towers)
         self._layout, self._device = replace(layout, cp=Axis(), dp=Axis()), device
         self._blank = functools.cache(lambda kind: setup.encoder.decoded(READERS[kind].blank, setup.dtype))
 
-    def build(self, prompts: Sequence[Prompt], running: EncodedSample | None, kinds: Collection[str], rows: int) -> Batch:
+    def build(
+        self, prompts: Sequence[Prompt], running: EncodedSample | None, kinds: Collection[str], rows: int
+    ) -> Batch:
         """`kinds` are those of the media that any rank has in this pass, and `rows` is the most that can be running."""
         layout = self._layout
         if layout.pad_to > 1 and not prompts:  # One more fixed shape, or each token would cost a whole micro-batch.

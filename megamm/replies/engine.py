@@ -1,10 +1,12 @@
 """The loop that generates. Each pass extends every running reply, and a round's first also prefills new prompts."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
@@ -34,6 +36,10 @@ class Reply:
     last_position: torch.Tensor  # the prompt's: a scalar, or [axes]
     tokens: list[int] = field(default_factory=list)
     has_ended: bool = False  # Its last token is an end token. Otherwise it ran into the limit.
+
+    @functools.cached_property
+    def distinct_prompt_ids(self) -> np.ndarray:
+        return np.unique(self.prompt_ids.numpy())
 
 
 # From fp32 logits [n, vocabulary] and the n replies so far to their next tokens [n]. It runs on the last stage.

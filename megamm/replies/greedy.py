@@ -1,9 +1,12 @@
 """Chooses the tokens that transformers' `generate` would with `do_sample=False`, under the model's own settings."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
-from transformers import NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
+from transformers import NoBadWordsLogitsProcessor, NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 from megamm.errors import UserError
 from megamm.hf.source import HFSource
@@ -13,8 +16,6 @@ from megamm.replies.settings import generation_config
 
 # The other settings that change a greedy reply, each with the value at which it does nothing.
 _NOT_APPLIED = {
-    "bad_words_ids": None,
-    "begin_suppress_tokens": None,
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
     "exponential_decay_length_penalty": None,
@@ -44,29 +45,55 @@ class Greedy:
                 f"{flag} does not apply `{name}`, which the generation_config.json of {source.name} sets. "
                 "Remove it there, or remove the flag."
             )
-        ends = settings.eos_token_id
-        self.end_tokens: set[int] = {ends} if isinstance(ends, int) else set(ends or ())
-        self._penalty, self._ngram = float(settings.repetition_penalty or 1), settings.no_repeat_ngram_size
-        self._suppressed = [x for x in settings.suppress_tokens or () if x < source.architecture.sizes.vocabulary]
+        vocabulary = source.architecture.sizes.vocabulary
+        self._penalty = float(settings.repetition_penalty or 1)
+        self._suppressed = [x for x in settings.suppress_tokens or () if x < vocabulary]
+        self._suppressed_first = [x for x in settings.begin_suppress_tokens or () if x < vocabulary]
+        self._by_row: list[Callable[..., torch.Tensor]] = []  # They read a row's tokens in order, so none is padded.
+        if settings.no_repeat_ngram_size:
+            self._by_row.append(NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram_size))
+        if settings.bad_words_ids:
+            self._by_row.append(_without_bad_words(settings, vocabulary, f"{flag}: {source.name}"))
 
     def __call__(self, logits: torch.Tensor, replies: Sequence[Reply]) -> torch.Tensor:
         return self.penalized(logits, replies).argmax(1)
 
     def penalized(self, logits: torch.Tensor, replies: Sequence[Reply]) -> torch.Tensor:
-        if self._penalty != 1 or self._ngram:
-            seen = [torch.cat([reply.prompt_ids, torch.tensor(reply.tokens, dtype=torch.long)]) for reply in replies]
+        device = logits.device
         if self._penalty != 1:
-            distinct = _padded([ids[ids < logits.shape[1]].unique() for ids in seen])
-            logits = RepetitionPenaltyLogitsProcessor(self._penalty)(upload(distinct, logits.device), logits)
-        if self._ngram:
-            forbid, rows = NoRepeatNGramLogitsProcessor(self._ngram), zip(seen, logits.split(1), strict=True)
-            logits = torch.cat([forbid(upload(ids[None], logits.device), row) for ids, row in rows])
+            logits = RepetitionPenaltyLogitsProcessor(self._penalty)(
+                upload(_seen(replies, logits.shape[1]), device), logits
+            )
+        if self._by_row:
+            logits = torch.cat([self._forbidden(row, x) for row, x in zip(logits.split(1), replies, strict=True)])
         if self._suppressed:
-            logits = logits.index_fill(1, upload(torch.tensor(self._suppressed), logits.device), -torch.inf)
+            logits = logits.index_fill(1, upload(torch.tensor(self._suppressed), device), -torch.inf)
+        if self._suppressed_first and (rows := [row for row, reply in enumerate(replies) if not reply.tokens]):
+            places = upload(torch.cartesian_prod(torch.tensor(rows), torch.tensor(self._suppressed_first)), device)
+            logits = logits.index_put(places.unbind(1), logits.new_full((), -torch.inf))
+        return logits
+
+    def _forbidden(self, logits: torch.Tensor, reply: Reply) -> torch.Tensor:
+        ids = upload(torch.cat([reply.prompt_ids, torch.tensor(reply.tokens, dtype=torch.long)])[None], logits.device)
+        for processor in self._by_row:
+            logits = processor(ids, logits)
         return logits
 
 
-def _padded(rows: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Pads each row with its own first id, which is penalised only once all the same."""
-    width = max(map(len, rows))
-    return torch.stack([torch.cat([ids, ids[:1].expand(width - len(ids))]) for ids in rows])
+def _without_bad_words(settings: Any, vocabulary: int, subject: str) -> NoBadWordsLogitsProcessor:
+    make = functools.partial(NoBadWordsLogitsProcessor, settings.bad_words_ids, settings.eos_token_id)
+    try:
+        make()(torch.zeros(1, 1, dtype=torch.long), torch.zeros(1, vocabulary))  # Only a call checks the ids.
+    except ValueError as error:
+        raise UserError(f"{subject} has wrong `bad_words_ids` ({error}). Mend its generation_config.json.") from None
+    return make()  # anew, as it stays on the device of its first call
+
+
+def _seen(replies: Sequence[Reply], vocabulary: int) -> torch.Tensor:
+    """Returns each row's ids, padded with its own first, which is penalised only once all the same."""
+    prompts = [reply.distinct_prompt_ids for reply in replies]
+    rows = [np.append(ids[ids < vocabulary], reply.tokens) for ids, reply in zip(prompts, replies, strict=True)]
+    seen = np.empty((len(rows), max(map(len, rows))), np.int64)
+    for padded, ids in zip(seen, rows, strict=True):
+        padded[: len(ids)], padded[len(ids) :] = ids, ids[0]
+    return torch.from_numpy(seen)

@@ -45,14 +45,19 @@ def prompt_inputs(processor, data):
 
 
 @torch.no_grad()
-def plain_replies(folder, data, inputs=None):
-    """Returns each row's text, and whether it has ended."""
+def plain_replies(folder, data, inputs=None, logits=None):
+    """Returns each row's text, and whether it has ended. Each row's `logits`, if given, must be its own."""
     model, processor = oracle.load_model(folder, dtype=torch.float32).eval(), AutoProcessor.from_pretrained(folder)
     model, tokenizer = getattr(model, "thinker", model), getattr(processor, "tokenizer", processor)
     model.generation_config = settings = GenerationConfig.from_pretrained(folder)
     replies, lengths = [], set()
-    for one in inputs or prompt_inputs(processor, data):
-        tokens = model.generate(**one, do_sample=False, max_new_tokens=MOST)[0, one["input_ids"].shape[1] :].tolist()
+    options = {"do_sample": False, "max_new_tokens": MOST, "output_logits": True, "return_dict_in_generate": True}
+    for row, one in enumerate(inputs or prompt_inputs(processor, data)):
+        output = model.generate(**one, **options)
+        if logits is not None:
+            wanted = torch.cat(output.logits)
+            torch.testing.assert_close(logits[row], wanted, rtol=0, atol=1e-5 * float(wanted.abs().max()))
+        tokens = output.sequences[0, one["input_ids"].shape[1] :].tolist()
         has_ended = tokens[-1] in settings.eos_token_id
         replies.append((tokenizer.decode(tokens[:-1] if has_ended else tokens), has_ended))
         lengths.add(len(tokens))
@@ -60,9 +65,9 @@ def plain_replies(folder, data, inputs=None):
     return replies
 
 
-def assert_plain_replies(predictions, folder, data, inputs=None):
+def assert_plain_replies(predictions, folder, data, inputs=None, logits=None):
     found = [(line["prediction"], line["ended"]) for line in read_lines(predictions)]
-    assert found == plain_replies(folder, data, inputs)
+    assert found == plain_replies(folder, data, inputs, logits)
 
 
 def longer(prediction, reference):

@@ -70,6 +70,7 @@ def test_a_run_with_no_held_out_rows_is_refused(tmp_path, tiny, data):
         ("--eval-iters 0", {}, "scores nothing"),
         ("--own-forward", {}, "own `forward`"),
         ("", {"min_new_tokens": 3}, "does not apply `min_new_tokens`"),
+        ("", {"bad_words_ids": [[10**6]]}, "`bad_words_ids`"),
     ],
 )
 def test_what_cannot_generate_is_refused_at_start_up(tmp_path, tiny, flags, settings, phrase):
