@@ -8,12 +8,18 @@ from collections.abc import Callable
 from typing import Any
 
 import megatron.training.training as megatron_training
+from megatron.training.global_vars import get_signal_handler
 
 _SAVE_AND_DECIDE_EXIT = megatron_training.checkpoint_and_decide_exit
 
 
 def save_with(save: Callable[..., None]) -> None:
     megatron_training.save_checkpoint = save
+
+
+def has_own_signal() -> bool:
+    """Says whether this rank has had the exit signal. Megatron's own answer is a collective."""
+    return bool(get_signal_handler()._signal_received)
 
 
 def exit_after_save_if(should_exit: Callable[[], bool]) -> None:

@@ -67,7 +67,7 @@ class TensorSharder:
     def _shard_attention(self, attention: nn.Module, plan: DecoderPlan, sizes: DecoderSizes) -> None:
         check_attention(attention, plan, sizes)
         heads, per_kv = self._share(sizes.heads), sizes.heads // sizes.kv_heads
-        keys, kv_heads = sizes.kv_heads * sizes.head_dim, -(-heads // per_kv)
+        keys, wanted = sizes.kv_heads * sizes.head_dim, kv_heads_of(sizes, self.group.rank(), self.group.size())
         for name in (plan.query, *plan.per_head):
             part = getattr(attention, name, None)
             if isinstance(part, nn.Linear):
@@ -83,13 +83,9 @@ class TensorSharder:
                 continue
             # Ranks share a KV head. Each computes a slice of the projection and picks from the gathered whole.
             self._shard_outputs(linear, [self._share(keys)])
-            first = self.group.rank() * heads
-            wanted = [min(head // per_kv, sizes.kv_heads - 1) for head in range(first, first + heads)]
-            wanted = wanted[:1] if len(set(wanted)) == 1 else wanted
-            kv_heads = len(wanted)
             linear.register_forward_hook(functools.partial(_pick_kv_heads, wanted, sizes.head_dim, self.group))
         # Most blocks work their number of heads out from a tensor, but some read it.
-        counts = {"num_heads": heads, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+        counts = {"num_heads": heads, "num_attention_heads": heads, "num_key_value_heads": len(wanted)}
         vars(attention).update({name: count for name, count in counts.items() if name in vars(attention)})
 
     def _shard_delta_net(self, net: Any) -> None:
@@ -193,6 +189,14 @@ def _check_plan(block: nn.Module, path: str, planned: Mapping[str, Any], found: 
                 f"{planned.get(name, 'nothing')} and the layer has {found.get(name, 'nothing')}. "
                 "Register a DecoderPlan that does, or use --tensor-model-parallel-size 1."
             )
+
+
+def kv_heads_of(sizes: DecoderSizes, rank: int, ranks: int) -> list[int]:
+    """Returns the KV heads that a rank attends with. One is repeated if its query heads do not share them evenly."""
+    heads, per_kv = -(-sizes.heads // ranks), sizes.heads // sizes.kv_heads
+    step = per_kv if heads % per_kv == 0 else 1
+    wanted = [min(head // per_kv, sizes.kv_heads - 1) for head in range(rank * heads, (rank + 1) * heads, step)]
+    return wanted[:1] if heads % per_kv and len(set(wanted)) == 1 else wanted
 
 
 def _pick_kv_heads(

@@ -56,7 +56,9 @@ def anls(prediction: str, reference: str) -> Score:
     """As DocVQA defines it: case and runs of white space do not count, and nor does a reply that is half wrong."""
     from rapidfuzz.distance import Levenshtein
 
-    distance = Levenshtein.normalized_distance(*(" ".join(text.lower().split()) for text in (prediction, reference)))
+    texts = [" ".join(text.lower().split()) for text in (prediction, reference)]
+    # Its script takes the length in upper case, in which a ligature or a sharp s is two letters.
+    distance = Levenshtein.distance(*texts) / max(1, *(len(text.upper()) for text in texts))
     return Score(1 - distance if distance < 0.5 else 0.0)
 
 

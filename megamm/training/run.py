@@ -176,14 +176,15 @@ class Run:
         saving.save_with(self.saver.save)
         waits = FewerWaits(group, lambda: metrics.logged)
         biases = [BiasUpdate(models, config.routers.bias_rate)] if config.routers.moves_bias else []
-        self.callbacks = [Stopping(config, job, group, self.saver), undone_lines]
+        stopping = Stopping(config, job, group, self.saver)
+        self.callbacks = [stopping, undone_lines]
         self.callbacks += [models, state, waits, *biases, *metrics.callbacks, *profiling, feed, self.saver]
         if objective.rewriter:
             rewriter = objective.rewriter(Running(data_setup, models.stages, job.device, group, job.say))
             feed.rewrite_for = rewriter.for_step
             metrics.additions.append(rewriter.figures)
         if config.generation.metrics:
-            scoring = ReplyScoring(recipe, job, group, models, self._workers, feed.loaders, self._trackers)
+            scoring = ReplyScoring(recipe, job, group, models, self._workers, feed.loaders, self._trackers, stopping)
             metrics.set_additions.append(scoring.figures)
             self.callbacks.append(scoring)
         if config.data.skip_train:

@@ -1,14 +1,18 @@
 """Answers the signal of `--exit-signal-handler` where Megatron would not: in its set-up, a save or a validation."""
 
+import contextlib
 import signal
 import time
+from collections.abc import Iterable, Iterator
+from typing import NoReturn
 
 import torch.distributed as dist
 
-from megamm.compat.saving import exit_after_save_if
+from megamm.compat.saving import exit_after_save_if, has_own_signal
 from megamm.config import Config
+from megamm.errors import UserError
 from megamm.launcher.reports import Event, report
-from megamm.parallel.agreement import gather_objects
+from megamm.parallel.agreement import AgreedError, gather_objects
 from megamm.training.ranks.job import Job
 from megamm.training.saving import Saver
 
@@ -16,6 +20,7 @@ from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_run_config, get_signal_handler
 
 _PATIENCE_SECONDS = 20  # with a validation, once the signal has come
+_OVERDUE = "a signal has come."
 
 
 def stop_signals(config: Config) -> list[int]:
@@ -47,18 +52,39 @@ class Stopping(Callback):
         report(Event.TRAINING)
 
     def on_eval_step_start(self, context: CallbackContext) -> None:
-        if not (self._signals and any(get_signal_handler().signals_received())):
-            return
-        if self._deadline is None:
-            self._deadline = time.monotonic() + _PATIENCE_SECONDS
-        if any(gather_objects(time.monotonic() >= self._deadline, self._group)):
-            self._job.say(f"notice: the scoring after step {self._saver.steps_done} is cut short by the signal.")
-            if self._saves:
-                self._saver.save(self._saver.steps_done)
-            raise SystemExit(0)  # as Megatron's loop leaves
+        if self._signals and any(gather_objects(self._is_overdue(), self._group)):
+            self._save_and_leave()
 
     def on_test_step_start(self, context: CallbackContext) -> None:
         self.on_eval_step_start(context)
+
+    def until_overdue[T](self, prompts: Iterable[T]) -> Iterator[T]:
+        """Ends a generation through its prompts, whose errors the engine shares. Use it within `cutting_short`."""
+        for prompt in prompts:
+            if self._signals and self._is_overdue():
+                raise UserError(_OVERDUE)
+            yield prompt
+
+    @contextlib.contextmanager
+    def cutting_short(self) -> Iterator[None]:
+        try:
+            yield
+        except AgreedError as error:
+            if str(error) != _OVERDUE:
+                raise
+            self._save_and_leave()
+
+    def _is_overdue(self) -> bool:
+        """Says whether this rank has had the signal, and has since waited long enough."""
+        if self._deadline is None and has_own_signal():
+            self._deadline = time.monotonic() + _PATIENCE_SECONDS
+        return self._deadline is not None and time.monotonic() >= self._deadline
+
+    def _save_and_leave(self) -> NoReturn:
+        self._job.say(f"notice: the scoring after step {self._saver.steps_done} is cut short by the signal.")
+        if self._saves:
+            self._saver.save(self._saver.steps_done)
+        raise SystemExit(0)  # as Megatron's loop leaves
 
     def _came_during_save(self) -> bool:
         has_steps_left = self._saver.steps_done < get_run_config().train.train_iters

@@ -1,13 +1,17 @@
-"""Each metric gives what its reference implementation or its definition does."""
+"""Each metric gives what its reference implementation does."""
 
-import functools
+import json
 import math
 import random
 
 import jiwer
 import pytest
+import torch
+from anls import anls_score
+from torchvision.ops import box_iou
 
 from megamm import UserError
+from megamm.families.boxes import QWEN, BoxFormat
 from megamm.replies.metrics import figure, load_metrics
 
 
@@ -32,21 +36,40 @@ def test_error_rates_are_jiwers_over_the_whole_set():
     assert scored("wer", random_pairs()) == pytest.approx(jiwer.wer(references, predictions))
 
 
-@functools.cache
-def edits(a, b):
-    if not (a and b):
-        return len(a + b)
-    return min(edits(a[1:], b) + 1, edits(a, b[1:]) + 1, edits(a[1:], b[1:]) + (a[0] != b[0]))
+def test_anls_is_the_anls_packages_for_each_row():
+    chance, pairs = random.Random(1), random_pairs()
+    rows = [(prediction, reference, *(x for _, x in chance.sample(pairs, 2))) for prediction, reference in pairs]
+    rows += [
+        *pairs,
+        ("ab", "ax"),
+        ("Strase", "Straße"),
+        ("\N{LATIN SMALL LIGATURE FI}nal", "final"),
+        ("a\tb\n", "A  b"),
+    ]
+    wanted = [anls_score(prediction, list(answers)) for prediction, *answers in rows]
+    assert [scored("anls", [row]) for row in rows] == pytest.approx(wanted)
+    assert {0, 1} < set(wanted)
 
 
-def test_anls_follows_its_definition():
-    similarities = []
-    for pair in random_pairs():
-        a, b = (" ".join(text.lower().split()) for text in pair)
-        distance = edits(a, b) / max(len(a), len(b), 1)
-        similarities.append(1 - distance if distance < 0.5 else 0)
-    assert scored("anls", random_pairs()) == pytest.approx(sum(similarities) / len(similarities))
-    assert [scored("anls", [pair]) for pair in (("ab", "ax"), ("Paris", "Rome", "pariz"))] == [0, 0.8]
+def test_iou_is_torchvisions_in_each_format_that_a_model_writes():
+    chance = random.Random(0)
+
+    def box(left):
+        x, y = left + chance.randint(0, 30), chance.randint(0, 30)
+        return [x, y, x + chance.randint(1, 60), y + chance.randint(1, 60)]
+
+    def written(boxes):
+        style = chance.choice([BoxFormat(), QWEN, BoxFormat(box="<box>[[{}]]</box>", separator=","), None])
+        if style is None:
+            return json.dumps([{"bbox_2d": [float(x) for x in one], "label": "a 2"} for one in boxes], indent=4)
+        return " and 1 more ".join(style.write([one[:2], one[2:]]) for one in boxes)
+
+    for _ in range(100):  # Each object has a strip of its own, so there is one right way to pair them.
+        wanted, found = ([box(100 * n) for n in range(chance.randint(least, 4))] for least in (1, 0))
+        overlaps = box_iou(torch.tensor(found).view(-1, 4).double(), torch.tensor(wanted).double())
+        chance.shuffle(found)
+        mean = float(overlaps.diagonal().sum()) / max(overlaps.shape)
+        assert scored("iou", [(written(found), written(wanted))]) == pytest.approx(mean)
 
 
 def test_exact_match_ignores_only_reasoning_and_outer_white_space():

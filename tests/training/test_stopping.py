@@ -61,9 +61,18 @@ def lose_patience():
     stopping._PATIENCE_SECONDS = 0
 
 
-def test_a_long_validation_makes_way_for_the_save(tmp_path, flags, data):
+class SignalBeforeReplies(Callback):
+    on_eval_step_end = signal_the_last_rank
+
+
+@pytest.mark.parametrize(
+    ("scoring", "signaller"),
+    [("", SignalInValidation), ("--eval-iters 1 --eval-generate cer", SignalBeforeReplies)],
+    ids=["loss", "replies"],
+)
+def test_a_long_validation_makes_way_for_the_save(tmp_path, flags, data, scoring, signaller):
     main, validation = functools.partial(main_patched, lose_patience), ("--eval-interval 2 --valid-data-path", data)
-    run = train(tmp_path, *flags, *validation, ranks=2, main=main, callbacks=[SignalInValidation()]).succeeded()
+    run = train(tmp_path, *flags, *validation, scoring, ranks=2, main=main, callbacks=[signaller()]).succeeded()
     assert [line["iteration"] for line in run.lines] == [1, 2]
     assert "cut short by the signal" in run.outputs[0] and "stopped after step 2 of 3" in run.outputs[0]
     assert (tmp_path / "saved/latest_checkpointed_iteration.txt").read_text() == "2"

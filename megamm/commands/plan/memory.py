@@ -8,6 +8,7 @@ import numpy as np
 from megamm.commands.plan.layer_stack import stacked
 from megamm.commands.plan.layouts import Candidate
 from megamm.commands.plan.probe import Cut, Footprint, Probed, probe, probed_context
+from megamm.commands.plan.reply_cache import cache_bytes
 from megamm.commands.plan.simulator.schedule import FORWARD, passes_of
 from megamm.commands.plan.state import Inventory, State
 from megamm.commands.plan.towers import Share, TowerBytes, share_bytes, tower_bytes
@@ -17,6 +18,8 @@ from megamm.models.architecture import Architecture
 from megamm.models.build import ends_accumulate_in_place
 from megamm.models.streams import Needs
 from megamm.training.setup.towers import on_all_stages, rows_a_call, tower_options
+
+_LOGIT_COPIES = 3  # in fp32: the ranks' parts, the whole, and that after any penalty
 
 
 class Memory(NamedTuple):
@@ -32,6 +35,7 @@ class Memory(NamedTuple):
     loss: int
     temporary: int  # in the shape of weights: what FSDP gathers, and gradients before they join their buffer
     offloaded: int  # activations on the host, which are no part of the total
+    cache: int  # of --eval-generate, which is there only between two steps
 
 
 class MemoryModel:
@@ -97,9 +101,21 @@ class MemoryModel:
             towers.working + state.in_layer if all_stages else 0,  # before and after the pipeline
         )
         held, peak = state[:3], max(max(moments) + towers.kept + state.gathered, state.in_step)
+        cache = cache_bytes(self._workload, layout, rank) if layout.config.generation.metrics else 0
+        if cache:
+            peak = max(peak, cache + self._prompt_pass(layout, rank) + state.gathered + state.in_layer)
         temporary = max(state.gathered + max(of_head, waiting + max(state.in_layer, state.after_layers)), state.in_step)
         parts = *held, reference.total, kept + working, towers.total, loss, temporary, offloaded + towers.offloaded
-        return Memory(*map(round, (sum(held) + reference.kept + peak, *parts)))
+        return Memory(*map(round, (sum(held) + reference.kept + peak, *parts, cache)))
+
+    def _prompt_pass(self, layout: Candidate, rank: int) -> float:
+        """Returns what generation works in: at most what training does for one layer, or else the logits."""
+        workload, config = self._workload, layout.config
+        tokens = min(config.data.seq_length, config.generation.rows * workload.steps.longest)
+        layer = max(one.total for one in self._probed(layout, recomputed=False)[0].layers) * tokens
+        towers, media = self._own_towers[False], workload.busiest_media(layout.tp) / config.steps.micro_batch_size
+        logits = _LOGIT_COPIES * 4 * config.generation.rows * workload.model.sizes.vocabulary
+        return max(layer, (towers.working + towers.inputs) * media if rank == 0 else 0, logits)
 
     def _inventory(self, layout: Candidate, model: int) -> Inventory:
         """Returns the inventory of the model (0) or its reference (1). Any probe at this tensor parallelism has it."""

@@ -8,6 +8,7 @@ from megamm.commands.plan.dry_run import DryRun
 from megamm.commands.plan.layouts import Candidate
 from megamm.commands.plan.memory import Memory
 from megamm.commands.plan.ranking import GIB, Estimate, Plan
+from megamm.commands.plan.reply_cache import cached_tokens
 from megamm.commands.plan.simulator.machine import Machine
 from megamm.commands.plan.workload import Workload
 from megamm.training.setup.towers import on_all_stages
@@ -65,10 +66,12 @@ def assumptions(workload: Workload, machine: Machine) -> dict[str, str]:
     when = "the schedule's last size, " if config.steps.batch_size_schedule else ""
     if config.stages.number:
         when = f"in stage {config.stages.number} of --train-stages, "
+    replies = f"the cache has --eval-generate-rows {config.generation.rows:,} of {cached_tokens(workload):,} tokens"
     return {
         "packs": workload.steps.origin,
         "step": f"{when}{config.global_batch_size:,} pack(s) of {config.data.seq_length:,} tokens; a micro-batch has "
         f"up to {most.tokens:,.0f} tokens, up to {most.media_tokens:,.0f} of them media{slots}",
+        **({"replies": replies} if config.generation.metrics else {}),
         "memory": f"{'bf16' if config.bf16 else 'fp32 (see --bf16)'}; a layout fits in "
         f"{flags.usable_bytes / GIB:.3g} GiB, which leaves {flags.headroom:.0%} free",
         "time": f"simulated, at {machine.layers.forward / 1e12:g} TFLOP/s, {machine.within_node / 1e9:g} GB/s within a "
@@ -144,6 +147,8 @@ def _columns(estimates: list[Estimate], workload: Workload) -> dict[str, str]:
         del columns["teacher"]
     if not workload.config.offload.layers:
         del columns["offloaded"]
+    if not workload.config.generation.metrics:
+        del columns["cache"]
     return columns
 
 

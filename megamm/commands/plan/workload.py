@@ -22,6 +22,7 @@ from megamm.models.architecture import Architecture
 from megamm.objectives.objective import Objective, Setup
 from megamm.objectives.registry import objective_for
 from megamm.parallel.media_spread import assign_largest_first
+from megamm.training.evaluation.refusals import check_can_generate
 from megamm.training.setup.layout_rules import plan_stages
 from megamm.training.setup.mock_data import mock_datasets
 from megamm.training.setup.model import processor_for
@@ -82,6 +83,7 @@ def open_workload(config: Config) -> Workload:
     offered = _no_processor if isinstance(data, str) else processor
     objective = review.required(lambda config: objective_for(Setup(config, start, offered)))
     review.attempt(lambda config: check_components(config, objective.architecture))
+    review.attempt_once(lambda config: check_can_generate(config, start.source, objective))
     review.if_refused(lambda: review.attempt(lambda config: _check_some_layout_fits(config, objective)))
     config = review.passed()
     if isinstance(data, str):

@@ -33,7 +33,7 @@ class Cache:
         self.split = split_tokens(prompts, 0, 1) if prompts else _NO_PROMPTS
         self._keys_read = _rounded_up(max(self._lengths, default=0) + 1, _ALIGNMENT)
         self._lengths = [*(length + 1 for length in self._lengths), *prompts]
-        self._room = max(self._room, _rounded_up(max(self._lengths, default=1), _GROWTH))
+        self._room = max(self._room, room_for(max(self._lengths, default=1)))
 
         places = torch.cat([*map(torch.arange, prompts), earlier])
         slots = [torch.full((length,), slot) for slot, length in enumerate(prompts, self.running)]
@@ -105,6 +105,11 @@ class Cache:
                 hidden |= keys < places // chunk * chunk
             self._masks[window, chunk] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)[:, None, None]
         return self._masks[window, chunk]
+
+
+def room_for(tokens: int) -> int:
+    """Returns the tokens that each slot has room for, once a row has that many."""
+    return _rounded_up(tokens, _GROWTH)
 
 
 def _attend_once(

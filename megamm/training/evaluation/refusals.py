@@ -12,6 +12,14 @@ FLAG = "--eval-generate"
 
 
 def check_generation(config: Config, source: HFSource, objective: Objective) -> None:
+    if config.generation.metrics:
+        check_can_generate(config, source, objective)
+        load_metrics(FLAG, config.generation.metrics)
+        Greedy(source, FLAG)
+
+
+def check_can_generate(config: Config, source: HFSource, objective: Objective) -> None:
+    """Needs only the model's config, and runs none of a user's code."""
     flags = config.generation
     if not flags.metrics:
         return
@@ -23,5 +31,3 @@ def check_generation(config: Config, source: HFSource, objective: Objective) -> 
             f"{FLAG}: beyond {limit} tokens, {source.name} changes its positions. Keep the sum of --seq-length and "
             "--eval-max-new-tokens within that."
         )
-    load_metrics(FLAG, flags.metrics)
-    Greedy(source, FLAG)

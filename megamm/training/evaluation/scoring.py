@@ -27,6 +27,7 @@ from megamm.training.evaluation.rows import Question, measure, own_prompts
 from megamm.training.model_provider import ModelProvider
 from megamm.training.ranks.job import Job
 from megamm.training.setup.recipe import Recipe
+from megamm.training.stopping import Stopping
 from megamm.training.watching.trackers import Trackers
 
 from megatron.training.callbacks import Callback, CallbackContext
@@ -47,9 +48,11 @@ class ReplyScoring(Callback):
         workers: Workers,
         loaders: dict[str, Loader],
         trackers: Trackers,
+        stopping: Stopping,
     ) -> None:
         """Refuses what would otherwise fail only at the first evaluation. Every rank must call it."""
         self._job, self._group, self._models, self._workers, self._trackers = job, group, models, workers, trackers
+        self._stopping = stopping
         self._flags, encoder = recipe.config.generation, workers.setup.encoder
         self._loaders = {name: loader for name, loader in loaders.items() if name != "train"}
         self._metrics, self._greedy = load_metrics(FLAG, self._flags.metrics), Greedy(recipe.start.source, FLAG)
@@ -76,7 +79,8 @@ class ReplyScoring(Callback):
         """Returns the set's figures, which are NaN where no row counts. Every rank must call it."""
         with self._keeping_random_state():
             questions = self._questions(name)
-            written = self._generate(name, questions)
+            with self._stopping.cutting_short():
+                written = self._generate(name, questions)
             report = None
             with errors_shared(self._group):
                 if self._job.rank == 0:
@@ -109,7 +113,9 @@ class ReplyScoring(Callback):
         layout, flags, own = self._models.layout, self._flags, []
         engine = Engine(self._models.stages, self._workers.setup, self._job.device, self._group)
         prompts, rows = own_prompts(self._workers, name, questions, layout), min(flags.rows, len(questions) or 1)
-        for reply in engine.generate(prompts, self._greedy, self._end_tokens, flags.max_new_tokens, rows):
+        for reply in engine.generate(
+            self._stopping.until_overdue(prompts), self._greedy, self._end_tokens, flags.max_new_tokens, rows
+        ):
             if layout.tp.rank == layout.pp.rank == 0:
                 text = self._tokenizer.decode(reply.tokens[:-1] if reply.has_ended else reply.tokens)
                 own.append((reply.key, (text, reply.has_ended)))

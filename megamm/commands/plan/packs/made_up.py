@@ -76,7 +76,8 @@ def made_up_steps(config: Config, objective: Objective, average: MicroBatch, why
         kind = "a sound of" if only_hears else kind
         tokens = f"{sizes[0]:,} to {sizes[-1]:,}" if sizes[0] < sizes[-1] else f"{average.media:,}"
         origin += f", each with {kind} {tokens} tokens"
-    return Steps([list(step) for step in itertools.batched(packs, packs_a_step)], packs, origin, is_made_up=True)
+    timed = [list(step) for step in itertools.batched(packs, packs_a_step)]
+    return Steps(timed, packs, origin, is_made_up=True, longest=length)
 
 
 def _vision_config(model: Any) -> Any:

@@ -33,6 +33,7 @@ class Steps(NamedTuple):
     seen: list[Pack]  # those and any further ones, among which memory must hold the worst
     origin: str  # where they come from, in words
     is_made_up: bool
+    longest: int  # the tokens of the longest sequence
 
 
 def joined(rows: Iterable[Pack]) -> Pack:

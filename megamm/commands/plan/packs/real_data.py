@@ -82,7 +82,8 @@ def real_steps(config: Config, objective: Objective, dataset: Dataset) -> Steps:
         packed += rows
     which = "first " if config.data.streaming else ""
     origin = f"from the run's own data: {sample.read:,} of its {which}{len(dataset):,} rows were read"
-    return Steps(steps[:timed], list(itertools.chain(*steps)), origin, is_made_up=False)
+    longest = max(int(one.work.tokens) for row in sample.rows.values() for one in row) // len(objective.sequences)
+    return Steps(steps[:timed], list(itertools.chain(*steps)), origin, is_made_up=False, longest=longest)
 
 
 def fullest_micro_batch(config: Config, objective: Objective, steps: Steps) -> MicroBatch:
