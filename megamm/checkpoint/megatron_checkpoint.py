@@ -102,7 +102,7 @@ def find_checkpoint(path: AnyPath, step: Step | None = None) -> Checkpoint | Non
             raise UserError(f"--ckpt-step {step}: {path} is the checkpoint of step {found.iteration}. Remove the flag.")
         return found
     series = series_at(path)
-    if step == "best":
+    if isinstance(step, str):
         step = _best_in(series)
     if step is not None and step not in series.iterations():
         raise UserError(f"--ckpt-step {step}: {path} has no such checkpoint. It has: {series.iterations()}.")

@@ -115,7 +115,11 @@ class MemoryModel:
         layer = max(one.total for one in self._probed(layout, recomputed=False)[0].layers) * tokens
         towers, media = self._own_towers[False], workload.busiest_media(layout.tp) / config.steps.micro_batch_size
         logits = _LOGIT_COPIES * 4 * config.generation.rows * workload.model.sizes.vocabulary
-        return max(layer, (towers.working + towers.inputs) * media if rank == 0 else 0, logits)
+        if rank > 0:
+            return max(layer, logits)
+        # The latest training step and the latest validation step are still on the host, which on a CPU counts.
+        on_host = 2 * layout.micro_batches * workload.most.media_tokens if workload.flags.device_type == "cpu" else 0
+        return max(layer, (towers.working + towers.inputs) * media, logits) + towers.inputs * on_host
 
     def _inventory(self, layout: Candidate, model: int) -> Inventory:
         """Returns the inventory of the model (0) or its reference (1). Any probe at this tensor parallelism has it."""

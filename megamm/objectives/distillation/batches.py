@@ -28,6 +28,8 @@ class AddStoredTopK(BatchPart):
     source: tuple[Dataset, TeacherLogits] | None = None  # once it is open
 
     def opened(self, datasets: Mapping[str, Dataset], encoder: Encoder) -> Self:
+        if "train" not in datasets:  # under --skip-train
+            return self
         return dataclasses.replace(self, source=(datasets["train"], self.open_logits(datasets["train"], encoder)))
 
     def check_files(self, rank: int, ranks: int) -> None:

@@ -13,7 +13,7 @@ from megamm.config.evaluation import BEST_FLAGS
 from megamm.errors import UserError
 from megamm.objectives.objective import Objective
 from megamm.parallel.agreement import AgreedError, errors_shared, gather_objects
-from megamm.storage import AnyPath, as_path
+from megamm.storage import as_path
 from megamm.training.evaluation.criterion import never_reported, read_criterion
 from megamm.training.evaluation.standing import Standing, resumed_standing
 from megamm.training.feed import Feed
@@ -73,8 +73,7 @@ class Selection(Callback):
         )
 
     def on_data_init_start(self, context: CallbackContext) -> None:
-        step = self._standing.step
-        if self._series and step and self._folder_of(step) == self._series.folder(step):
+        if self._series and self._standing.step and not self._standing.elsewhere:
             self._mark(prunes=False)  # A kill may have come between a checkpoint and the file that names it.
         self._stop_if_due(self._saver.steps_done)
 
@@ -109,9 +108,7 @@ class Selection(Callback):
             return
         try:
             with errors_shared(state.group):
-                if (folder := self._folder_of(step)) is None:
-                    raise UserError(f"the checkpoint of the best step, {step}, is gone. Restore it, and run again.")
-                checkpoint = Checkpoint(folder)
+                checkpoint = self._best_checkpoint(step)
                 checkpoint.verify(self._job.rank, self._job.size)
             with errors_shared(state.group):
                 state.take_weights_from(checkpoint)
@@ -126,21 +123,35 @@ class Selection(Callback):
 
     def _resume(self, resumed: Checkpoint) -> Standing:
         standing, notice = resumed_standing(resumed, self._series, self._criterion)
-        if standing.step and not self._folder_of(standing.step):
-            notice = f"the search for the best step starts anew, as the checkpoint of step {standing.step} is not here"
-            standing = Standing(validated=resumed.iteration)
+        if standing.step and not self._is_in_save(standing.step):
+            standing.elsewhere = self._find_elsewhere(resumed, standing.step, standing.elsewhere)
+            if standing.elsewhere:
+                notice = f"the best step so far stays in {standing.elsewhere}"
+            else:
+                notice = f"the search for the best step starts anew, without the checkpoint of step {standing.step}"
+                standing = Standing(validated=resumed.iteration)
+        else:
+            standing.elsewhere = None
         if notice:
             self._notices.append(notice.removesuffix("."))
         return standing
 
-    def _folder_of(self, step: int) -> AnyPath | None:
-        """Looks in `--save`, then in `--load`. Under `--keep-best-checkpoint` alone, each has a best of its own."""
-        resumed, folders = self._state.resumed, [self._series.folder(step)] if self._series else []
-        if resumed and self._config.best.ends_with_best:
-            folders.append(
-                resumed.folder if resumed.iteration == step else series_at(resumed.folder.parent).folder(step)
-            )
-        return next(filter(is_checkpoint, folders), None)
+    def _is_in_save(self, step: int) -> bool:
+        return self._series is not None and is_checkpoint(self._series.folder(step))
+
+    def _find_elsewhere(self, resumed: Checkpoint, step: int, last_seen: str | None) -> str | None:
+        """Under `--keep-best-checkpoint` alone, each `--save` folder has a best of its own."""
+        if not self._config.best.ends_with_best:
+            return None
+        beside = resumed.folder if resumed.iteration == step else series_at(resumed.folder.parent).folder(step)
+        folders = [beside, *([as_path(last_seen)] if last_seen else [])]
+        return next((str(folder.resolve()) for folder in folders if is_checkpoint(folder)), None)
+
+    def _best_checkpoint(self, step: int) -> Checkpoint:
+        if self._standing.elsewhere:
+            return Checkpoint(as_path(self._standing.elsewhere))
+        assert self._series is not None
+        return Checkpoint(self._series.folder(step))
 
     def _keep(self) -> None:
         if self._series:

@@ -20,6 +20,7 @@ class Standing:
     valid_loss: float | None = None  # at that step
     validated: int = 0  # the latest step that has been
     waited: int = 0  # validations since the best
+    elsewhere: str | None = None  # the best's checkpoint, if the run has since moved to another --save
 
     def as_field(self, criterion: Criterion) -> dict[str, Any]:
         return {"best": {"version": _VERSION, "basis": criterion.basis, "standing": dataclasses.asdict(self)}}

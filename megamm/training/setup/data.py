@@ -54,12 +54,15 @@ def build_data_setup(config: Config, objective: Objective, datasets: Mapping[str
 def open_data_setup(config: Config, objective: Objective, datasets: Mapping[str, Dataset]) -> DataSetup:
     """Returns the setup that training needs, which also serves the objective's files and its reference model."""
     setup, reference = build_data_setup(config, objective, datasets), objective.reference
-    if not config.data.skip_train:  # The objective's files belong to the training set.
-        setup = dataclasses.replace(setup, parts=tuple(part.opened(datasets, setup.encoder) for part in setup.parts))
     return dataclasses.replace(
         setup,
+        parts=tuple(part.opened(sets_to_read(config, datasets), setup.encoder) for part in setup.parts),
         reference=reference.encoder(setup.encoder) if reference and reference.encoder else None,
     )
+
+
+def sets_to_read(config: Config, datasets: Mapping[str, Dataset]) -> dict[str, Dataset]:
+    return {name: dataset for name, dataset in datasets.items() if name != "train" or not config.data.skip_train}
 
 
 def feature_cache(config: Config, stager: Stager) -> FeatureCache | None:

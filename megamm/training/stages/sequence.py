@@ -1,6 +1,8 @@
 """Takes a job through its stages. Each is an ordinary run, which resumes from the checkpoint of the one before it."""
 
 import bisect
+import contextlib
+import io
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
@@ -69,6 +71,7 @@ def _try_out(stage: Config, provider: DatasetProvider) -> None:
         checked_datasets(*call_provider(provider, recipe.config))
         sizes = sizes_to_lay_out(recipe.objective)
         set_connection_limit(stage)
-        validated_by_megatron(recipe.config, sizes, recipe.stages, train_iters=stage.steps.iters or 0, eval_iters=0)
+        with contextlib.redirect_stdout(io.StringIO()):  # It lists all of its arguments.
+            validated_by_megatron(recipe.config, sizes, recipe.stages, train_iters=stage.steps.iters or 0, eval_iters=0)
     except UserError as error:
         raise UserError(f"stage {stage.stages.number} of --train-stages: {error}") from None

@@ -14,7 +14,7 @@ from megamm.kernels.choice import active
 from megamm.models.architecture import Architecture
 from megamm.training.feed import Feed
 from megamm.training.kernels.setup import describe_kernels
-from megamm.training.setup.data import skipped_file
+from megamm.training.setup.data import sets_to_read, skipped_file
 from megamm.training.setup.recipe import Recipe
 from megamm.training.setup.towers import on_all_stages
 from megamm.training.watching import hardware
@@ -23,7 +23,7 @@ from megamm.training.watching import hardware
 def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: Feed, log: str) -> str:
     config, source, architecture = recipe.config, recipe.start.source, recipe.objective.architecture
     sizes = ", then ".join(str(size) for _, size in config.batch_sizes.sizes)
-    sets = {name: x.dataset for name, x in feed.loaders.items() if name != "train" or not config.data.skip_train}
+    sets = sets_to_read(config, {name: loader.dataset for name, loader in feed.loaders.items()})
     steps = "only validation's" if config.data.skip_train else f"{feed.steps['train']:,}"
     rows = {
         "model": f"{source.name} ({type(architecture.skeleton).__name__})",

@@ -79,7 +79,11 @@ def test_a_run_stops_early_through_every_interruption_and_ends_with_its_best(tmp
     megamm(words("export --ckpt-step best --load", saved, "--output", tmp_path / "exported"))
     assert_identical(tmp_path / "best", tmp_path / "exported")
 
-    on = train(tmp_path, *flags, SCRIPTED, "--early-stopping-patience 4 --load", saved).succeeded()
+    moved = *flags, SCRIPTED, "--save", tmp_path / "moved", "--load"
+    stopped = train(tmp_path, *moved, saved, "--early-stopping-patience 3").succeeded()
+    assert not stopped.steps and stopped.lines[-1]["test_loss"] == pytest.approx(at_best["valid_loss"], rel=1e-5)
+    on = train(tmp_path, *moved, tmp_path / "moved", "--early-stopping-patience 4").succeeded()
+    assert f"stays in {Series(saved).folder(BEST)}" in on.outputs[0]
     assert steps_of(on.lines, "loss") == [7, 8, 9] and on.lines[-1]["test_best_step"] == 7
 
 

@@ -54,7 +54,7 @@ def test_a_runs_command_validates_its_checkpoints_and_changes_none_of_its_files(
 
 
 def test_a_command_that_has_not_run_yet_scores_its_model_and_needs_no_training_flags(tmp_path, tiny, data):
-    model, saved = ("--hf-model", tiny("llava"), BASE), tmp_path / "saved"
+    model, saved = ("--hf-model", tiny("llava"), BASE, "--own-forward"), tmp_path / "saved"
     still = "--lr 0 --train-iters 1 --train-data-path", data, "--test-data-path", data
     wanted = train(tmp_path, *model, *still, reuse=True).succeeded().lines[-1]
     flags = "--skip-train --test-data-path", data, "--save", saved, "--load", saved
