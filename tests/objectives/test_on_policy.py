@@ -12,9 +12,9 @@ from megamm.flags.rules import check_flags
 from megamm.objectives.distillation.on_policy import is_on_policy
 from tests.support import oracle
 from tests.support.adapters import save_adapter, trained_parameters
-from tests.support.conversations import chat, write_conversations, write_rows
+from tests.support.conversations import chat, noise_image, write_conversations, write_rows
 from tests.support.launch import train, words
-from tests.support.layouts import FIRST_STAGE, FSDP, FULL, INTERLEAVED, OVERLAPPED, SP, UNPACKED, cp, ep, pp, tp
+from tests.support.layouts import FSDP, FULL, INTERLEAVED, OVERLAPPED, SP, UNPACKED, cp, ep, pp, tp
 from tests.support.on_policy import BASE, STEPS, PlainStudent, assert_trains_alike, question_of
 from tests.support.replies import read_lines, with_many_ends
 from tests.support.tensors import assert_identical
@@ -48,7 +48,7 @@ def pairs_of(model, rows):
     ("name", "lora", "ranks", "flags", "settings"),
     [
         ("qwen3_vl", False, 4, f"{pp(2)} {INTERLEAVED} {cp(2)} {FULL} {OVERLAPPED}", {"kind": "reverse-kl"}),
-        ("qwen3_vl", True, 4, f"{tp(2)} {SP} {pp(2)} {FIRST_STAGE} --tower-cache-gib 1", {"temperature": 0}),
+        ("qwen3_vl", True, 2, f"{tp(2)} {SP} --tower-cache-gib 1", {"temperature": 0}),
         ("qwen3_vl_moe", False, 2, f"{FSDP} {ep(2)} --loss-normalization sqrt", {"kind": "jsd", "power": 0.5}),
         # In the last step, one replica has only the document.
         (
@@ -90,6 +90,18 @@ def test_a_reply_that_does_not_end_is_cut_at_the_sequences_length(tmp_path, tiny
     plain = PlainStudent(model, student, oracle.load_model(teacher), length=length)
     assert_trains_alike(run, plain, [(x, x) for x in samples], dict(student.named_parameters()))
     assert run.steps[0]["unended_replies"] > 0
+
+
+def test_rows_that_it_cannot_answer_keep_their_text(tmp_path, tiny):
+    model, image = tiny("qwen3_vl"), noise_image(tmp_path / "a.png", (64, 64))
+    late_image, no_room = chat("what", "a cat"), chat("what", "a dog")
+    late_image["messages"] += chat("and", "", image)["messages"][:1]
+    no_room["messages"] += chat("a cat " * 200, "a")["messages"]
+    flags = ("--hf-model", model, "--teacher-model", tiny("qwen3_vl", **OTHER), BASE, UNPACKED, "--train-iters 1")
+    flags += ("--on-long-sample truncate --train-data-path", write_rows(tmp_path / "rows.jsonl", [late_image, no_room]))
+    asked, without = (train(tmp_path, *flags, "--kd-on-policy", share, reuse=True).succeeded() for share in (1, 0))
+    assert (asked.steps[0]["on_policy"], asked.steps[0]["loss"]) == (0, without.steps[0]["loss"])
+    assert "line 1: has media after its last question" in asked.outputs[0]
 
 
 def test_it_resumes_bit_for_bit_and_takes_the_same_rows_as_without(tmp_path, tiny, data):

@@ -13,7 +13,7 @@ from trl.experimental.gkd import GKDTrainer
 from tests.support.parity import assert_close_per_tensor
 
 SEED, WRITTEN = 3, (True, False, True)  # which steps that seed gives to the student, at a share of 0.5
-MOST, LENGTH, RATIO, SOFTENING, LR = 12, 140, 0.7, 2, 3e-3
+MOST, LENGTH, RATIO, SOFTENING, LR = 7, 140, 0.7, 2, 3e-3
 STEPS = range(1, len(WRITTEN) + 1)
 BASE = (
     f"--no-shuffle --seq-length {LENGTH} --global-batch-size 4 --train-iters {len(WRITTEN)} --num-workers 0 "

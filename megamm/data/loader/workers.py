@@ -2,9 +2,11 @@
 
 import functools
 import gc
+import itertools
 import os
 import signal
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -41,6 +43,13 @@ class Workers:
     def submit_download(self, job: Callable[..., Any], *args: Any) -> Future:
         """Does the same in processes of their own, so that no batch waits behind the network."""
         return self._submit(self._downloaders, job, *args)
+
+    def results(self, tasks: Iterator[Future]) -> Iterator[Any]:
+        """Yields them in order. `tasks` starts each as it is asked for it, which is just ahead of its turn."""
+        ahead = deque(itertools.islice(tasks, max(1, 2 * self.count)))
+        while ahead:
+            yield ahead.popleft().result()
+            ahead.extend(itertools.islice(tasks, 1))
 
     def _submit(self, pool: ForkedPool | None, job: Callable[..., Any], *args: Any) -> Future:
         if pool is None:

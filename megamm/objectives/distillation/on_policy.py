@@ -1,10 +1,8 @@
 """Has the student write the replies of some steps' rows, just before it trains on them."""
 
 import functools
-import itertools
 import random
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -115,7 +113,4 @@ class OnPolicy:
 
 def _prompts(pending: PendingStep, questions: dict[int, Question]) -> Iterator[Prompt]:
     tasks = (pending.submit([row], prompt_for, row, x.prompts[0], pending.layout) for row, x in questions.items())
-    ahead = deque(itertools.islice(tasks, max(1, 2 * pending.workers.count)))
-    while ahead:
-        yield ahead.popleft().result()
-        ahead.extend(itertools.islice(tasks, 1))
+    return pending.workers.results(tasks)

@@ -1,7 +1,6 @@
 """The data workers' jobs for the held-out rows, and the order in which a replica takes them."""
 
 import itertools
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -29,13 +28,10 @@ def measure(workers: Workers, name: str, rows: Sequence[int]) -> list[Question]:
 
 
 def own_prompts(workers: Workers, name: str, questions: Sequence[Question], layout: Layout) -> Iterator[Prompt]:
-    """Yields this replica's share. The longest come first, so that rows of like length run together."""
+    """Returns this replica's share. The longest come first, so that rows of like length run together."""
     replica, ordered = replica_of(layout), sorted(questions, key=lambda question: -question.length)
     tasks = (workers.submit(_prompt, name, question, layout) for question in ordered[replica.rank :: replica.size])
-    ahead = deque(itertools.islice(tasks, max(1, 2 * workers.count)))
-    while ahead:
-        yield ahead.popleft().result()
-        ahead.extend(itertools.islice(tasks, 1))
+    return workers.results(tasks)
 
 
 def _read(setup: DataSetup, name: str, row: int) -> tuple[Sample, str]:

@@ -46,3 +46,14 @@ def test_a_prepared_step_starts_without_a_collective_and_a_faulty_one_waits_for_
             loader.start_step(rescale_weights=True)
     finally:
         workers.close()
+
+
+def test_a_step_whose_rewriting_fails_is_still_ahead_of_the_position(encoder, group):
+    rows = dataset_of_rows([{"text": "the cat"}] * 3, "rows", Locator())
+    workers = Workers(DataSetup({"train": rows}, encoder(), 64, "token", torch.float32), 0)
+    loader = loading.Loader("train", workers, StreamOptions(64), StepShape(1, 1, False), group)
+    loader.begin(Layout(), 1)
+    state = loader.state()
+    with pytest.raises(AgreedError, match="no reply"):
+        loader.start_step(True, rewrite=mock.Mock(side_effect=AgreedError("no reply")))
+    assert loader.state() == state, "the last checkpoint would skip the step's rows"
