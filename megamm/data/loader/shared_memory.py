@@ -3,10 +3,12 @@
 Left to torch, each tensor would get a shared file of its own, which costs a connection and stays open.
 """
 
+import ctypes
 import io
 import itertools
 import os
 import pickle
+import sys
 import weakref
 from typing import Any
 
@@ -16,6 +18,7 @@ import torch
 _ALIGNMENT = 64
 _PIPED_BYTES = 2**20  # A smaller block goes through the pipe.
 _KEPT_BLOCKS, _KEPT_BYTES = 32, 2**28  # by a worker, to use again
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 _kept: list[torch.Tensor] = []
 os.register_at_fork(after_in_child=_kept.clear)  # Two processes must never fill the same block.
@@ -66,14 +69,22 @@ def _free_block(size: int) -> torch.Tensor:
 
 def _shared(size: int) -> torch.Tensor:
     """On Linux the block is an anonymous file. torch's own would be in /dev/shm, which has 64 MB in a container."""
-    if hasattr(os, "memfd_create"):
-        with os.fdopen(os.memfd_create("megamm-result"), "wb") as file:
+    if sys.platform == "linux":
+        with os.fdopen(_anonymous_file(), "wb") as file:
             file.truncate(size)
             # torch keeps a duplicate of the descriptor open.
             storage = torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # type: ignore[attr-defined]
     else:
         storage = torch.UntypedStorage._new_shared(size)
     return torch.empty(0, dtype=torch.uint8).set_(storage)
+
+
+def _anonymous_file() -> int:
+    """Returns its descriptor. The Python of conda-forge lacks `os.memfd_create`, so this asks the C library."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"megamm-result", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return descriptor
 
 
 def _tensor_as_buffer(tensor: torch.Tensor) -> tuple[Any, ...]:
