@@ -51,7 +51,8 @@ def cut_patches(resizer: Any, image: Image.Image, grid: torch.Tensor, dtype: tor
     A fourth, unused channel is how Pillow holds pixels and how torch resizes them.
     """
     (_, rows, columns), patch, merge = grid[0].tolist(), resizer.patch_size, resizer.merge_size
-    memory = pa.array(image).values.to_numpy()  # Pillow's own, which only Arrow's interface gives without a copy
+    # Pillow's own memory, which only Arrow's interface gives without a copy. Arrow's `to_numpy` would import pandas.
+    memory = np.frombuffer(pa.array(image).values.buffers()[1], np.uint8)
     pixels = torch.from_numpy(memory).view(1, image.height, image.width, 4)
     size = SizeDict(height=rows * patch, width=columns * patch)
     resized = TorchvisionBackend.resize(resizer, pixels.permute(0, 3, 1, 2), size, resizer.resample)
