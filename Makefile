@@ -5,7 +5,7 @@ CENSUS_VENV := build/census/venv
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 ON_TWO_CORES := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install quickstart lint quick quick-tests test census gpu-emulated gpu gpu-wheels readers slurm
+.PHONY: install quickstart lint quick quick-tests test all-tests census gpu-emulated gpu gpu-wheels readers slurm
 
 install: .venv/installed
 
@@ -30,8 +30,12 @@ quick: $(ENVIRONMENT)
 quick-tests: $(ENVIRONMENT)
 	$(PYTEST) -q @tests/quick.txt
 
+# Lint runs beside the tests here too, as mypy uses one core.
+test: $(ENVIRONMENT)
+	$(MAKE) --no-print-directory -j 2 lint all-tests
+
 # This includes gpu-emulated's tests.
-test: lint
+all-tests: $(ENVIRONMENT)
 	$(PYTEST) $(ON_TWO_CORES)
 
 # Without --gpu, these tests run on an emulated GPU.

@@ -33,6 +33,6 @@ fi
 uv=$(command -v uv || echo "$venv/bin/uv")
 [ -x "$uv" ] || "$venv/bin/python" -m pip install --quiet uv
 # Without compiled bytecode, every rank would compile torch and Megatron as it starts.
-"$uv" pip install --python "$venv/bin/python" --compile-bytecode --editable ".[$extras]"
+UV_COMPILE_BYTECODE=${UV_COMPILE_BYTECODE:-1} "$uv" pip install --python "$venv/bin/python" --editable ".[$extras]"
 # The tests load drafts with z-lab's client, whose pinned dependencies serve only its benchmark.
 "$uv" pip install --python "$venv/bin/python" --no-deps dflash==0.1.0

@@ -27,9 +27,9 @@ def hidden_import_warnings() -> Iterator[None]:
 
 def send_megatron_output_to(log: TextIO) -> None:
     """Redirects Megatron's modules only, so that a `print` in the user's own code still shows."""
-    for name, module in list(sys.modules.items()):
+    for name in list(sys.modules):
         if name.startswith("megatron."):
-            vars(module)["print"] = functools.partial(print, file=log)
+            vars(sys.modules[name])["print"] = functools.partial(print, file=log)
     logger = logging.getLogger("megatron")
     logger.handlers[:] = [logging.StreamHandler(log)]
     logger.setLevel(logging.INFO)

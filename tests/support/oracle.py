@@ -162,6 +162,11 @@ def weighted_losses(model, samples, normalization="token"):
         }[normalization]
 
 
+def sum_of_squares(tensor):
+    """In fp64, and in parts that stay in the cache."""
+    return sum(float(part.double().square().sum()) for part in tensor.reshape(-1).split(2**15))
+
+
 @torch.no_grad()
 def evaluate(model, samples, normalization="token"):
     return float(sum(weighted_losses(model.eval(), samples, normalization)))
@@ -223,7 +228,7 @@ def train(
                 term.backward()
         for name, parameter in trained.items():
             parameter.grad = working[name].grad.float()
-        norm = sum(float(parameter.grad.double().square().sum()) for parameter in trained.values()) ** 0.5
+        norm = sum(sum_of_squares(parameter.grad) for parameter in trained.values()) ** 0.5
         if clip and norm > clip:
             for parameter in trained.values():
                 parameter.grad *= clip / (norm + 1e-6)

@@ -80,4 +80,4 @@ def assert_close_per_tensor(actual, expected, of_itself, of_all):
 
 
 def norm_of_all(tensors):
-    return sum(float(tensor.double().square().sum()) for tensor in tensors) ** 0.5
+    return sum(map(oracle.sum_of_squares, tensors)) ** 0.5

@@ -12,6 +12,7 @@ from importlib import metadata
 
 import pytest  # noqa: F401 (Each rank imports the main script, and most a test's module.)
 import torch
+import torch.distributed as dist
 import tqdm
 from PIL import Image
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
@@ -19,6 +20,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 import pretrain_draft  # noqa: F401
 from megamm.flags.parser import parse_flags
 from megamm.training.watching import hardware
+from tests import PYTHONS_GC_THRESHOLD
 from tests.support import launch, tiny_models  # noqa: F401
 from tests.support.flag_caches import cache_flag_texts
 
@@ -82,16 +84,33 @@ def _connect_as_soon_as_rank_0_listens():
     rendezvous._create_c10d_store = create_when_listening
 
 
+def _share_gloos_thread():
+    """Each of a rank's two dozen groups would have a thread of its own, which wakes a hundred times a second."""
+    gloo = dist.ProcessGroupGloo
+    create = gloo.__init__
+
+    def create_on_the_first_groups_device(group, store, rank, size, *options, **settings):
+        if options or not dist.is_initialized() or dist.distributed_c10d.get_backend() != "gloo":
+            return create(group, store, rank, size, *options, **settings)
+        first, shared = dist.group.WORLD._get_backend(torch.device("cpu")).options, gloo._Options()
+        shared._devices, shared._threads, shared._timeout = first._devices, first._threads, settings["timeout"]
+        return create(group, store, rank, size, shared)
+
+    gloo.__init__ = create_on_the_first_groups_device
+
+
 cache_flag_texts()
 parse_flags([])
 _read_entry_points_once()
 _time_matmuls_once()
 _connect_as_soon_as_rank_0_listens()
+_share_gloos_thread()
 get_checkpoint_conversion_mapping("legacy")  # compiles a thousand patterns on its first call
 Image.preinit()
 tqdm.tqdm.monitor_interval = 0  # Its thread would outlast a run.
 tqdm.tqdm.set_lock(threading.RLock())  # in place of a semaphore for each rank
 if hasattr(os, "SCHED_BATCH"):  # Ranks outnumber the cores, and gloo's threads would keep interrupting them.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+gc.set_threshold(*PYTHONS_GC_THRESHOLD)
 gc.freeze()  # or each rank's first collection would copy every page that it shares with the server
 atexit.register(gc.unfreeze)
