@@ -5,8 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+if __name__ == "__main__":  # --help and a mistake in the flags do not wait for the imports below.
+    from megamm.flags.early import answer_for_training
+
+    answer_for_training("draft")
+
 import torch
 
+from megamm.compat import megatron_import  # noqa: F401
 from megamm.objectives.drafts.blocks import DraftBatch as Batch
 from megamm.training.run import start_run
 from pretrain_vlm import LossAndReport, dataset_provider, forward_step

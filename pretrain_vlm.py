@@ -5,6 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+if __name__ == "__main__":  # --help and a mistake in the flags do not wait for the imports below.
+    from megamm.flags.early import answer_for_training
+
+    answer_for_training()
+
 import torch
 
 from megamm.config.data import DataFlags

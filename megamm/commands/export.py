@@ -1,6 +1,5 @@
 """Turns a Megatron checkpoint into a folder that plain `from_pretrained` loads, one tensor at a time."""
 
-import argparse
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -16,37 +15,20 @@ from megamm.checkpoint.weights.base_model import base_of, check_base, open_store
 from megamm.checkpoint.weights.on_top import OnTop
 from megamm.checkpoint.weights.peft_format import read_adapter
 from megamm.checkpoint.weights.whole import Weights, with_additions_apart
-from megamm.config.checkpoints import ExportDtype, Step, step_or_best
-from megamm.config.section import Section, flag
+from megamm.commands.export_flags import ExportFlags, parse_flags
 from megamm.data.encoding.chat import ChatTemplate
 from megamm.errors import UserError
-from megamm.flags.parsing import parse_command
 from megamm.hf.hub import fetch_description, pinned
 from megamm.hf.model_files import Files, read_all_files, write_files
 from megamm.hf.processor import load_processor
 from megamm.hf.source import open_source
 from megamm.models.architecture import Architecture
-from megamm.objectives.drafts.published_formats import DRAFT_FORMATS
 from megamm.objectives.stored import additions_of, exporter_of
-from megamm.storage import AnyPath, as_path, is_url
-
-
-# fmt: off
-class ExportFlags(Section):
-    load: AnyPath = flag("--load", "A --save folder, or one checkpoint in it.", required=True, parse=as_path)
-    output: AnyPath = flag("--output", "The folder to write.", required=True, parse=as_path)
-    step: Step | None = flag("--ckpt-step N|best", "Default: the latest.", parse=step_or_best)
-    dtype: ExportDtype | None = flag("--export-dtype", "Default: fp32 for what trained in fp32, and else the source's.")
-    merge_lora: bool = flag("--merge-lora", "Write a plain model in place of the adapter.")
-    model: str | None = flag("--hf-model NAME_OR_DIR",
-        "For --merge-lora or a checkpoint of 0.1.0: the source, if it moved.")
-    revision: str | None = flag("--hf-revision REV", "Its branch, tag or commit. Default: the checkpoint's.")
-    draft_format: str | None = flag("--draft-format", "For a draft: its layout. Default: z-lab.", choices=DRAFT_FORMATS)
-# fmt: on
+from megamm.storage import as_path, is_url
 
 
 def run(argv: Sequence[str]) -> None:
-    flags = parse_command(ExportFlags(), argparse.ArgumentParser("megamm export", description=__doc__), argv)
+    flags = parse_flags(argv)
     checkpoint = find_checkpoint(flags.load, flags.step)
     if checkpoint is None:
         raise UserError(f"--load {flags.load} holds no Megatron checkpoint. Give the --save folder of a run.")

@@ -1,6 +1,5 @@
 """Turns a Hugging Face model into a Megatron checkpoint that any layout loads, one tensor at a time."""
 
-import argparse
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -13,9 +12,8 @@ from megamm.checkpoint.bucket_series import series_at
 from megamm.checkpoint.megatron_checkpoint import prepare_checkpoint
 from megamm.checkpoint.weights.base_model import describe_hub_source
 from megamm.checkpoint.weights.whole import Weights
-from megamm.config.section import Section, flag
+from megamm.commands.import_flags import parse_flags
 from megamm.errors import UserError
-from megamm.flags.parsing import parse_command
 from megamm.hf.hub import fetch_weights
 from megamm.hf.model_files import read_all_files, write_files
 from megamm.hf.quantized.config import dequantized_from
@@ -24,20 +22,11 @@ from megamm.hf.source import open_source
 from megamm.hf.store import DTYPES
 from megamm.parallel.agreement import host_group
 from megamm.parallel.pieces import piece_of
-from megamm.storage import AnyPath, as_path, redact
-
-
-class ImportFlags(Section):
-    model: str = flag("--hf-model NAME_OR_DIR", "A Hub name or a folder.", required=True)
-    revision: str | None = flag("--hf-revision REV", "Its branch, tag or commit on the Hub.")
-    output: AnyPath = flag("--output", "The folder to write, for --load.", required=True, parse=as_path)
-    trust_remote_code: bool = flag("--trust-remote-code", "Run code that comes with the model.")
-    allow_missing_tensors: bool = flag("--allow-missing-tensors", "Leave them for training to initialise.")
-    allow_unexpected_tensors: bool = flag("--allow-unexpected-tensors", "Carry them along.")
+from megamm.storage import redact
 
 
 def run(argv: Sequence[str]) -> None:
-    flags = parse_command(ImportFlags(), argparse.ArgumentParser("megamm import", description=__doc__), argv)
+    flags = parse_flags(argv)
     source, series = open_source(flags.model, flags.trust_remote_code, flags.revision), series_at(flags.output)
     if any(series.iterations()) or (flags.output / "config.json").exists():
         raise UserError(f"--output {flags.output} holds a model or a run's checkpoints. Choose another folder.")

@@ -3,12 +3,14 @@
 import argparse
 import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 
 from megamm import __version__
 from megamm.compat.output import hidden_import_warnings
 from megamm.errors import UserError
+from megamm.flags.early import answer_for_command
 from megamm.storage import redact
 
 # Name: (module, job). A module is imported only when its command runs, so that --help is instant.
@@ -22,6 +24,18 @@ _COMMANDS = {
     "predict": ("predict.command", "write and score the replies of a model, an adapter or a checkpoint"),
     "label": ("label.command", "write a teacher's top-k log-probabilities, or its replies"),
     "evaluate-draft": ("evaluate_draft.command", "decode with a draft, and measure what it gains"),
+}
+# What reads each command's flags, without importing torch.
+_PARSERS = {
+    "export": "export_flags:parse_flags",
+    "import": "import_flags:parse_flags",
+    "assemble": "assemble.flags:parse_flags",
+    "check": "check.flags:parse_check_flags",
+    "plan": "plan.flags:parse",
+    "inspect": "inspect.flags:parse_flags",
+    "predict": "predict.flags:parse_flags",
+    "label": "label.flags:parse_flags",
+    "evaluate-draft": "evaluate_draft.flags:parse_flags",
 }
 
 
@@ -38,9 +52,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     name = parser.parse_args(argv[:1]).command
     if name not in ("predict", "label", "evaluate-draft"):  # the only ones that run a model of full size
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # before Megatron's import asks, as torch keeps the answer
-    with hidden_import_warnings():
-        command = importlib.import_module(f"megamm.commands.{_COMMANDS[name][0]}")
     try:
+        answer_for_command(pkgutil.resolve_name(f"megamm.commands.{_PARSERS[name]}"), argv[1:])
+        importlib.import_module("megamm.compat.megatron_import")
+        with hidden_import_warnings():
+            command = importlib.import_module(f"megamm.commands.{_COMMANDS[name][0]}")
         command.run(argv[1:])
     except UserError as error:
         sys.exit(f"error: {redact(str(error))}")

@@ -15,6 +15,9 @@ from megamm.config.rules import (
 )
 from megamm.config.section import Section, flag, megatron
 
+# The LoRA targets of an EasyDistill job, in every component. One pattern, as a model need not have all six.
+JOB_TARGETS = r".*\.(q|k|v|o|gate|up)_proj"
+
 
 def _whole_or_not(text: str) -> float:
     """Readers of an adapter's config expect an integer."""

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from megamm.config.model import JOB_TARGETS
 from megamm.errors import UserError
-from megamm.models.lora.targets import JOB_TARGETS
+from megamm.flags.megatron_parser import is_first_reading
 
 Job = dict[str, Any]  # by "section.key"
 Translate = Callable[[Job], dict[str, Any]]  # to flag names and values
@@ -162,7 +163,8 @@ def labelling_settings(job: Job) -> dict[str, Any]:
     settings = {flag: job[key] for key, flag in _LABELLING.items() if job.get(key, "") != ""}
     settings["data-path"] = [job["dataset.instruction_path"]]
     settings["bf16"] = True  # vLLM runs a teacher in the half precision that it is published in.
-    if (idle := [key for key in _WITHOUT_EFFECT if key in job]) and os.environ.get("RANK", "0") == "0":
+    idle = [key for key in _WITHOUT_EFFECT if key in job]
+    if idle and os.environ.get("RANK", "0") == "0" and not is_first_reading():
         print(f"notice: replies are greedy and vLLM is not run, so without effect: {', '.join(idle)}", file=sys.stderr)
     output = job.get("dataset.logits_path") or f"{job['dataset.labeled_path']}.label"
     return {**settings, "generate": True, "output": output}

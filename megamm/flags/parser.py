@@ -11,6 +11,7 @@ from megamm.config import Config
 from megamm.config.refusals import Refusal, raise_any
 from megamm.config.section import Section
 from megamm.flags.config_file import flags_in, with_config_file
+from megamm.flags.megatron_parser import parse_args
 from megamm.flags.names import check_name, refused_flags
 from megamm.flags.parsing import add_flags, apply_changes, refuse
 from megamm.flags.path_flags import check_path_flags
@@ -18,10 +19,8 @@ from megamm.flags.script_flags import names_in, withhold_values
 from megamm.flags.stages import with_stage
 from megamm.flags.taken import TAKEN
 from megamm.flags.words import parse_past_errors, refuse_what_cannot_be_converted, without_unknown_flags
-from megamm.objectives.registry import SHARED_FLAGS, tasks
+from megamm.objectives.tasks import SHARED_FLAGS, tasks
 from megamm.storage import redact
-
-from megatron.training.arguments import parse_args
 
 AddFlags = Callable[[argparse.ArgumentParser], Any]
 

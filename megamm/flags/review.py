@@ -165,6 +165,13 @@ class Review:
             self.config = self.config.read({flag.dest: 1})
 
 
+def with_any_rate_and_length(config: Config) -> Config:
+    """Fills in those that are missing, for a command that does not train."""
+    steps, lr = config.steps, config.optimizer.lr
+    iters = 1 if steps.iters is steps.epochs is steps.samples is None else steps.iters
+    return config.with_values(train_iters=iters, lr=1.0 if lr is None else lr)
+
+
 def without_flags(config: Config, names: Collection[str]) -> Config:
     defaults = {flag.dest: flag.default for flag, _ in config.settings() if flag.name in names}
     return replace(config.read(defaults), given=config.given.difference(names))

@@ -10,7 +10,9 @@ from megamm.config.rules import Condition, NoEffect, Range
 from megamm.config.section import Flag, Section
 from megamm.errors import UserError
 from megamm.flags.taken.anyway import not_what_megamm_does
-from megamm.objectives.registry import tasks
+from megamm.objectives.tasks import tasks
+
+NO_MODEL = "--hf-model is required, unless --load holds a checkpoint."
 
 
 def check_flags(config: Config) -> None:

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-DIVERGENCES = ("forward-kl", "reverse-kl", "jsd")
-
 
 class Divergence(NamedTuple):
     shared: int  # It is over the ids below this, which both models have, renormalised.

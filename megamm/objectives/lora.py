@@ -8,12 +8,13 @@ from megamm.checkpoint.weights.adapter import AdapterWeights
 from megamm.checkpoint.weights.on_top import OnTop
 from megamm.checkpoint.weights.peft_format import read_adapter
 from megamm.config import Config
+from megamm.config.model import JOB_TARGETS
 from megamm.errors import UserError
 from megamm.hf.hub import fetch_adapter
 from megamm.hf.safetensors_folder import ADAPTER_FILE, SafetensorsFolder
 from megamm.models.architecture import Architecture
 from megamm.models.lora.adapter import Factors, Lora
-from megamm.models.lora.targets import JOB_TARGETS, find_targets, find_whole
+from megamm.models.lora.targets import find_targets, find_whole
 from megamm.objectives.objective import Objective, Setup
 from megamm.objectives.plain.lora import plain_lora
 

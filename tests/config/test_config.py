@@ -24,7 +24,7 @@ from megamm.flags.parser import parse_flags
 from megamm.flags.rules import check_flags, check_rules
 from megamm.kernels import engine
 from megamm.objectives.distillation.flags import DistillationFlags
-from megamm.objectives.registry import Task, tasks
+from megamm.objectives.tasks import Task, tasks
 from tests.support.conversations import write_rows
 from tests.support.flags import EVERY_SECTION, HONOURED
 from tests.support.launch import words

@@ -5,12 +5,13 @@ import pytest
 
 from megamm.commands.label import command
 from megamm.commands.label.flags import parse_flags as parse_label_flags
+from megamm.config.model import JOB_TARGETS
 from megamm.errors import UserError
 from megamm.flags.easydistill import read_job, training_settings
 from megamm.flags.megatron_args import as_args
 from megamm.flags.parser import parse_flags
 from megamm.hf.source import open_source
-from megamm.models.lora.targets import JOB_TARGETS, find_targets
+from megamm.models.lora.targets import find_targets
 from tests.support import oracle
 from tests.support.conversations import chat
 from tests.support.teachers import Student

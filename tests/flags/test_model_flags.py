@@ -3,7 +3,8 @@
 import pytest
 
 from megamm.flags.parser import parse_flags
-from megamm.flags.taken.model_flags import MODEL_FLAGS, disagreements
+from megamm.flags.taken.disagreements import disagreements
+from megamm.flags.taken.model_flags import MODEL_FLAGS
 from megamm.hf.source import open_source
 from tests.support.launch import words
 from tests.support.tiny_models import save

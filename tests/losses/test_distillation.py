@@ -6,10 +6,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from megamm.losses.distillation import online_distillation
-from megamm.losses.divergence import DIVERGENCES, Divergence
+from megamm.losses.divergence import Divergence
 from megamm.losses.head import Head
 from megamm.losses.offline_distillation import offline_distillation
 from megamm.losses.top_k import TopK, linear_top_k
+from megamm.objectives.distillation.flags import DIVERGENCES
 from tests.losses.test_cross_entropy import LargestTensor
 from tests.support.launch import launch
 

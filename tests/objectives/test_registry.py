@@ -16,7 +16,7 @@ from megamm import UserError
 from megamm.commands.main import main as megamm_main
 from megamm.flags.parser import parse_flags
 from megamm.objectives import Needs, register
-from megamm.objectives.registry import Task, tasks
+from megamm.objectives.tasks import Task, tasks
 from megamm.training.setup.recipe import read_recipe
 from tests.support import oracle
 from tests.support.launch import launch, train, words
@@ -63,7 +63,7 @@ def test_it_gives_plain_hfs_numbers_and_resumes_against_its_first_weights(tmp_pa
 
 def plan_with_installed_package(site, flags, folder):
     sys.path.insert(0, str(site))
-    importlib.import_module("megamm.objectives.registry")._import_installed.cache_clear()
+    importlib.import_module("megamm.objectives.tasks")._import_installed.cache_clear()
     megamm_main(flags)
 
 

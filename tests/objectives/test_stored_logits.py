@@ -12,9 +12,10 @@ from megamm.data.encoding.chat.ending import Ending
 from megamm.errors import BadSample, TeacherMismatch, UserError
 from megamm.hf.tokenizer_comparison import tokenizer_difference
 from megamm.losses.distillation import online_distillation
-from megamm.losses.divergence import DIVERGENCES, Divergence
+from megamm.losses.divergence import Divergence
 from megamm.losses.head import Head
 from megamm.losses.offline_distillation import offline_distillation
+from megamm.objectives.distillation.flags import DIVERGENCES
 from megamm.objectives.distillation.stored.sample_key import sample_key
 from tests.support import oracle
 from tests.support.conversations import chat, noise_image, write_rows

@@ -13,7 +13,7 @@ from megamm.checkpoint.manifest import file_checksum, read_manifest, write_manif
 from megamm.checkpoint.series import Series
 from megamm.commands import export as export_command
 from megamm.commands.label import command as label_command
-from megamm.models.lora.targets import JOB_TARGETS
+from megamm.config.model import JOB_TARGETS
 from tests.support.launch import command, train, words
 from tests.support.layouts import SP, pp, tp
 from tests.support.tensors import assert_identical

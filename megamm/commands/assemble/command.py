@@ -1,6 +1,5 @@
 """Joins a pretrained tower and a pretrained language model, with a fresh projector, into a stock model."""
 
-import argparse
 import contextlib
 import copy
 import dataclasses
@@ -13,7 +12,7 @@ import transformers as tf
 
 from megamm.checkpoint.export.description import GENERATION_CONFIG, stop_at
 from megamm.checkpoint.export.folder import check_destination, export_folder
-from megamm.commands.assemble.flags import AssembleFlags
+from megamm.commands.assemble.flags import AssembleFlags, parse_flags
 from megamm.commands.assemble.tensors import Tensors
 from megamm.data.encoding.chat import ChatTemplate
 from megamm.errors import UserError
@@ -22,7 +21,6 @@ from megamm.families.assembly import llava
 from megamm.families.assembly.design import Design, Parts
 from megamm.families.decoder_plan import DecoderPlan
 from megamm.families.skeleton import auto_class
-from megamm.flags.parsing import parse_command
 from megamm.hf.added_tokens import with_vocabulary
 from megamm.hf.hub import fetch_description, fetch_model, fetch_weights
 from megamm.hf.model_files import read_model_files, write_files
@@ -34,8 +32,7 @@ _PROBE = "It's 12345 o'clock,  naïve\tCafé 你好!\n\n"  # which tokenizers sp
 
 
 def run(argv: Sequence[str]) -> None:
-    flags = parse_command(AssembleFlags(), argparse.ArgumentParser("megamm assemble", description=__doc__), argv)
-    flags.check()
+    flags = parse_flags(argv)
     tf.logging.set_verbosity_error()
     tf.logging.disable_progress_bar()
 

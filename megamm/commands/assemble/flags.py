@@ -1,9 +1,14 @@
 """The flags of `megamm assemble`."""
 
+import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 from megamm.config.section import Section, flag
 from megamm.errors import UserError
+from megamm.flags.parsing import parse_command
+
+_DESCRIPTION = "Joins a pretrained tower and a pretrained language model, with a fresh projector, into a stock model."
 
 
 class AssembleFlags(Section):
@@ -36,3 +41,9 @@ class AssembleFlags(Section):
         for name in ("--merge", "--audio-window"):
             if (value := self.value_of(name)) is not None and value < 1:
                 raise UserError(f"{name} is {value}. It must be 1 or more.")
+
+
+def parse_flags(argv: Sequence[str]) -> AssembleFlags:
+    flags = parse_command(AssembleFlags(), argparse.ArgumentParser("megamm assemble", description=_DESCRIPTION), argv)
+    flags.check()
+    return flags

@@ -3,15 +3,18 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from megamm.config import Config
 from megamm.config.rules import ANY_MODEL, CHECKED, POSITIVE, UNCHECKED
 from megamm.config.section import Changes, Section, flag
 from megamm.flags.parser import read_flags
 from megamm.flags.review import Review
-from megamm.models.architecture import Architecture
-from megamm.objectives.plain.run import SAMPLES_A_MICRO_BATCH
-from megamm.objectives.registry import tasks
+from megamm.objectives.plain import SAMPLES_A_MICRO_BATCH
+from megamm.objectives.tasks import tasks
+
+if TYPE_CHECKING:
+    from megamm.models.architecture import Architecture
 
 STEPS = 3
 
@@ -48,7 +51,7 @@ def parse_check_flags(argv: Sequence[str]) -> Config:
     return replace(config, world_size=sharing * parallel.pp * dp)
 
 
-def not_checked(config: Config, architecture: Architecture) -> set[str]:
+def not_checked(config: Config, architecture: "Architecture") -> set[str]:
     flags = {one.name for one, _ in config.settings() if one.check is UNCHECKED} & config.given
     if architecture.lora and architecture.lora.token_rows:  # The miniature's adapter has no rows of its own.
         flags.add("--add-tokens")

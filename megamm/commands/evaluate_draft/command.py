@@ -13,7 +13,7 @@ from tqdm import tqdm
 from megamm.commands.evaluate_draft.decoding import Decoder
 from megamm.commands.evaluate_draft.flags import parse_flags
 from megamm.commands.evaluate_draft.loading import load_decoder, open_encoder, open_whole_draft
-from megamm.commands.shared_flags import open_data
+from megamm.commands.rows import open_data
 from megamm.data.encoding.encoder import Encoder
 from megamm.data.loader.skipped_rows import Policy, SkippedRows
 from megamm.data.sources.dataset import Dataset

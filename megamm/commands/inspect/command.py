@@ -1,21 +1,16 @@
 """Reads the data as a run with these flags would, and writes one HTML page of what the model will see."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
-from megamm.checkpoint.weights.start import Start
+from megamm.commands.inspect.flags import InspectFlags, parse_flags
 from megamm.commands.inspect.page import render_page
 from megamm.commands.inspect.survey import survey_set
-from megamm.config import Config
-from megamm.config.rules import ANY_MODEL
-from megamm.config.section import Changes, Section, flag
 from megamm.data.loader.workers import Workers
 from megamm.data.streaming.first_rows import first_rows
 from megamm.data.streaming.shard_list import StreamedSet
 from megamm.errors import UserError
-from megamm.flags.parser import read_flags
 from megamm.flags.review import Review
 from megamm.flags.taken import taken_notices
 from megamm.objectives.objective import Setup
@@ -26,27 +21,13 @@ from megamm.training.setup.mock_data import mock_datasets
 from megamm.training.setup.model import processor_for
 from megamm.training.setup.outputs import append_text
 from megamm.training.setup.recipe import reviewed_start
-from megamm.training.setup.source import open_model
-
-
-class InspectFlags(Section, reach=ANY_MODEL):
-    CHANGES = Changes(
-        defaults={"--lr": 1.0},
-        usage="megamm inspect --hf-model M --train-data-path F --seq-length N --output FILE [--all] [flags]",
-        description=__doc__,
-    )
-
-    output: Path = flag("--output FILE", "The page.", default=Path("report.html"))
-    every_row: bool = flag("--all", "Examine every row, and decode all its media.")
+from megamm.training.setup.starting_point import find_model
 
 
 def run(argv: Sequence[str]) -> None:
     torch.set_num_threads(1)  # The workers are forked, and OpenMP's threads do not survive that.
-    config = read_flags(argv, command=InspectFlags)
-    if not (config.steps.epochs or config.steps.iters or config.steps.samples):
-        config = config.with_values(train_iters=1)
-    review = Review.of_flags(config)
-    start = reviewed_start(review, _find_model)
+    review = Review(parse_flags(argv))
+    start = reviewed_start(review, find_model)
     processor = review.required(lambda config: processor_for(config.processor, start.source), flags_stay=True)
     objective = review.required(lambda config: objective_for(Setup(config, start, lambda: processor)))
     config = review.passed()
@@ -83,9 +64,3 @@ def run(argv: Sequence[str]) -> None:
         for notice in survey.notices.values():
             print(f"notice: {notice.cause} (first at {notice.where})".encode(errors="backslashreplace").decode())
     print(f"wrote {own.output}")
-
-
-def _find_model(config: Config) -> Start:
-    if config.model.name is None:
-        raise UserError("--hf-model is required: its processor makes the tokens.")
-    return Start(open_model(config, config.model.name), None)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from megamm.commands.label.flags import LabelFlags
 from megamm.commands.label.server import ServedTeacher
 from megamm.commands.label.teacher import LocalTeacher, setup_of
-from megamm.commands.shared_flags import open_data
+from megamm.commands.rows import open_data
 from megamm.config import Config
 from megamm.data.cache import name_for
 from megamm.data.encoding.encoder import Encoder

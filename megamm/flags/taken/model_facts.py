@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from megamm.families.mixtures import Mixture, is_transposed
+from megamm.families.mixtures import Mixture, is_transposed, own_balance_coefficient
 from megamm.families.skeleton import DecoderSizes
 from megamm.models.architecture import Architecture
 
@@ -56,6 +56,9 @@ class ModelFacts:
 
     def of_experts(self, read: Callable[[Mixture], Any]) -> Any:
         return _one(map(read, self.mixtures))
+
+    def balance_coefficient(self) -> float:
+        return own_balance_coefficient(self.mixtures, self.architecture.config.get_text_config())
 
     def rope(self, name: str, default: Any = None) -> Any:
         """Returns one of RoPE's parameters, which a model may set for each type of layer."""

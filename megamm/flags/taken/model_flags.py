@@ -1,13 +1,14 @@
 """Megatron's flags that describe a model, each with what the model itself says. A flag that is absent says nothing."""
 
-import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from megamm.config import Config
-from megamm.families.mixtures import own_balance_coefficient
-from megamm.flags.taken.model_facts import ModelFacts
-from megamm.models.architecture import Architecture
+
+if TYPE_CHECKING:
+    from megamm.flags.taken.model_facts import ModelFacts
 
 
 class Compared(NamedTuple):
@@ -73,8 +74,8 @@ def _is_the_balance_loss(kinds: list[str], model: ModelFacts, config: Config) ->
     """In a micro-batch of one sequence, Megatron's aux_loss is its seq_aux_loss."""
     if not model.mixtures:
         return False
-    given, text = config.loss.balance_coefficient, model.architecture.config.get_text_config()
-    coefficient = given[0] if given else own_balance_coefficient(model.mixtures, text)
+    given = config.loss.balance_coefficient
+    coefficient = given[0] if given else model.balance_coefficient()
     if not coefficient:
         return len(kinds) == 1 and kinds[0] in ("none", "aux_loss", "global_aux_loss")
     return kinds == ["aux_loss"] and config.steps.micro_batch_size == 1
@@ -202,35 +203,4 @@ MODEL_FLAGS = {
     "--img-w": Compared(lambda m: m.of_tower("image_size", 1)),
 }
 # Whose value it is, where that is not config.json's.
-_SAYS = {"--moe-router-load-balancing-type": "megamm's balance loss for this model, taken over each sample, is"}
-
-
-def disagreements(config: Config, architecture: Architecture) -> Iterator[str]:
-    asked = {flag: value for flag, value in config.taken.items() if flag in MODEL_FLAGS}
-    if not asked:
-        return
-    model = ModelFacts(architecture)
-    for flag, value in asked.items():
-        read, asks_for, also = MODEL_FLAGS[flag]
-        if _is_same(asks_for or value, actual := read(model)) or also(value, model, config):
-            continue
-        claim = f"asks for {asks_for}" if asks_for else f"is {_shown(value)}"
-        if actual is None:
-            yield f"{flag} {claim}, and megamm finds no such setting in the model's config.json. Remove it."
-        else:
-            says = _SAYS.get(flag, "the model's config.json gives")
-            yield f"{flag} {claim}, and {says} {_shown(actual)}. {'Remove' if asks_for else 'Correct or remove'} it."
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    if isinstance(one, int | float) and isinstance(other, int | float):
-        return math.isclose(one, other, rel_tol=1e-9)
-    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        return list(one) == list(other)
-    return one == other
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return ",".join(map(_shown, value))
-    return str(int(value) if isinstance(value, float) and value >= 10 and value.is_integer() else value)
+SAYS = {"--moe-router-load-balancing-type": "megamm's balance loss for this model, taken over each sample, is"}

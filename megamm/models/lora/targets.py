@@ -11,8 +11,6 @@ from megamm.families.family import COMPONENTS
 from megamm.families.mixtures import is_experts
 from megamm.models.architecture import Architecture
 
-# Those of an EasyDistill job, in every component. One pattern, since a model need not have all six.
-JOB_TARGETS = r".*\.(q|k|v|o|gate|up)_proj"
 _FUSED = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
 
 

@@ -15,7 +15,8 @@ from megamm.config.rules import (
     needs,
 )
 from megamm.config.section import Section, flag
-from megamm.losses.divergence import DIVERGENCES
+
+DIVERGENCES = ("forward-kl", "reverse-kl", "jsd")
 
 _TEACHER = Condition(  # A draft's target is its teacher.
     "needs --teacher-model or --teacher-logits", lambda c: c.of(DistillationFlags).source or c.task == "draft"

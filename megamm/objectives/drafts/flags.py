@@ -7,7 +7,8 @@ from megamm.config import Config
 from megamm.config.rules import NOT_NEGATIVE, excludes, must_be, needs
 from megamm.config.section import Changes, Section, flag
 from megamm.objectives.distillation.flags import DistillationFlags
-from megamm.objectives.drafts.published_formats import DRAFT_FORMATS
+
+DRAFT_FORMATS = ("z-lab", "transformers")
 
 _REASONS: dict[tuple[str, ...], str] = {
     ("--lora-", "--merge-lora"): "a draft trains in full. For a target with an adapter, merge that first",

@@ -16,7 +16,6 @@ from megamm.hf.hub import VOICES
 from megamm.hf.store import Entry
 from megamm.objectives.drafts.spec import DraftSpec, LayerMask
 
-DRAFT_FORMATS = ("z-lab", "transformers")
 NO_MASKS_IN_TRANSFORMERS = (
     "--draft-format transformers: that class would not mask this draft's sliding or causal layers as they were "
     "trained. Use --draft-format z-lab."

@@ -9,12 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megamm.hf.safetensors_folder import SINGLE_FILE
+from megamm.objectives.plain import SAMPLES_A_MICRO_BATCH
 from megamm.objectives.plain.model import Forward, Messages, PlainModel
 
 if TYPE_CHECKING:
     from megamm.objectives.objective import Reference
-
-SAMPLES_A_MICRO_BATCH = 2  # in the miniature's run, where the loss depends on that
 
 
 class Row(NamedTuple):

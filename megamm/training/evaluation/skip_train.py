@@ -6,7 +6,7 @@ from collections.abc import Callable
 from megamm.checkpoint.megatron_checkpoint import find_checkpoint
 from megamm.compat.validation import score_only
 from megamm.config import Config
-from megamm.flags.review import Review, without_flags
+from megamm.flags.review import Review, with_any_rate_and_length, without_flags
 from megamm.storage import as_path, retries
 from megamm.training.feed import Feed
 from megamm.training.stages.sequence import Parse
@@ -24,10 +24,7 @@ def review_without_training(config: Config, parse: Parse, say: Callable[[str], N
     """Checks the whole command as training would, but for a missing rate or length, and then sets flags aside."""
     if not config.refusals and config.stages.changes and config.stages.number is None:
         config = parse([*config.argv, "--train-stage", str(_stage_that_was_saved(config))])
-    steps = config.steps
-    iters = 1 if steps.iters is steps.epochs is steps.samples is None else steps.iters
-    lr = 1.0 if config.optimizer.lr is None else config.optimizer.lr
-    review = Review.of_flags(config.with_values(train_iters=iters, lr=lr))
+    review = Review.of_flags(with_any_rate_and_length(config))
 
     config, unused = review.config, _for_training(review.config)
     retries.set_timeout(config.data.storage_timeout)

@@ -15,7 +15,7 @@ from megamm.families.skeleton import DecoderSizes
 from megamm.flags.review import Review
 from megamm.flags.rules import idle_flags
 from megamm.flags.taken import taken_notices
-from megamm.flags.taken.model_flags import disagreements
+from megamm.flags.taken.disagreements import disagreements
 from megamm.objectives.objective import Objective, Setup
 from megamm.objectives.registry import objective_for
 from megamm.training.evaluation.refusals import check_generation

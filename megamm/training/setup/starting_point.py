@@ -17,6 +17,7 @@ from megamm.checkpoint.weights.whole import Weights
 from megamm.config import Config
 from megamm.config.checkpoints import Step
 from megamm.errors import UserError
+from megamm.flags.rules import NO_MODEL
 from megamm.hf.added_tokens import vocabulary_in
 from megamm.hf.hub import fetch_description, fetch_weights, split_commit
 from megamm.hf.quantized.folder import open_folder
@@ -45,7 +46,7 @@ def find_start(config: Config) -> Start:
     adapter = checkpoint if checkpoint and checkpoint.is_adapter else None
     described = config.model.name or (checkpoint.description if checkpoint else loaded)
     if described is None:
-        raise UserError("--hf-model is required, unless --load holds a checkpoint.")
+        raise UserError(NO_MODEL)
     if config.lora.load and adapter and resumed is None:
         raise UserError(f"--lora-load gives an adapter, and so does {adapter.folder}. Remove one.")
     source = open_model(config, str(described), checkpoint, resumes=resumed is not None)
