@@ -25,7 +25,7 @@ class GenerationFlags(Section, topic="steps"):
 class BestFlags(Section, topic="steps", reach=ANY_MODEL):
     metric: str | None = flag("--best-metric NAME",
         "Keep, test and export the step where it is best. Default: valid_loss.",
-        must_be("a figure's name, such as valid_loss", bool))
+        must_be("a figure's name, such as valid_loss", lambda name: isinstance(name, str) and bool(name)))
     mode: Literal["min", "max"] | None = flag("--best-metric-mode",
         "Default: min for a loss or an error rate, and else max.", needs("--best-metric"))
     patience: int | None = flag("--early-stopping-patience N", "Stop after N validations without a better one.",
