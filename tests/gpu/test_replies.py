@@ -8,6 +8,7 @@ from tests.support.conversations import MIXED, write_conversations
 from tests.support.emulated_gpu import tally
 from tests.support.emulated_gpu.training import tally_of
 from tests.support.layouts import pp
+from tests.support.predicting import flags_for
 from tests.support.replies import GENERATING, assert_plain_replies, with_many_ends
 
 from megatron.training.callbacks import Callback
@@ -31,6 +32,13 @@ def test_a_pipelines_replies_are_plain_generates(gpu, tmp_path, tiny):
     inputs = ("--hf-model", model, "--train-data-path", data, "--valid-data-path", data)
     gpu.train(*inputs, GENERATING, pp(2), "--export-hf", tmp_path / "export", "--eval-predictions", file, ranks=2)
     assert_plain_replies(file, tmp_path / "export", data)
+
+
+def test_megamm_predict_gives_plain_generates_replies(gpu, tmp_path, tiny):
+    data, file = write_conversations(tmp_path / "rows.jsonl", MIXED[:5]), tmp_path / "replies.jsonl"
+    model = with_many_ends(tiny("qwen3_vl"), tmp_path / "model")
+    gpu.command(*flags_for(model, data, file))
+    assert_plain_replies(file, model, data)
 
 
 def test_a_student_learns_from_its_own_replies(gpu, tmp_path, tiny, data):

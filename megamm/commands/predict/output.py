@@ -89,29 +89,39 @@ class Output:
 
 def read_lines(flag: str, path: Path) -> list[Line]:
     """Returns the whole lines of a file that `megamm predict` has written, and refuses any other file."""
-    foreign = UserError(f"{flag} {path} holds something that `megamm predict` did not write. Choose another file.")
+    lines: list[Line] = []
     try:
         with path.open("rb") as file:
-            if not _START.startswith(start := file.read(len(_START))):
-                raise foreign
-            *whole, torn = (start + file.read()).split(b"\n")
+            for number, text in enumerate(file, 1):
+                line = _parsed(text)
+                if not text.strip() or (not line and _is_torn(text)):
+                    continue
+                if not lines:
+                    _check_first(f"{flag} {path}", line)
+                if not _is_sound(line):
+                    remedy = "Delete that line and all after it, and repeat the command that wrote it"
+                    raise UserError(f"{flag} {path} is damaged at line {number}. {remedy}.")
+                lines.append(line)
     except OSError as error:
         raise UserError(f"{flag} {path} cannot be read ({error.strerror}). Check the path.") from None
-    first = _parsed(whole[0] if whole else torn)
-    if (whole or first) and not (isinstance(first.get("settings"), dict) and "model" in first):
-        raise foreign
-    if first and first.get("version") != _VERSION:
-        raise UserError(f"{flag} {path} has version {first.get('version')}, which is not known. Upgrade megamm.")
-    lines = list(map(_parsed, whole))
-    is_sound = [*map(_is_sound, lines), _START.startswith(torn[: len(_START)].rstrip(b"\0"))]
-    if not all(is_sound):
-        number = is_sound.index(False) + 1
-        raise UserError(f"{flag} {path} is damaged at line {number}. Delete that line and all after it, and resume.")
     return lines
 
 
 def references_of(line: Line) -> Sequence[str]:
     return [] if line["reference"] is None else [line["reference"], *line.get("other_references", ())]
+
+
+def _check_first(name: str, line: Line) -> None:
+    if not (isinstance(line.get("settings"), dict) and {"model", "digest", "version"} <= line.keys()):
+        raise UserError(f"{name} holds something that `megamm predict` did not write. Choose another file.")
+    if line["version"] != _VERSION:
+        raise UserError(f"{name} has version {line['version']}, which is not known. Upgrade megamm.")
+
+
+def _is_torn(text: bytes) -> bool:
+    """Says whether a kill may have left it. After a power cut, zeros may follow what was written."""
+    start = text.rstrip(b"\0")[: len(_START)]
+    return not text.endswith(b"\n") and _START.startswith(start)
 
 
 def _is_sound(line: Line) -> bool:

@@ -1,5 +1,6 @@
 """The lines and the figures of `megamm predict`, resuming, and what it refuses."""
 
+import codecs
 import json
 import shutil
 
@@ -9,6 +10,7 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 from megamm.commands.predict import output as output_module
+from megamm.errors import UserError
 from megamm.replies.engine import Engine
 from tests.support.conversations import MIXED, chat, noise_image, write_conversations, write_rows
 from tests.support.launch import words
@@ -76,11 +78,20 @@ def test_a_file_that_was_cut_anywhere_resumes_to_the_same_bytes_and_keeps_its_li
         return generate(engine, (asked.append(prompt.key) or prompt for prompt in prompts), *others)
 
     monkeypatch.setattr(Engine, "generate", noting)
-    for size in (5, whole.index(b"\n"), whole.index(b"\n", len(whole) // 2) + 20, len(whole)):
+    for size in (5, whole.index(b"\n") - 1, whole.index(b"\n", len(whole) // 2) + 20, len(whole)):
         cut.write_bytes(whole[:size])
         asked.clear()
         predict(model, rows, cut)
         assert (cut.read_bytes(), asked) == (whole, list(range(whole[:size].count(b"\n"), 6)))
+
+
+def test_a_file_that_an_editor_has_saved_is_read_and_a_damaged_line_is_named(done, tmp_path):
+    whole, file = done[2].read_bytes(), tmp_path / "file.jsonl"
+    file.write_bytes(codecs.BOM_UTF8 + whole.replace(b"\n", b"\r\n\r\n").rstrip())
+    assert output_module.read_lines("--compare", file) == read_lines(done[2])
+    file.write_bytes(whole.replace(b"\n", b"\n{\n", 1))
+    with pytest.raises(UserError, match="is damaged at line 2"):
+        output_module.read_lines("--compare", file)
 
 
 def test_a_bad_row_ends_all_ranks_and_once_it_is_mended_more_ranks_go_on(done, tmp_path):
