@@ -35,8 +35,8 @@ def test_a_pipelines_replies_are_plain_generates(gpu, tmp_path, tiny):
 
 
 def test_megamm_predict_gives_plain_generates_replies(gpu, tmp_path, tiny):
-    data, file = write_conversations(tmp_path / "rows.jsonl", MIXED[:5]), tmp_path / "replies.jsonl"
-    model = with_many_ends(tiny("qwen3_vl"), tmp_path / "model")
+    data, file = write_conversations(tmp_path / "rows.jsonl", MIXED[:6]), tmp_path / "replies.jsonl"
+    model = with_many_ends(tiny("llava"), tmp_path / "model")
     gpu.command(*flags_for(model, data, file))
     assert_plain_replies(file, model, data)
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megamm.commands.predict.flags import LayoutFlags, PredictFlags, as_config, parse_flags
+from megamm.commands.predict.flags import InputFlags, LayoutFlags, PredictFlags, as_config, parse_flags
 from megamm.commands.predict.model import Model, digest_of, find_model
 from megamm.commands.predict.page import check_page, write_page
 from megamm.commands.predict.questions import SET
@@ -31,7 +31,8 @@ from megamm.data.loader.workers import Workers
 from megamm.data.setup import DataSetup
 from megamm.data.sources.containers.split_names import SPLITS
 from megamm.data.sources.dataset import Dataset
-from megamm.data.sources.paths import open_dataset
+from megamm.data.sources.paths import open_dataset, weighted_paths
+from megamm.data.sources.shards import has_split
 from megamm.errors import UserError
 from megamm.hf.tokenizer_comparison import tokenizer_fingerprint
 from megamm.objectives.causal_lm import causal_lm
@@ -73,7 +74,7 @@ def _predict(flags: PredictFlags, job: Job, stack: contextlib.ExitStack) -> str:
     reason = why_not_in_layout(model.start.source, flags.data.seq_length, flags.replies.max_new_tokens)
     config = _laid_out(config, model, reason)
     with job.sharing_work():
-        dataset = _open_rows(flags, config)
+        dataset = _open_rows(flags.data, config)
     total = min(len(dataset), flags.data.max_samples or len(dataset))
     setup = DataSetup(
         {SET: dataset}, _encoder(config, model), config.data.seq_length, "token", compute_dtype(config.bf16)
@@ -141,17 +142,16 @@ def _laid_out(config: Config, model: Model, reason: str | None) -> Config:
     return config
 
 
-def _open_rows(flags: PredictFlags, config: Config) -> Dataset:
+def _open_rows(flags: InputFlags, config: Config) -> Dataset:
     """Every rank must call it."""
-    subset = flags.data.subset or ("valid" if flags.data.split else "train")
-    if flags.data.split:
+    subset, dataset = flags.subset or ("valid" if flags.split else "train"), None
+    if flags.split:
         dataset = dict(zip(SPLITS, datasets_from_flags(config.data), strict=False)).get(subset)
-    else:
-        dataset = open_dataset(
-            "--data-path", flags.data.paths, read_options(flags.data, flags.data.num_workers), subset
-        )
+    elif subset == "train" or all(has_split(path, subset) for _, path in weighted_paths("--data-path", flags.paths)):
+        dataset = open_dataset("--data-path", flags.paths, read_options(flags, flags.num_workers), subset)
     if not dataset:
-        raise UserError(f"--data-path has no {subset} rows. Check the path, --split and --subset.")
+        remedy = "Give them a share in --split, or leave --split and --subset out"
+        raise UserError(f"--data-path has no {subset} rows. {remedy}.")
     return as_prompts(dataset)
 
 

@@ -102,9 +102,12 @@ def _start_of(config: Config, checkpoint: Checkpoint, moved: str | None) -> Star
     if not checkpoint.is_adapter:
         return Start(source, checkpoint)
     try:
-        base = base_of(checkpoint, moved)
+        if isinstance(base := base_of(checkpoint, moved), str):
+            fetch_description(base)
     except UserError as error:
-        raise UserError(f"{error} Beside such a base, the checkpoint goes in --load.") from None
+        raise UserError(
+            f"{error} For a base that has moved, give --hf-model BASE --load {checkpoint.folder}."
+        ) from None
     return Start(source, base, adapter=checkpoint, needed_by=(checkpoint, "base"))
 
 

@@ -42,6 +42,7 @@ class Output:
         lock = FileLock(self._real.with_name(f".{self._real.name}.lock"), _PATIENCE_SECONDS, fallback_to_soft=False)
         try:
             stack.enter_context(lock)
+            stack.callback(Path(lock.lock_file).unlink, missing_ok=True)  # A job that waits then makes a new one.
         except Timeout:
             raise UserError(
                 f"--output {path} is in use by another job. Wait for that job, or choose another file. If these are "
@@ -115,13 +116,13 @@ def _check_first(name: str, line: Line) -> None:
     if not (isinstance(line.get("settings"), dict) and {"model", "digest", "version"} <= line.keys()):
         raise UserError(f"{name} holds something that `megamm predict` did not write. Choose another file.")
     if line["version"] != _VERSION:
-        raise UserError(f"{name} has version {line['version']}, which is not known. Upgrade megamm.")
+        raise UserError(f"{name} has version {line['version']!r}, which is not known. Upgrade megamm.")
 
 
 def _is_torn(text: bytes) -> bool:
     """Says whether a kill may have left it. After a power cut, zeros may follow what was written."""
-    start = text.rstrip(b"\0")[: len(_START)]
-    return not text.endswith(b"\n") and _START.startswith(start)
+    written = text.rstrip(b"\0")
+    return _START.startswith(written[: len(_START)]) and written.isascii() and written.decode().isprintable()
 
 
 def _is_sound(line: Line) -> bool:

@@ -65,7 +65,13 @@ def test_a_prompt_a_pair_and_a_share_of_a_split_are_read_as_in_training(done, tm
     for number, (rows, flags) in enumerate(cases):
         predict(model, write_rows(tmp_path / f"{number}.jsonl", rows), tmp_path / f"out{number}.jsonl", flags)
         found += read_lines(tmp_path / f"out{number}.jsonl")
-    assert [line["reference"] for line in found] == ["a cat", None, "a cat", "a cat"]
+    (folder := tmp_path / "set").mkdir()
+    for name, answer in (("train", "a dog"), ("test", "a cat")):
+        write_rows(folder / f"{name}.jsonl", [chat("what is", answer, tmp_path / image)])
+    predict(model, folder, tmp_path / "test.jsonl", "--subset test")
+    found += read_lines(tmp_path / "test.jsonl")
+    assert [line["reference"] for line in found] == ["a cat", None, "a cat", "a cat", "a cat"]
+    assert not list(tmp_path.glob(".*"))
     assert len({line["prediction"] for line in found}) == 1
 
 
@@ -130,12 +136,12 @@ def test_other_weights_rows_media_or_flags_are_never_mixed_in(done, tmp_path, ca
     assert copy.read_bytes() == start
 
 
-@pytest.mark.parametrize("content", ['{"messages": []}\n', '{"prediction": "a"}', '{"prediction": "a"}\n', "notes"])
+@pytest.mark.parametrize("content", ['{"messages": []}\n', '{"prediction": "a"}', '{"prediction": 1}\r{}', "notes"])
 def test_a_file_of_anothers_is_left_alone(done, tmp_path, capsys, content):
     (file := tmp_path / "file.html").write_text(content)
     refused(capsys, "did not write", *done[:2], file)
     refused(capsys, "holds something else", *done[:2], tmp_path / "out.jsonl", "--html", file)
-    assert file.read_text() == content
+    assert file.read_bytes() == content.encode()
 
 
 def test_a_second_job_is_kept_out(done, tmp_path, capsys, monkeypatch):
@@ -153,6 +159,7 @@ def test_a_second_job_is_kept_out(done, tmp_path, capsys, monkeypatch):
         ("--eval-generate bleu", "bleu is no metric"),
         ("--tensor-model-parallel-size 2", "does not divide the 1 rank"),
         ("--context-parallel-size 2", "--context-parallel-size"),
+        ("--subset test", "--data-path has no test rows"),
         ("--compare a.jsonl", "--compare needs --html"),
     ],
 )
