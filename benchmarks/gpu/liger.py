@@ -19,13 +19,22 @@ def patch_mlps(model: Any) -> None:
         layer.mlp.forward = types.MethodType(LigerSwiGLUMLP.forward, layer.mlp)
 
 
-def require_kernels(model: Any, trainer: str) -> None:
+def use_only_loss(model: Any, trainer: str) -> None:
+    """For a model whose layers are compiled. Liger's own function for this would patch the class."""
+    from liger_kernel.transformers.model.qwen3_vl import lce_forward
+
+    if trainer == "hf":
+        model.forward = types.MethodType(lce_forward, model)
+
+
+def require_kernels(model: Any, trainer: str, in_layers: bool = True) -> None:
     """The model's first call raises unless each kernel has had a part in its loss."""
 
     def check(module: Any, args: Any, output: Any) -> None:
         handle.remove()
         names = _node_names(output.loss.grad_fn)
-        if absent := [word for word in (*_LAYERS, _LOSSES[trainer]) if not any(word in name for name in names)]:
+        wanted = [*(_LAYERS if in_layers else ["CompiledFunction"]), _LOSSES[trainer]]
+        if absent := [word for word in wanted if not any(word in name for name in names)]:
             raise RuntimeError(f"the model ran without {', '.join(absent)}, so this opponent is not at its best")
 
     handle = model.register_forward_hook(check)

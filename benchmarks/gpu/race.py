@@ -67,9 +67,10 @@ def _run_megamm(bench: Bench, task: Task, micro_batches: Sequence[int], faults: 
 
 
 def _run_opponents(bench: Bench, task: Task, micro_batches: Sequence[int], faults: list[str]) -> Results:
-    has_liger, options = bench.machine["versions"]["liger-kernel"], "padding-free"
+    has_liger, variants = bench.machine["versions"]["liger-kernel"], ["padding-free"]
     if has_liger and not bench.emulated:
-        options += " liger"
+        # Liger's RoPE stays in the process, so it comes second. A CPU would compile for minutes.
+        variants = [f"padding-free {kernels}" for kernels in ["compiled"] * bench.on_gpu + ["liger"]]
     elif bench.scale.tiny:
         why = "Triton's interpreter has no bf16" if has_liger else "it is not installed"
         bench.report.say(f"  notice: this dry run leaves Liger out, as {why}")
@@ -77,9 +78,10 @@ def _run_opponents(bench: Bench, task: Task, micro_batches: Sequence[int], fault
         faults.append("the opponents need Liger. Run `make gpu-wheels`, or install megamm's extra gpu-benchmarks")
         return {}
     # A tower that trains may not fit beside a whole pack's decoder. Recomputing it alone costs them least.
-    variants = [options] if task.freezes_tower else [options, f"{options} tower-recomputed"]
+    towers = [""] if task.freezes_tower else ["", " tower-recomputed"]
     settings = [
-        Setting(trainer, *one) for one in itertools.product(micro_batches, variants) for trainer in ("hf", "trl")
+        Setting(trainer, size, variant + tower)
+        for variant, tower, size, trainer in itertools.product(variants, towers, micro_batches, ("hf", "trl"))
     ]
     running: Results = {setting: [] for setting in settings}
     results: Results = {}

@@ -3,19 +3,16 @@
 The kernel is flash-attn's where that is installed, and else torch's. A CPU has neither, and takes a sample at a time.
 """
 
-import functools
-import importlib
 import importlib.util
-import inspect
 import itertools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import varlen
 from transformers import AttentionInterface
 
 _NAME = "flash_varlen"  # The tower attends to all images in one call only if "flash" is in the name.
+_FLASH_ATTN = importlib.util.find_spec("flash_attn") is not None
 
 
 def use_in(model: Any) -> None:
@@ -45,30 +42,23 @@ def attend(
         starts, longest = inputs["cu_seq_lens_q"], inputs["max_length_q"]
     # Under autocast, norms and RoPE may have left the queries and keys in fp32.
     query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    kernel = _kernel_on_gpu() if query.is_cuda else _by_sample
+    kernel = (_by_flash_attn if _FLASH_ATTN else _by_torch) if query.is_cuda else _by_sample
     return kernel(query, key, value, starts, longest, module.is_causal, scaling)[None], None
 
 
-@functools.cache
-def _kernel_on_gpu() -> Any:
-    return _by_flash_attn if importlib.util.find_spec("flash_attn") else _by_torch
-
-
 def _by_flash_attn(query: Any, key: Any, value: Any, starts: Any, longest: int, causal: bool, scale: float) -> Any:
-    kernel = importlib.import_module("flash_attn").flash_attn_varlen_func
+    from flash_attn import flash_attn_varlen_func as kernel
+
     return kernel(query, key, value, starts, starts, longest, longest, softmax_scale=scale, causal=causal)
 
 
 def _by_torch(query: Any, key: Any, value: Any, starts: Any, longest: int, causal: bool, scale: float) -> Any:
-    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0) if causal else (-1, -1)}
-    if (groups := query.shape[1] // key.shape[1]) > 1:
-        if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters:
-            options["enable_gqa"] = True
-        else:
-            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    return varlen.varlen_attn(query, key, value, starts, starts, longest, longest, **options)
+    """Calls the kernel itself, since torch 2.11's `varlen_attn` would need the keys and values repeated."""
+    kernel = torch.ops.aten._flash_attention_forward
+    return kernel(query, key, value, starts, starts, longest, longest, 0.0, causal, False, scale=scale)[0]
 
 
+@torch.compiler.disable
 def _by_sample(query: Any, key: Any, value: Any, starts: Any, longest: int, causal: bool, scale: float) -> Any:
     pieces = (x.transpose(0, 1).split(starts.diff().tolist(), 1) for x in (query, key, value))
     outputs = [

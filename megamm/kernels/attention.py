@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -102,26 +101,19 @@ def attend_many(
 
 
 def _by_torch(query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any, dropout: float) -> Any:
-    per_kv, grouping = query.shape[1] // key.shape[1], {}
-    if per_kv > 1 and _torch_groups_heads():
-        grouping = {"enable_gqa": True}
-    elif per_kv > 1:
-        key, value = key.repeat_interleave(per_kv, 1), value.repeat_interleave(per_kv, 1)
-    options: dict[str, Any] = {"scale": scale, "window_size": sides, **grouping}
-    return varlen.varlen_attn(query, key, value, *sequences, **options)
-
-
-@functools.cache
-def _torch_groups_heads() -> bool:
-    return "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+    """Calls the kernel itself, since torch 2.11's `varlen_attn` would need the keys and values repeated."""
+    options = {"scale": scale, "window_size_left": sides[0], "window_size_right": sides[1]}
+    kernel = torch.ops.aten._flash_attention_forward
+    return kernel(query, key, value, *sequences, 0.0, sides == (-1, 0), False, **options)[0]
 
 
 def _by_cudnn(query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any, dropout: float) -> Any:
     """Uses cuDNN only for plain causal attention. It has no sliding window, and a tower's number of tokens varies."""
     if sides != (-1, 0):
         return _by_torch(query, key, value, sequences, sides, scale, dropout)
+    options: dict[str, Any] = {"scale": scale, "window_size": sides, "enable_gqa": key.shape[1] < query.shape[1]}
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]):  # The backward pass follows suit.
-        return _by_torch(query, key, value, sequences, sides, scale, dropout)
+        return varlen.varlen_attn(query, key, value, *sequences, **options)
 
 
 def _by_flash_attn(

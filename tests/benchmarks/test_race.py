@@ -62,7 +62,7 @@ def run_race(folder, changes=(), liger_version="0.8.7"):
         ("trl", 1): steps(3.2),
         ("trl", 2): steps(2.8),
     }
-    machine = {"memory_bytes": 80 * 2**30, "versions": {"liger-kernel": liger_version}}
+    machine = {"card": "H100", "memory_bytes": 80 * 2**30, "versions": {"liger-kernel": liger_version}}
     bench = Bench(TRUE_SIZE, ScriptedJobs(script | dict(changes)), Report(folder, dry_run=False), folder, machine)
     bench.contents = {"packs": [[4000, 4000]], "media_share": 0.5}
     race(bench, TASK, (1, 2), targets=True)

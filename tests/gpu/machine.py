@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,9 +39,9 @@ class Machine:
 
     def start(self, *flags, ranks=1, trace=False, races=False, main=pretrain_vlm.main, **options):
         """`launch.train`, whatever comes of it. With `races`, the emulator also checks the order of streams."""
-        if not self.emulated and ranks > torch.cuda.device_count():
-            pytest.skip(f"needs {ranks} GPUs")
         main = functools.partial(_never_eagerly, main)
+        if not self.emulated and ranks > torch.cuda.device_count():
+            main = functools.partial(_as_a_node_of_its_own, main)
         if self.emulated and races:
             main = functools.partial(_watched, main)
         if self.emulated:
@@ -77,6 +78,13 @@ def use_cuda(folder):
 
 def _never_eagerly(main, *args, **kwargs):
     torch._dynamo.config.fail_on_recompile_limit_hit = True
+    main(*args, **kwargs)
+
+
+def _as_a_node_of_its_own(main, *args, **kwargs):
+    """Lets all ranks share the first GPU. NCCL allows that only to different hosts, between which it uses sockets."""
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NCCL_HOSTID=f"node{os.environ['RANK']}")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     main(*args, **kwargs)
 
 

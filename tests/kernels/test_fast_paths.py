@@ -19,13 +19,13 @@ def training_with(*packages, **chosen):
 
 ENGINE = "transformer_engine"
 STAND_INS = {  # qwen2_5_vl has a sliding window, and windows in its tower
-    "torch-cp2": ("qwen2_5_vl", 2, f"{cp(2)} {FULL}", training_with(attention="torch"), ["varlen_attn on flash"]),
+    "torch-cp2": ("qwen2_5_vl", 2, f"{cp(2)} {FULL}", training_with(attention="torch"), ["torch's flash kernel"]),
     "cudnn": (
         "qwen3_vl",
         1,
         "--fixed-shapes",
         training_with(attention="cudnn"),
-        ["varlen_attn on cuDNN", "varlen_attn on flash"],
+        ["varlen_attn on cuDNN", "torch's flash kernel"],
     ),
     "flash-attn-3-cp2": (
         "qwen2_5_vl",

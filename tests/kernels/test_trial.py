@@ -231,7 +231,7 @@ def test_all_ranks_fall_back_when_one_ranks_kernels_are_broken(tmp_path, monkeyp
     ):
         assert phrase in first
     for training in (first.partition("compute")[2], second):
-        assert {line for line in training.splitlines() if line.startswith("called")} == {"called varlen_attn on flash"}
+        assert {line for line in training.splitlines() if line.startswith("called")} == {"called torch's flash kernel"}
 
 
 def test_one_ranks_broken_kernel_stops_all_if_a_flag_asked_for_it(tmp_path, tiny, data):

@@ -71,6 +71,13 @@ def torch_varlen(query, key, value, *sequences, scale=None, window_size=(-1, -1)
     return dense(query, key, value, *sequences, scale, window_size)
 
 
+def torch_flash(query, key, value, *sizes_and_options, scale, window_size_left, window_size_right):
+    *sequences, dropout, is_causal, _ = sizes_and_options
+    assert not dropout
+    note("torch's flash kernel")
+    return (dense(query, key, value, *sequences, scale, (window_size_left, 0 if is_causal else window_size_right)),)
+
+
 def torch_flex(query, key, value, block_mask, scale, enable_gqa, kernel_options):
     """torch's uncompiled one reads only the mask's function. This also skips blocks as the compiled kernel does."""
     note("flex_attention")
@@ -267,6 +274,7 @@ def installed(*packages, capability=(9, 0)):
     flex = mock.create_autospec(flex_attention.flex_attention, side_effect=torch_flex)
     with (
         mock.patch.object(varlen, "varlen_attn", mock.create_autospec(varlen.varlen_attn, side_effect=torch_varlen)),
+        mock.patch.object(torch.ops.aten, "_flash_attention_forward", torch_flash),
         mock.patch.object(flex_attention, "flex_attention", flex),
         mock.patch.object(machine, "capability", lambda device: capability if device.type == "cuda" else (0, 0)),
         mock.patch.object(machine, "has_triton", lambda: True),
