@@ -67,18 +67,10 @@ def _fresh_copy(original: Any, setting: Setting) -> Any:
         liger.patch_mlps(_stock(model))
         liger.require_kernels(model, setting.trainer)
     if "compiled" in setting.options:
-        _compile_layers(_stock(model))
+        hf_side.compile_layers(model, whole=True)
         liger.use_only_loss(_stock(model), setting.trainer)
         liger.require_kernels(model, setting.trainer, in_layers=False)
     return model
-
-
-def _compile_layers(stock: Any) -> None:
-    """Each layer is one graph, which all layers share. That compiles in a fraction of a whole model's time."""
-    torch._dynamo.config.fail_on_recompile_limit_hit = True
-    torch._dynamo.config.recompile_limit = 64
-    for layer in (*stock.model.language_model.layers, *stock.model.visual.blocks):
-        layer.compile(fullgraph=torch.cuda.is_available())
 
 
 class _Reporter(tf.TrainerCallback):

@@ -13,8 +13,9 @@ import transformers as tf
 from PIL import Image
 
 from benchmarks.trainer_race import workload
-from benchmarks.trainer_race.protocol import Setting, Side, Task
+from benchmarks.trainer_race.protocol import DEFAULTS, Setting, Side, Task
 
+_VARIANTS = 64  # of a compiled layer
 _PER_TOKEN = {"input_ids": 0, "labels": -100, "attention_mask": 0, "mm_token_type_ids": 0}  # with their padding
 
 
@@ -67,10 +68,44 @@ def load_model(task: Task) -> Any:
             parameter.requires_grad = False
     if task.adapter:
         model = peft.PeftModel.from_pretrained(model, task.adapter, is_trainable=True)
+    narrow_frozen_weights(model, task)
+    return model
+
+
+def narrow_frozen_weights(model: Any, task: Task) -> None:
     for parameter in model.parameters():
         if task.bf16 and not parameter.requires_grad:
             parameter.data = parameter.data.bfloat16()
-    return model
+
+
+def compile_layers(model: Any, whole: bool = False) -> None:
+    """All layers of a kind share their code, which compiles in a fraction of a whole model's time.
+
+    With `whole`, a layer that does not make one graph is an error.
+    """
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    torch._dynamo.config.recompile_limit = _VARIANTS
+    for module in model.modules():
+        if isinstance(module, tf.GradientCheckpointingLayer):
+            module.compile(fullgraph=whole)
+
+
+def rows_in_steps(side: Side, processor: Any) -> tuple[list[dict], list[int], Any]:
+    """Returns the rows, the order to take them in, and a trainer's callback that reports each step."""
+    task = side.task
+    folder, lines = Path(task.data).parent, Path(task.data).read_text().splitlines()
+    rows = [json.loads(line) for line in lines[: side.steps * task.global_batch]]
+    lengths = [encode(processor, row, folder)["input_ids"].shape[1] for row in rows]
+    steps = [list(step) for step in itertools.batched(range(len(rows)), task.global_batch)]
+    if "length-grouped" in side.setting.options:  # within each step, so that all sides' steps stay the same
+        steps = [sorted(step, key=lengths.__getitem__) for step in steps]
+
+    class Reporter(tf.TrainerCallback):
+        def on_log(self, args: Any, state: Any, control: Any, logs: dict, **_: Any) -> None:
+            if "loss" in logs:
+                side.report(sum(lengths[row] for row in steps[state.global_step - 1]), logs["loss"])
+
+    return rows, [row for step in steps for row in step], Reporter()
 
 
 def main() -> None:
@@ -80,25 +115,15 @@ def main() -> None:
     tf.logging.disable_progress_bar()
     processor, model = tf.AutoProcessor.from_pretrained(task.model, **task.processor), load_model(task)
     backbone = (model.get_base_model() if task.adapter else model).model
-
-    folder, lines = Path(task.data).parent, Path(task.data).read_text().splitlines()
-    rows = [json.loads(line) for line in lines[: side.steps * task.global_batch]]
-    lengths = [encode(processor, row, folder)["input_ids"].shape[1] for row in rows]
-    steps = [list(step) for step in itertools.batched(range(len(rows)), task.global_batch)]
-    if "length-grouped" in setting.options:  # within each step, so that all sides' steps stay the same
-        steps = [sorted(step, key=lengths.__getitem__) for step in steps]
-
-    class Reporter(tf.TrainerCallback):
-        def on_log(self, args: Any, state: Any, control: Any, logs: dict, **_: Any) -> None:
-            if "loss" in logs:
-                side.report(sum(lengths[row] for row in steps[state.global_step - 1]), logs["loss"])
+    if "compiled" in setting.options:
+        compile_layers(model)
+    rows, order, reporter = rows_in_steps(side, processor)
 
     def collator(items: list[dict[str, int]]) -> dict[str, Any]:
-        samples = [encode(processor, rows[item["row"]], folder) for item in items]
+        samples = [encode(processor, rows[item["row"]], Path(task.data).parent) for item in items]
         return collate(samples, "padding-free" in setting.options, backbone)
 
-    items = [{"row": row} for step in steps for row in step]
-    train(model, processor, task, setting, items, collator, Reporter())
+    train(model, processor, task, setting, [{"row": row} for row in order], collator, reporter)
 
 
 def train(
@@ -131,7 +156,8 @@ def recipe(task: Task, setting: Setting) -> dict[str, Any]:
         "bf16": task.bf16,
         "use_cpu": not on_gpu,
         "use_liger_kernel": "liger" in setting.options,
-        "gradient_checkpointing": False,  # which TRL would turn on
+        # By default, TRL and ms-swift recompute each layer.
+        **({} if setting.options == DEFAULTS else {"gradient_checkpointing": False}),
         "train_sampling_strategy": "sequential",
         "logging_steps": 1,
         "logging_nan_inf_filter": False,  # which would wait for a GPU in each micro-batch

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pretrain_vlm
 from benchmarks.trainer_race import workload
-from benchmarks.trainer_race.protocol import Side
+from benchmarks.trainer_race.protocol import DEFAULTS, Side
 from megamm.training.watching import hardware
 
 from megatron.training.callbacks import Callback, CallbackContext
@@ -24,11 +24,13 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder) / "metrics.jsonl"
+        is_tuned = setting.options != DEFAULTS
         flags = [
-            *workload.megamm_flags(task, setting.micro_batch, side.steps),
+            *workload.megamm_flags(task, setting.micro_batch if is_tuned else None, side.steps),
             *("--metrics-file", metrics, "--no-packing", "--seq-length", 16384),
-            *("--fused-kernels", "on" if "compiled" in setting.options else "off"),
         ]
+        if is_tuned:
+            flags += ["--fused-kernels", "on" if "compiled" in setting.options else "off"]
         with mock.patch.object(hardware, "peak_flops", return_value=1.0):  # so that `mfu` is FLOPs a second
             pretrain_vlm.main(list(map(str, flags)), callbacks=[Reporter()])
 

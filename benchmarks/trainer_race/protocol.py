@@ -7,7 +7,14 @@ import time
 from typing import Any, NamedTuple
 
 REPORT = "step report: "
-TRAINERS = {"hf": "HF Trainer", "trl": "TRL SFTTrainer", "dpo": "TRL DPOTrainer", "megamm": "megamm"}
+TRAINERS = {
+    "hf": "HF Trainer",
+    "trl": "TRL SFTTrainer",
+    "dpo": "TRL DPOTrainer",
+    "swift": "ms-swift",
+    "megamm": "megamm",
+}
+DEFAULTS = "defaults"  # as a setting's only option: all that bears on speed is left as the trainer has it
 
 
 class Setting(NamedTuple):
@@ -33,6 +40,7 @@ class Task(NamedTuple):
     bf16: bool
     workers: int
     pairs: bool = False  # The data is preference pairs, and the loss DPO's.
+    swift_python: str = ""  # the interpreter of ms-swift's environment
 
 
 class Step(NamedTuple):

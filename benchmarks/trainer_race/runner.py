@@ -14,7 +14,8 @@ class SideEnded(Exception):
 class Runner:
     def __init__(self, task: Task, setting: Setting, steps: int) -> None:
         module = f"benchmarks.trainer_race.{'hf' if setting.trainer == 'trl' else setting.trainer}_side"
-        command = [sys.executable, "-m", module, json.dumps([task, setting, steps])]
+        python = task.swift_python if setting.trainer == "swift" else sys.executable
+        command = [python, "-m", module, json.dumps([task, setting, steps])]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def step(self) -> Step:

@@ -18,14 +18,16 @@ SMOLVLM_PROCESSOR = {"do_image_splitting": False, "size": _TILE, "max_image_size
 _WORDS = ["the", "a", "red", "bird", "sits", "on", "old", "wall", "near", "two", "green", "doors", "and", "sings"]
 
 
-def megamm_flags(task: Task, micro_batch: int, steps: int) -> list[str]:
+def megamm_flags(task: Task, micro_batch: int | None, steps: int) -> list[str]:
     """The recipe as megamm's flags. The caller says how samples are packed."""
     flags = [
         *("--hf-model", task.model, "--train-data-path", task.data, "--no-shuffle"),
         *("--processor-kwargs", json.dumps(task.processor), "--num-workers", task.workers),
-        *("--micro-batch-size", micro_batch, "--global-batch-size", task.global_batch, "--train-iters", steps),
+        *("--global-batch-size", task.global_batch, "--train-iters", steps),
         *("--lr", LR, "--lr-decay-style", "constant", "--adam-eps", EPSILON, "--weight-decay", 0),
     ]
+    if micro_batch:
+        flags += ["--micro-batch-size", micro_batch]
     if task.freezes_tower:
         flags += ["--freeze", "vision"]
     if task.bf16:
