@@ -76,12 +76,14 @@ def ranks_in_layout(config: Config, device: torch.device, group: dist.ProcessGro
     numbers = gather_objects(layout.dp.rank, group)
     members = [[rank for rank, number in enumerate(numbers) if number == one] for one in range(layout.dp.size)]
     replica, _ = dist.new_subgroups_by_enumeration(members, timedelta(minutes=_TIMEOUT_MINUTES), "gloo")
+    assert isinstance(replica, dist.ProcessGroup)
     return Ranks(device, groups, layout, replica, group if parallel.ep > 1 else replica)
 
 
 def each_rank_alone(config: Config, device: torch.device) -> Ranks:
     """Returns the groups of a rank that holds the whole model. It waits for no other."""
     alone = dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+    assert isinstance(alone, dist.ProcessGroup)
     groups = ProcessGroupCollection(**dict.fromkeys(("tp", "cp", "pp", "dp", "ep", "tp_cp", "dp_cp", "expt_dp"), alone))
     layout = replace(layout_of(config, groups), dp=Axis(dist.get_rank(), dist.get_world_size()))
     return Ranks(device, groups, layout, alone, alone)

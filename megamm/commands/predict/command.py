@@ -89,7 +89,7 @@ def _predict(flags: PredictFlags, job: Job, stack: contextlib.ExitStack) -> str:
     job.take_device(None)
     download_weights([model.start], config)
     group = job.start_process_groups(_TIMEOUT)
-    stack.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+    stack.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     weights = open_weights(model.start, model.architecture, config, group, model.on_top)
     settings = _settings(flags, model, group)
     with errors_shared(group):

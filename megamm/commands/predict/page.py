@@ -109,7 +109,7 @@ def _row(lines: Sequence[Line], merit: _Merit) -> dict[str, Any]:
     for line, opposite in zip(lines, reversed(lines), strict=True):
         reply, reference = line["prediction"], line["reference"]
         against = opposite["prediction"] if reference is None else reference
-        side = {"line": line, "reply": None, "reference": None}
+        side: dict[str, Any] = {"line": line, "reply": None, "reference": None}
         if reply is not None:
             side["reply"] = whole(reply) if against is None else marked(reply, against)
             side["reference"] = None if reference is None else marked(reference, reply)

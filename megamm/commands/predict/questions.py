@@ -54,6 +54,7 @@ def prepare(setup: DataSetup, row: int, in_pairs: bool, layout: Layout | None) -
     """Returns the row's `Prompt` too, or without a `layout` the stock model's inputs. It is None after a fault."""
     digest = ""
     kind: Kind = "bad"
+    inputs: Any
     try:
         digest = _digest(sample := read_sample(setup, row, in_pairs))
         notices = tuple(setup.encoder.notices(sample))
