@@ -5,7 +5,7 @@ CENSUS_VENV := build/census/venv
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 ON_TWO_CORES := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install quickstart lint quick quick-tests test all-tests census gpu-emulated gpu gpu-wheels readers slurm
+.PHONY: install quickstart lint quick quick-tests test all-tests reference census gpu-emulated gpu gpu-wheels readers slurm
 
 install: .venv/installed
 
@@ -37,6 +37,10 @@ test: $(ENVIRONMENT)
 # This includes gpu-emulated's tests.
 all-tests: $(ENVIRONMENT)
 	$(PYTEST) $(ON_TWO_CORES)
+
+# Writes docs/reference/ from the flags, the families and the launchers.
+reference: $(ENVIRONMENT)
+	$(BIN)/python -m tools.reference
 
 # Without --gpu, these tests run on an emulated GPU.
 gpu-emulated: $(ENVIRONMENT)

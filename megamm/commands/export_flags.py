@@ -14,8 +14,8 @@ _DESCRIPTION = "Turns a Megatron checkpoint into a folder that plain `from_pretr
 
 # fmt: off
 class ExportFlags(Section):
-    load: AnyPath = flag("--load", "A --save folder, or one checkpoint in it.", required=True, parse=as_path)
-    output: AnyPath = flag("--output", "The folder to write.", required=True, parse=as_path)
+    load: AnyPath = flag("--load DIR", "A --save folder, or one checkpoint in it.", required=True, parse=as_path)
+    output: AnyPath = flag("--output DIR", "The folder to write.", required=True, parse=as_path)
     step: Step | None = flag("--ckpt-step N|best", "Default: the latest.", parse=step_or_best)
     dtype: ExportDtype | None = flag("--export-dtype", "Default: fp32 for what trained in fp32, and else the source's.")
     merge_lora: bool = flag("--merge-lora", "Write a plain model in place of the adapter.")

@@ -14,7 +14,7 @@ class CareFlags(Section, topic="steps", reach=ANY_MODEL):
         "Skip a step whose norm is X times the recent ones, or not finite.",
         must_be("above 1, or 0 for none", lambda x: x == 0 or x > 1), default=0.0)
     # Under its own name, Megatron's optimizer would read the norm from the device, and skip on some ranks only.
-    skip_threshold: float | None = flag("--grad-norm-skip-threshold X", "Or is above X.",
+    skip_threshold: float | None = flag("--grad-norm-skip-threshold X", "Skip one whose norm is above X.",
         must_be("above 0", lambda x: x > 0), dest="skipped_above_grad_norm")
     max_rollbacks: int = flag("--max-rollbacks N", "Go back to a checkpoint if the loss stays up, N times at most.",
         NOT_NEGATIVE,

@@ -55,7 +55,7 @@ class CheckpointFlags(Section, topic="checkpoints", reach=ANY_MODEL):
     no_save_rng: bool = megatron("--no-save-rng", "Leave the random state out.", _SAVE)
     async_save: bool = megatron("--async-save", "Write in the background, from a copy in host memory.", _SAVE)
     exit_on_sigterm: bool = megatron("--exit-signal-handler", "On SIGTERM, finish the step, save and stop.")
-    exit_signal: str | None = megatron("--exit-signal NAME", "The same, and on this signal too, such as SIGUSR1.",
+    exit_signal: str | None = megatron("--exit-signal NAME", "Do that on this signal too, such as SIGUSR1.",
         Range("{} is no request to stop that a process can answer. Use one such as SIGUSR1",
             lambda x: x in signal.Signals.__members__ and x not in _NO_REQUESTS.split()))
     exit_interval: int | None = megatron("--exit-interval N", "Save and stop at each multiple of N steps.", POSITIVE)

@@ -33,7 +33,8 @@ _LARGEST_BF16_BETA = 1 - 2**-8  # Beyond it, a step's decay can be less than wha
 class MuonFlags(Section, topic="optimizer", check=CHECKED, reach=ANY_MODEL):
     momentum: float = megatron("--muon-momentum X", "Default: 0.9.", BELOW_ONE, _MUON, default=0.9)
     nesterov: bool = megatron("--muon-nesterov", "Use Nesterov's momentum.", _MUON)
-    scale_mode: str = megatron("--muon-scale-mode MODE", "spectral (the default), unit_rms_norm or shape_scaling.",
+    scale_mode: str = megatron("--muon-scale-mode MODE",
+        "spectral (the default): sqrt(max(out, in)). unit_rms_norm: sqrt(out / in). shape_scaling: that, at least 1.",
         _MUON, default="spectral")
     extra_scale: float = megatron("--muon-extra-scale-factor X", "0.2 makes updates as large as AdamW's. Default: 1.",
         POSITIVE, _MUON, default=1.0)

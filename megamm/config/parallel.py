@@ -72,7 +72,7 @@ class PipelineFlags(Section, topic="model parallelism"):
     layers_a_chunk: int | None = megatron("--num-layers-per-virtual-pipeline-stage N",
         "The same, by the size of a chunk.", POSITIVE, ANY_MODEL)
     first_layers: int | None = megatron("--decoder-first-pipeline-num-layers N",
-        "Layers on the first stage. Default: an even share.", NOT_NEGATIVE, ANY_MODEL)
+        "Layers on the first stage, which may be 0. Default: an even share.", NOT_NEGATIVE, ANY_MODEL)
     last_layers: int | None = megatron("--decoder-last-pipeline-num-layers N",
         "Layers on the last stage. Default: an even share.", NOT_NEGATIVE, ANY_MODEL)
     layout: str | None = megatron("--pipeline-model-parallel-layout TEXT",

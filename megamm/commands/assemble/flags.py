@@ -15,11 +15,11 @@ class AssembleFlags(Section):
     vision_model: str | None = flag("--vision-model NAME_OR_DIR", "The tower, or a model that holds it.")
     audio_model: str | None = flag("--audio-model NAME_OR_DIR", "Whisper, in place of --vision-model.")
     language_model: str = flag("--language-model NAME_OR_DIR", "A causal language model.", required=True)
-    output: Path = flag("--output", "The folder to write, for --hf-model.", required=True)
+    output: Path = flag("--output DIR", "The folder to write, for --hf-model.", required=True)
     native_resolution: bool = flag("--native-resolution", "A SigLIP tower of one size takes images of any size.")
     merge: int | None = flag("--merge N", "A token is N x N patches (default 2), or N frames of sound (default 4).")
     audio_window: int | None = flag("--audio-window SECONDS", "Sound is cut and padded to this. Default: Whisper's 30.")
-    seed: int = flag("--seed", "Of the projector.", default=1234)
+    seed: int = flag("--seed N", "Of the projector.", default=1234)
 
     @property
     def tower_flag(self) -> str:

@@ -27,7 +27,8 @@ class ReplyFlags(Section, topic="replies"):
     generate: bool = flag("--generate", "Write the data with the teacher's last reply.")
     file: Path | None = flag("--replies-file FILE", "Default: replies.jsonl in --output.", _GENERATE)
     system_prompt: str | None = flag("--system-prompt TEXT", "For rows that have none.", _GENERATE)
-    max_new_tokens: int = flag("--max-new-tokens N", "Default: 512.", POSITIVE, _GENERATE, default=512)
+    max_new_tokens: int = flag("--max-new-tokens N", "A reply that is cut there is kept. Default: 512.", POSITIVE,
+        _GENERATE, default=512)
     temperature: float = flag("--temperature", "Default: 0, greedy.", NOT_NEGATIVE, _GENERATE, default=0.0)
     top_p: float | None = flag("--top-p P", "Nucleus.", must_be("above 0 and at most 1", lambda x: 0 < x <= 1),
         _SAMPLING)
@@ -50,7 +51,8 @@ class ServerFlags(Section, topic="a server"):
     api_key: str | None = flag("--api-key KEY",
         "Default: $OPENAI_API_KEY, which other users of the machine cannot see.", _SERVER)
     concurrency: int = flag("--concurrency N", "Requests at once. Default: 16.", POSITIVE, _SERVER, default=16)
-    retries: int = flag("--retries N", "Default: 8.", NOT_NEGATIVE, _SERVER, default=8)
+    retries: int = flag("--retries N", "After a broken connection, a time-out, or 408, 409, 429 or 5xx. Default: 8.",
+        NOT_NEGATIVE, _SERVER, default=8)
     timeout: float = flag("--request-timeout SECONDS", "Default: 600.", POSITIVE, _SERVER, default=600.0)
     extra_body: dict[str, Any] | None = flag("--extra-body JSON", "More fields for each request. null removes one.",
         _SERVER)

@@ -37,16 +37,20 @@ class DraftFlags(Section, topic="the draft"):
         description="Trains a DFlash draft for a frozen Hugging Face model, which --hf-model names.",
     )
 
-    layers: int | None = flag("--draft-layers N", "Default: 5.", _ONE_OR_MORE)
+    layers: int | None = flag("--draft-layers N", "They have Qwen3's form and the target's sizes. Default: 5.",
+        _ONE_OR_MORE)
     block_size: int | None = flag("--draft-block-size B", "An anchor and B - 1 proposed tokens. Default: 16.",
         must_be("2 or more", lambda x: x >= 2))
     anchors: int = flag("--draft-anchors N", "The most blocks of a sample. Default: 512.", _ONE_OR_MORE, default=512)
-    loss_decay: float | None = flag("--draft-loss-decay G", "Slot k weighs exp((1 - k) / G). Default: 7 at B 16.",
+    loss_decay: float | None = flag("--draft-loss-decay G",
+        "Slot k weighs exp((1 - k) / G). Default: 7, 5 and 4 at B 16, 10 and 8, and interpolated.",
         must_be("above 0; inf weighs slots alike", lambda x: x > 0))
-    taps: tuple[int, ...] | None = flag("--draft-taps LAYER", "From 0. Default: one a layer, evenly spaced.")
-    mask_token_id: int | None = flag("--draft-mask-token-id ID", "Default: a special token that replies lack.",
-        NOT_NEGATIVE)
-    init: Literal["random", "target"] | None = flag("--draft-init", "target: copy its last layers. Default: random.",
+    taps: tuple[int, ...] | None = flag("--draft-taps LAYER",
+        "The target's layers whose outputs it reads, from 0. Default: one a draft layer, evenly spaced.")
+    mask_token_id: int | None = flag("--draft-mask-token-id ID",
+        "Its embedding fills the slots to be proposed. Default: a special token that replies lack.", NOT_NEGATIVE)
+    init: Literal["random", "target"] | None = flag("--draft-init",
+        "target: copy its last layers, unless they have experts or linear attention. Default: random.",
         excludes("--draft-load", "contradicts --draft-load. Remove one"))
     load: str | None = flag("--draft-load NAME_OR_DIR", "A draft to start from. Its config sets the defaults.")
     format: str | None = flag("--draft-format", "The layout of --export-hf. Default: z-lab.", needs("--export-hf"),
