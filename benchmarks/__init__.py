@@ -1,1 +1,1 @@
-"""Measurements that the manual quotes. Run each from the root of the repository, with `python -m`."""
+"""Measurements of speed and memory. Run each from the root of the repository, with `python -m`."""

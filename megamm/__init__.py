@@ -1,6 +1,6 @@
 """Train stock Hugging Face multimodal models inside Megatron's `pretrain()`.
 
-The public API is what docs/extending.md and docs/models.md list. Everything else is internal.
+The public API is what docs/extending.md lists. Everything else is internal.
 """
 
 from megamm.errors import UserError

@@ -92,7 +92,7 @@ def name_of(launcher):
 def test_each_model_size_has_a_launcher_that_the_manual_lists_with_its_gpus():
     named = {re.search(r"hf-model: (\S+)", launcher.with_suffix(".yaml").read_text())[1] for launcher in LAUNCHERS}
     assert named == set(MODELS)
-    manual = (EXAMPLES.parent / "docs/launchers.md").read_text()
+    manual = (EXAMPLES.parent / "docs/reference/launchers.md").read_text()
     for launcher in LAUNCHERS:
         assert re.search(rf"`{launcher.relative_to(EXAMPLES)}`[^|]*\| {hardware_of(launcher)[0]} \|", manual), launcher
 

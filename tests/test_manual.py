@@ -1,9 +1,10 @@
-"""The manual names only flags that exist, and its links lead somewhere."""
+"""The manual is short, names only flags that exist, and its links lead somewhere. Its reference follows the code."""
 
 import argparse
 import contextlib
 import fnmatch
 import functools
+import math
 import re
 from pathlib import Path
 from unittest import mock
@@ -13,11 +14,14 @@ import pytest
 from megamm.commands import main as commands
 from megamm.flags.parser import parse_flags
 from tests.support.flags import HONOURED
+from tools import reference
 
 from megatron.training.arguments import add_megatron_arguments
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+GENERATED = sorted(reference.FOLDER.glob("*.md"))
+MOST_LINES = 2350
 FLAG = re.compile(r"(?<![\w#-])--[a-z][a-z0-9*-]*")
 CODE = re.compile(r"^```.*?^```$", re.DOTALL | re.MULTILINE)
 # Of torchrun, sbatch, pip, nsys, pytest, vLLM and SGLang.
@@ -25,7 +29,6 @@ OTHER_PROGRAMS = {"--nproc-per-node", "--nodes", "--gpus-per-node", "--wrap", "-
 OTHER_PROGRAMS |= {"--max-restarts", "--time", "--signal", "--requeue", "--open-mode"}
 OTHER_PROGRAMS |= {"--model-path", "--speculative-config", "--speculative-algorithm"}
 OTHER_PROGRAMS |= {"--speculative-draft-model-path", "--speculative-num-draft-tokens"}
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def declared_by(start):
@@ -94,17 +97,44 @@ def broken_links(page):
     return broken
 
 
-@every_page
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_flag_exists(page):
-    text = page.read_text()
-    if page.name == "migrating.md":  # Its first columns are other trainers' options.
-        text = re.sub(r"^\|[^|]*", "", text, flags=re.MULTILINE)
-    assert not unknown_flags(text)
+    assert not unknown_flags(page.read_text())
 
 
-@every_page
+@pytest.mark.parametrize("page", PAGES + GENERATED, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_resolves(page):
     assert not broken_links(page)
+
+
+def test_the_written_pages_are_short_with_long_lines_counted_as_wrapped():
+    lines = [line for page in PAGES for line in page.read_text().splitlines()]
+    assert sum(max(1, math.ceil(len(line) / 120)) for line in lines) < MOST_LINES
+
+
+def test_the_generated_pages_are_those_of_the_code():
+    assert {page.name: page.read_text() for page in GENERATED} == reference.pages(), "run make reference"
+
+
+def test_the_reference_has_every_flag_of_every_program():
+    def listed(text):
+        return set(FLAG.findall("".join(re.findall(r"^\| `--.*? \| ", text, re.MULTILINE))))
+
+    def of(program):
+        return flags_of(program) - {"-h", "--help", "--help-all", "--version", "--no-bf16"}
+
+    training = listed((reference.FOLDER / "flags.md").read_text()) | {"--config"}
+    assert of("pretrain_vlm") | of("pretrain_draft") == training
+    sections = re.split(r"^## megamm (\S+)$", (reference.FOLDER / "commands.md").read_text(), flags=re.MULTILINE)
+    for name, text in zip(sections[1::2], sections[2::2], strict=True):
+        assert listed(text) <= of(name) <= listed(text) | (training if "flags.md" in text else set()), name
+    assert set(sections[1::2]) == set(commands._COMMANDS)
+
+
+def test_the_pages_that_the_code_names_exist():
+    sources = [*ROOT.glob("*.py"), *(ROOT / "megamm").rglob("*.py")]
+    named = {name for path in sources for name in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert named and not [name for name in named if not (ROOT / name).exists()]
 
 
 def test_the_files_that_the_architecture_names_exist():

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 
 from megamm.commands.main import _COMMANDS
+from megamm.compat import megatron_import  # noqa: F401
 from megamm.config import Config
 from megamm.config.rules import Condition
 from megamm.config.section import Changes, Flag, Section
@@ -18,7 +19,7 @@ from megamm.families import DECODER_PLANS, FAMILIES, Family
 from megamm.flags import easydistill
 from megamm.flags.names import _ALSO_KNOWN_AS, refused_flags
 from megamm.flags.taken import ANYWAY, MODEL_FLAGS, TAKEN
-from megamm.objectives.registry import SHARED_FLAGS, tasks
+from megamm.objectives.tasks import SHARED_FLAGS, tasks
 
 from megatron.training.arguments import add_megatron_arguments
 
@@ -27,13 +28,14 @@ FOLDER = ROOT / "docs/reference"
 MARK = "*This page is generated from the code by `make reference`. Do not edit it.*"
 
 _COMMAND_FLAGS = {
-    "inspect": "inspect.command:InspectFlags",
+    "inspect": "inspect.flags:InspectFlags",
     "check": "check.flags:CheckFlags",
     "plan": "plan.flags:PlanFlags",
-    "export": "export:ExportFlags",
-    "import": "import_hf:ImportFlags",
+    "export": "export_flags:ExportFlags",
+    "import": "import_flags:ImportFlags",
     "assemble": "assemble.flags:AssembleFlags",
     "label": "label.flags:LabelFlags",
+    "predict": "predict.flags:PredictFlags",
     "evaluate-draft": "evaluate_draft.flags:EvaluationFlags",
 }
 _TAKE_TRAINING_FLAGS = ("inspect", "check", "plan")

@@ -1,4 +1,20 @@
-"""megamm.json: what a checkpoint says about itself. docs/checkpoints.md lists the fields."""
+"""megamm.json: what a checkpoint says about itself.
+
+format_version, files     Each file's size and CRC-32.
+iteration, packs          The steps and the packs that have trained.
+flags, command            The run's flags, without secrets, and a checksum by which a restart knows them.
+tensors, tied, export     The export's layout, and the keys that trained in fp32.
+model, added_tokens       What flags added to the stock model.
+optimizer                 Its name and steps, the schedule's position, and the parts that are frozen or began late.
+rng                       The layout that the tensors `rng_state.<rank>.<generator>` belong to.
+data, position            The data, and the place in it, which has a version of its own.
+data_commits, origin      The commits of sets on the Hub, and the fingerprint and the commit of the starting weights.
+teacher, reference        The flags of a loss other than cross-entropy, and where a reference model's weights are.
+care, best                What rollbacks and the choice of the best step remember, each with a version of its own.
+
+That is version 1. Version 2 holds only an adapter or a draft, under PEFT's or z-lab's keys, with its config in `hf/`.
+Its `base` says where the frozen weights are.
+"""
 
 import json
 import zlib

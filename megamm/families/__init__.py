@@ -1,4 +1,4 @@
-"""The supported models. No other package names one. `__all__` is the public API of docs/models.md."""
+"""The supported models. No other package names one. `__all__` is the public API of docs/extending.md."""
 
 import functools
 from importlib.metadata import entry_points
@@ -113,8 +113,8 @@ def is_registered(config: Any) -> bool:
 
 def unsupported(config: Any, reason: str) -> str:
     return (
-        f"model type {config.model_type!r} is not supported: {reason}. Describe it as docs/models.md shows, or use "
-        f"one of: {', '.join(FAMILIES)}."
+        f"model type {config.model_type!r} is not supported: {reason}. Describe it as docs/extending.md shows, or "
+        f"use one of: {', '.join(FAMILIES)}."
     )
 
 

@@ -111,7 +111,7 @@ def read_job(path: Path) -> Job | None:
     for key in job:
         if key not in _KNOWN:
             close = difflib.get_close_matches(key, _KNOWN, 1, cutoff=0.9)
-            remedy = f"Did you mean {close[0]}?" if close else "Remove it; docs/easydistill.md lists those that are."
+            remedy = f"Did you mean {close[0]}?" if close else "Remove it. docs/reference/other-flags.md has the keys."
             raise UserError(f"{key} is not a supported key. {remedy}")
         is_white_box = key.startswith("distillation.") or key in ("dataset.logits_path", "inference.top_logits_num")
         if is_white_box and kind != _WHITE_BOX:

@@ -88,7 +88,7 @@ def refuse_own_forward(source: HFSource, user: str) -> None:
     if source.family.own_forward:
         raise UserError(
             f"{user} cannot take {source.name}, which runs only through its own `forward`. Use a model that has a "
-            "family; docs/models.md lists them."
+            "family; docs/reference/models.md lists them."
         )
 
 

@@ -91,7 +91,7 @@ def command_beside(site, flags, folder):
 
 def test_the_commands_find_an_installed_family(tmp_path, tiny):
     """The family is the manual's example. As an inferred one, the model would be refused --max-pixels."""
-    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
     (tmp_path / "my_models.py").write_text(manual.partition("# my_models.py\n")[2].partition("```")[0])
     (info := tmp_path / "my_models-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: my-models\nVersion: 1.0\n")

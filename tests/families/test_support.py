@@ -12,7 +12,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import pretrain_vlm
-from megamm import families
 from tests.support.conversations import chat, noise_image, noise_sound, write_conversations, write_rows
 from tests.support.launch import train
 from tests.support.layouts import cp, ep, pp, tp
@@ -49,21 +48,10 @@ def test_family_matches_plain_hf(tmp_path, tiny, data, text, sounds, model, layo
     assert sum(line["samples"] for line in run.steps) > 4, "some pack must hold several samples"
 
 
-def test_the_manual_promises_these_cells_and_no_others():
-    lines = (Path(__file__).parents[2] / "docs/models.md").read_text().splitlines()
-    table = itertools.takewhile(bool, itertools.dropwhile(lambda line: not line.startswith("| Family |"), lines))
-    heading, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table)
-    promised = {
-        (model, layout)
-        for row in rows
-        for model in re.findall(r"`(\w+)`", row[heading.index("Model type")])
-        for layout in LAYOUTS
-        if row[heading.index(layout)] == "yes"
-    }
-    assert promised == set(CELLS)
-    assert {name.removesuffix("_thinker") for name, family in families.FAMILIES.items() if family.modalities} <= set(
-        MODELS
-    )
+def test_every_family_that_the_manual_lists_is_tested():
+    page = (Path(__file__).parents[2] / "docs/reference/models.md").read_text()
+    listed = {name.removesuffix("_thinker") for name in re.findall(r"^\| `(\w+)`", page, re.MULTILINE)}
+    assert listed == set(MODELS) - set(TEXT_ONLY)
 
 
 def loss_by_sample(folder, batch, token_losses):

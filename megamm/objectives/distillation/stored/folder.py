@@ -1,4 +1,11 @@
-"""The files of a folder of teacher logits. docs/distillation.md describes them."""
+"""The files of a folder of teacher logits. Nothing is pickled, and each file appears whole or not at all.
+
+teacher-logits.json             The `Manifest`, which is written once all rows are done.
+logits-<first row>.safetensors  The arrays of the `Record`s, joined. `tail` is the log of the mass of all other ids.
+                                `samples` has each one's key in two columns, its text's key, and its number of tokens.
+index.npy                       int64 [6, samples], sorted by key: those four, the shard, and the first token there.
+label.json                      The settings and the progress of `megamm label`, for resuming.
+"""
 
 import dataclasses
 import io
