@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from megamm import compat
 from megamm.config import Config
 from megamm.config.refusals import raise_any
 from megamm.data.sources.local_paths import expand_home
@@ -49,7 +50,8 @@ def answer_for_training(task: str | None = None) -> None:
 
 def _read[T](parse: Callable[[Sequence[str]], T], argv: Sequence[str]) -> T | None:
     """Returns None where the reading is left to Megatron's parser."""
-    if "megatron.training" in sys.modules or _config_is_a_pipe(argv):
+    has_megatron = hasattr(compat, "megatron_import")  # Then there is no import left to save.
+    if has_megatron or _config_is_a_pipe(argv):
         return None
     try:
         with stand_in():
