@@ -59,6 +59,7 @@ def main() -> None:
         arguments = SftArguments(
             **model | trained | recipe,
             torch_dtype="float32",
+            fp16=False,
             attn_impl="sdpa",
             template=_TEMPLATE,
             dataset=[str(data)],

@@ -41,7 +41,7 @@ class Question(NamedTuple):
 
 def find_question(setup: DataSetup, row: int, encoded: EncodedRow) -> Question:
     """Every rank of the row's replica comes to the same result. What may fail on only one of them is raised."""
-    trained, prompts, room = encoded.groups(), list[Prompt](), setup.seq_length
+    trained, prompts, room = encoded.groups(), list[EncodedSample](), setup.seq_length
     if trained[0].targets is not None:
         return _without(setup, row, "is not a question with a reply.")
     with _naming(setup, row):
