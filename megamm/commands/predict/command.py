@@ -95,13 +95,13 @@ def _predict(flags: PredictFlags, job: Job, stack: contextlib.ExitStack) -> str:
     with errors_shared(group):
         if results:
             results.begin(model.name, settings)
-    done = gather_objects(len(results.lines) if results else 0, group)[0]
-    if done < total:
+    skipped, done = gather_objects((results.skipped_before, len(results.lines)) if results else ([], 0), group)[0]
+    if rows := [*skipped, *range(done, total)]:  # A skipped row may have been mended, or the flags changed.
         if reason and results:
             say(f"notice: {reason}, so it replies through transformers' `generate`, a row at a time")
         replier = Replier(config, model, workers, policy, job.device)
         reply = functools.partial(replier.through_transformers if reason else replier.in_layout, weights)
-        _reply_to(range(done, total), reply, results, job, group)
+        _reply_to(rows, reply, results, job, group)
     report = ""
     if results:
         if flags.page.file:
@@ -112,7 +112,7 @@ def _predict(flags: PredictFlags, job: Job, stack: contextlib.ExitStack) -> str:
 
 
 def _reply_to(
-    rows: range, reply: Callable[..., Generator[None]], results: Results | None, job: Job, group: dist.ProcessGroup
+    rows: list[int], reply: Callable[..., Generator[None]], results: Results | None, job: Job, group: dist.ProcessGroup
 ) -> None:
     """Replicas wait for each other no more than the model needs: rank 0 picks their answers up as they are due."""
     prefix = gather_objects(uuid.uuid4().hex, group)[0]  # torchrun's store outlives a restart.
@@ -123,7 +123,7 @@ def _reply_to(
 
     with contextlib.closing(reply(rows, group, send)) as work:
         if results:
-            results.collect(store, work)
+            results.collect(rows, store, work)
         else:
             deque(work, maxlen=0)
 
@@ -145,13 +145,17 @@ def _laid_out(config: Config, model: Model, reason: str | None) -> Config:
 def _open_rows(flags: InputFlags, config: Config) -> Dataset:
     """Every rank must call it."""
     subset, dataset = flags.subset or ("valid" if flags.split else "train"), None
+    paths = [path for _, path in weighted_paths("--data-path", flags.paths)]
+    own = [name for name in SPLITS if all(has_split(path, name) for path in paths)]
     if flags.split:
         dataset = dict(zip(SPLITS, datasets_from_flags(config.data), strict=False)).get(subset)
-    elif subset == "train" or all(has_split(path, subset) for _, path in weighted_paths("--data-path", flags.paths)):
+    elif subset in ("train", *own):
         dataset = open_dataset("--data-path", flags.paths, read_options(flags, flags.num_workers), subset)
     if not dataset:
         remedy = "Give them a share in --split, or leave --split and --subset out"
         raise UserError(f"--data-path has no {subset} rows. {remedy}.")
+    if "train" in own and own[1:] and not (flags.split or flags.subset) and config.rank == 0:
+        say(f"notice: these are the training rows. For held-out rows, add --subset {' or '.join(own[1:])}")
     return as_prompts(dataset)
 
 

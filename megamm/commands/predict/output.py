@@ -63,6 +63,9 @@ class Output:
                 f"--output {self.path} was made with other settings: {change}. Repeat the first command to resume, "
                 "or choose another file."
             )
+        self.write_all()
+
+    def write_all(self) -> None:
         content = b"".join(map(_encoded, self.lines))
         with self._writing():
             if not self.path.exists() or self.path.read_bytes() != content:
@@ -70,14 +73,21 @@ class Output:
                     file.write(content)
 
     def append(self, line: Line) -> None:
-        line = line | {"version": _VERSION} | ({} if self.lines else self._first)
+        line = self._completed(len(self.lines), line)
         with self._writing(), self._real.open("ab") as file:
             file.write(_encoded(line))
         self.lines.append(line)
 
+    def replace(self, row: int, line: Line) -> None:
+        """The file has it after `write_all`."""
+        self.lines[row] = self._completed(row, line)
+
     def finish(self) -> None:
         with self._writing():
             flush_to_disk(self._real)
+
+    def _completed(self, row: int, line: Line) -> Line:
+        return line | {"version": _VERSION} | ({} if row else self._first)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -36,7 +36,7 @@ class Replier:
         self._ends = end_tokens(model.start.source, workers.setup.encoder)
 
     def in_layout(
-        self, weights: RunWeights, rows: range, group: dist.ProcessGroup, send: Callable[[Answer], None]
+        self, weights: RunWeights, rows: list[int], group: dist.ProcessGroup, send: Callable[[Answer], None]
     ) -> Generator[None]:
         """Has one rank of each replica `send` its answers, and yields after each reply. Every rank must call it."""
         config, source, flags = self._config, self._model.start.source, self._config.generation
@@ -57,7 +57,7 @@ class Replier:
                 yield
 
     def through_transformers(
-        self, weights: RunWeights, rows: range, group: dist.ProcessGroup, send: Callable[[Answer], None]
+        self, weights: RunWeights, rows: list[int], group: dist.ProcessGroup, send: Callable[[Answer], None]
     ) -> Generator[None]:
         """Does the same with the whole stock model on each rank, one unpadded row at a time."""
         setup, most = self._workers.setup, self._config.generation.max_new_tokens
@@ -69,7 +69,7 @@ class Replier:
             yield
 
     def _prepared(
-        self, rows: range, layout: Layout | None, replica: dist.ProcessGroup | None, send: Callable[[Answer], None]
+        self, rows: list[int], layout: Layout | None, replica: dist.ProcessGroup | None, send: Callable[[Answer], None]
     ) -> Iterator[tuple[Question, Any]]:
         """Yields the rows that can be answered. A `replica`'s ranks agree on those, as each decodes other media."""
         tasks = (self._workers.submit(prepare, row, self._config.task == "preference", layout) for row in rows)

@@ -5,6 +5,7 @@ import itertools
 import json
 import pickle
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -43,8 +44,8 @@ class Results:
         self._dataset = workers.setup.datasets[SET]
         self._output = Output(flags.output, stack)
         self.lines = self._output.lines
-        while 0 < len(self.lines) < total and "skipped" in self.lines[-1]:  # They may be why it stopped, and be mended.
-            self.lines.pop()
+        if all("skipped" in line for line in self.lines):  # No reply binds the settings, which may be the cause.
+            self.lines.clear()
         self.other = read_lines("--compare", flags.page.other)[:total] if flags.page.other else []
         if len(self.lines) > total:
             raise UserError(
@@ -56,6 +57,7 @@ class Results:
                 f"--compare {flags.page.other} has {len(self.other):,} of these {total:,} rows. Finish it first."
             )
         self._check_rows(workers)
+        self.skipped_before = [row for row, line in enumerate(self.lines) if "skipped" in line]
         before = [line["scores"] for line in self.lines]
         self._scores, self._other_scores = (
             [self._scored(*x) for x in enumerate(one)] for one in (self.lines, self.other)
@@ -66,18 +68,20 @@ class Results:
         self._output.begin(model, json.loads(json.dumps(settings)))
         if self._was_rescored:
             say(f"notice: the lines of {self._flags.output} had other scores, and now have those of these metrics")
-        self._policy.counts = Counts(len(self.lines), sum("skipped" in line for line in self.lines))
+        self._policy.counts = Counts(read=len(self.lines) - len(self.skipped_before))
 
-    def collect(self, store: dist.Store, own_work: Iterator[None]) -> None:
-        """Takes all answers that are to come, from `store` under their rows' numbers, between this rank's replies."""
-        with tqdm(desc="predicting", total=self._total, initial=len(self.lines), unit="row") as bar:
+    def collect(self, rows: Sequence[int], store: dist.Store, own_work: Iterator[None]) -> None:
+        """Takes the answers to `rows`, from `store` under their numbers, between this rank's replies."""
+        due = deque(rows)
+        with tqdm(desc="predicting", total=self._total, initial=self._total - len(rows), unit="row") as bar:
 
             def take() -> bool:
-                while store.check([key := str(len(self.lines))]):
+                while due and store.check([key := str(due[0])]):
                     self._add(pickle.loads(store.get(key)))  # from this job's own ranks
                     store.delete_key(key)
+                    due.popleft()
                     bar.update()
-                return len(self.lines) == self._total
+                return not due
 
             for _ in own_work:
                 take()
@@ -110,8 +114,15 @@ class Results:
         line |= {"digest": digest} | ({"other_references": others} if others else {})
         if fault:
             line["skipped"] = fault.cause
-        self._scores.append(self._scored(row, line))
-        self._output.append(line)
+        scores = self._scored(row, line)
+        if row == len(self.lines):
+            self._scores.append(scores)
+            self._output.append(line)
+        else:
+            self._scores[row] = scores
+            self._output.replace(row, line)
+            if row == self.skipped_before[-1]:
+                self._output.write_all()
 
     def _scored(self, row: int, line: Line) -> RowScores:
         """Returns the line's scores, and notes them there with the row's place, as the files may have moved."""
@@ -129,11 +140,10 @@ class Results:
             (f"--output {flags.output}", self.lines),
             (f"--compare {flags.page.other}", self.other),
         )
-        started = (task for some in itertools.batched(tasks, 4 * max(1, workers.count)) for task in some)
-        found = (digest for task in started for digest in task.result())
+        found = itertools.chain.from_iterable(workers.results(tasks))
         for row, digest in enumerate(tqdm(found, "checking the rows", len(rows), unit="row", leave=False, delay=2)):
             for name, lines in files:
-                if row < len(lines) and lines[row]["digest"] != digest:
+                if row < len(lines) and "skipped" not in lines[row] and lines[row]["digest"] != digest:
                     raise UserError(
                         f"{name} was made from other data: its line {row + 1} is not of {self._dataset.where(row)} as "
                         "that is read now. Give the same data, media and data flags, or another file."

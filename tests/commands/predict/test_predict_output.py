@@ -56,7 +56,7 @@ def test_figures_are_by_source_and_leave_out_rows_without_a_reference(done, tmp_
     assert (found[7]["prediction"], found[7]["reference"], found[7]["scores"]) == (lines[1]["prediction"], None, {})
 
 
-def test_a_prompt_a_pair_and_a_share_of_a_split_are_read_as_in_training(done, tmp_path):
+def test_a_prompt_a_pair_and_a_share_of_a_split_are_read_as_in_training(done, tmp_path, capsys):
     model, image = done[0], noise_image(tmp_path / "a.png", (40, 40)).name
     pair = {"prompt": "what is", "chosen": "a cat", "rejected": "a dog", "images": [image]}
     cases = [([chat("what is", "a cat", image)], ""), ([{"image": image}], "--prompt 'what is'")]
@@ -73,6 +73,9 @@ def test_a_prompt_a_pair_and_a_share_of_a_split_are_read_as_in_training(done, tm
     assert [line["reference"] for line in found] == ["a cat", None, "a cat", "a cat", "a cat"]
     assert not list(tmp_path.glob(".*"))
     assert len({line["prediction"] for line in found}) == 1
+    assert "For held-out rows" not in capsys.readouterr().err
+    predict(model, folder, tmp_path / "train.jsonl")
+    assert "For held-out rows, add --subset test\n" in capsys.readouterr().err
 
 
 def test_a_file_that_was_cut_anywhere_resumes_to_the_same_bytes_and_keeps_its_lines(done, tmp_path, monkeypatch):
@@ -108,6 +111,24 @@ def test_a_bad_row_ends_all_ranks_and_once_it_is_mended_more_ranks_go_on(done, t
     (tmp_path / "gone.png").rename(tmp_path / "rows-4-0.png")
     predict_on_ranks(2, shutil.copytree(model, tmp_path / "moved"), rows, output, "--num-workers 1").succeeded()
     assert_plain_replies(output, model, rows)
+
+
+def test_skipped_rows_are_tried_again_and_no_other_is(done, tmp_path, capsys):
+    model, rows = done[0], write_conversations(tmp_path / "rows.jsonl", MIXED[:6])
+    output, skips = tmp_path / "out.jsonl", "--on-bad-sample skip --on-long-sample skip"
+    (tmp_path / "rows-2-0.png").rename(tmp_path / "gone.png")
+    predict(model, rows, output, skips, "--seq-length 30 --max-samples 5")
+    assert ["skipped" in line for line in read_lines(output)] == [True, False, True, True, True]
+    write_rows(output, [line if "skipped" in line else line | {"prediction": "kept"} for line in read_lines(output)])
+    refused(capsys, "--on-bad-sample skip", model, rows, output)
+    (tmp_path / "gone.png").rename(tmp_path / "rows-2-0.png")
+    predict(model, rows, output, "--json")
+    found, wanted = read_lines(output), [line["prediction"] for line in read_lines(done[2])]
+    assert [line["prediction"] for line in found] == [wanted[0], "kept", *wanted[2:]]
+    assert found[0]["settings"] == read_lines(done[2])[0]["settings"]
+    figures = json.loads(capsys.readouterr().out)
+    texts = ([line[name].strip() for line in found] for name in ("reference", "prediction"))
+    assert (figures["skipped"], figures["cer"]) == (0, pytest.approx(jiwer.cer(*texts)))
 
 
 def test_other_metrics_rescore_the_lines_without_generating(done, tmp_path, monkeypatch):
