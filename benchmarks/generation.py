@@ -191,14 +191,15 @@ def race(args: argparse.Namespace, ours: Megamm, theirs: Transformers) -> None:
     other = fastest(list(dynamic), count, warm_up, swept)
     static = fastest([theirs.side(dynamic[other], "static")], count, warm_up, swept)
     other = min(other, static, key=lambda side: swept[side].seconds)
+    report_agreement(swept, own, other, is_exact=not args.bf16)
 
-    rounds = [(own.run(count).seconds, other.run(count).seconds) for _ in range(args.rounds)]
-    for one, another in rounds:
-        print(f"in turn: megamm {count / one:.3f} rows/s, transformers {count / another:.3f}")
-    ratios = [another / one for one, another in rounds]
+    ratios = []
+    for _ in range(args.rounds):
+        one, another = count / own.run(count).seconds, count / other.run(count).seconds
+        print(f"in turn: megamm {one:.3f} rows/s, transformers {another:.3f}", flush=True)
+        ratios.append(one / another)
     spread = f"from {min(ratios):.2f} to {max(ratios):.2f}"
     print(f"\n{own.name}: {statistics.median(ratios):.2f} times the rows a second of {other.name} ({spread})")
-    report_agreement(swept, own, other, is_exact=not args.bf16)
 
 
 def report_agreement(swept: dict[Side, Result], own: Side, other: Side, is_exact: bool) -> None:

@@ -1,6 +1,6 @@
-"""Trains a draft for the real SmolVLM-256M on a CPU, and decodes with it on images that it has not seen.
+"""Trains a draft for the real SmolVLM-256M on a CPU, and decodes with it on pages whose text it has not seen.
 
-The task is narrow, which flatters a draft: one fixed question about a drawing of one shape.
+Each page has sentences that are drawn at random from a small grammar, so a reply cannot be known without its page.
 """
 
 import json
@@ -8,21 +8,26 @@ import random
 import shlex
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 ROOT = Path(__file__).resolve().parents[2]
 OUT = Path("out/draft")
 TARGET = "HuggingFaceTB/SmolVLM-256M-Instruct"
-TRAINING_ROWS, HELD_OUT_ROWS = 48, 16
-# One tile of 192 x 192 pixels, which is 9 tokens, so that this takes minutes.
-_TILE = {"longest_edge": 192}
-SMALL_IMAGES = {"do_image_splitting": False, "size": _TILE, "max_image_size": _TILE, "image_seq_len": 9}
-PROCESSOR = ("--processor-kwargs", json.dumps(SMALL_IMAGES))
-REPLY_LENGTH = ("--max-new-tokens", 32)
-QUESTION = "Describe the shape in detail."
-COLOURS = ("red", "green", "blue", "yellow", "purple", "orange")
+TRAINING_ROWS, HELD_OUT_ROWS = 48, 8
+PROCESSOR = ("--processor-kwargs", json.dumps({"do_image_splitting": False, "size": {"longest_edge": 512}}))
+REPLY_LENGTH = ("--max-new-tokens", 64)
+SENTENCES_A_PAGE = 4
+SENTENCE = (
+    ("The", "Our", "Their", "Every"),
+    ("old", "young", "tired", "careful", "famous", "quiet"),
+    ("farmer", "doctor", "teacher", "sailor", "painter", "driver"),
+    ("found", "sold", "carried", "repaired", "painted", "opened"),
+    ("a window", "the boat", "two boxes", "a table", "the gate", "some lamps"),
+    ("on Monday.", "last year.", "at night.", "in the rain.", "before noon.", "by the river."),
+)
 
 
 def run(*command: object) -> None:
@@ -32,51 +37,63 @@ def run(*command: object) -> None:
         sys.exit(code)
 
 
-def write_prompts(name: str, numbers: range) -> Path:
+def write_pages() -> Path:
     (OUT / "data").mkdir(parents=True, exist_ok=True)
-    rows = []
-    for number in numbers:
-        chance = random.Random(number)
-        image = Image.new("RGB", (256, 256), chance.choice(["white", "black"]))
-        circle = chance.randint(100, 156), chance.randint(100, 156), chance.randint(55, 90)
-        ImageDraw.Draw(image).regular_polygon(circle, chance.choice([3, 4, 100]), fill=chance.choice(COLOURS))
-        image.save(OUT / f"data/{number}.png")
-        question = {"role": "user", "content": f"<image>{QUESTION}"}
+    chance, font, rows = random.Random(0), ImageFont.load_default(30), []
+    for number in range(TRAINING_ROWS + HELD_OUT_ROWS):
+        text = " ".join(chance.choice(part) for _ in range(SENTENCES_A_PAGE) for part in SENTENCE)
+        page = Image.new("RGB", (512, 512), "white")
+        ImageDraw.Draw(page).multiline_text((16, 16), textwrap.fill(text, 32), "black", font, spacing=24)
+        page.save(OUT / f"data/{number}.png")
+        question = {"role": "user", "content": "<image>Extract the text."}
         rows.append(json.dumps({"messages": [question], "images": [f"{number}.png"]}) + "\n")
-    (path := OUT / f"data/{name}.jsonl").write_text("".join(rows))
+    (path := OUT / "data/pages.jsonl").write_text("".join(rows))
     return path
 
 
-def label(prompts: Path) -> Path:
-    inputs = ("--teacher-model", TARGET, *PROCESSOR, "--data-path", prompts, "--output", OUT / prompts.stem)
-    run("-m", "megamm", "label", *inputs, "--generate", *REPLY_LENGTH, "--micro-batch-size", 48)
-    return OUT / prompts.stem / "replies.jsonl"
+def label(pages: Path) -> tuple[Path, Path]:
+    """Returns the files of the target's replies for training, and of those that are held out."""
+    inputs = ("--teacher-model", TARGET, *PROCESSOR, "--data-path", pages, "--output", OUT / "replies")
+    run("-m", "megamm", "label", *inputs, "--generate", *REPLY_LENGTH, "--micro-batch-size", 32)
+    lines = (OUT / "replies/replies.jsonl").read_text().splitlines(keepends=True)
+    (train := OUT / "replies/train.jsonl").write_text("".join(lines[:TRAINING_ROWS]))
+    (held_out := OUT / "replies/held-out.jsonl").write_text("".join(lines[TRAINING_ROWS:]))
+    return train, held_out
 
 
 def replies_in(path: Path) -> list[str]:
-    return [json.dumps(json.loads(line)["messages"][-1]) for line in path.read_text().splitlines()]
+    contents = (json.loads(line)["messages"][-1]["content"] for line in path.read_text().splitlines())
+    return [x if isinstance(x, str) else "".join(part["text"] for part in x) for x in contents]
+
+
+def check_new(train: Path, held_out: Path) -> str:
+    """Stops if a held-out reply also occurs in training. Returns how many of their sentences do."""
+
+    def sentences(replies: list[str]) -> list[str]:
+        return [one.strip() for reply in replies for one in reply.split(".") if one.strip()]
+
+    known, asked = replies_in(train), replies_in(held_out)
+    if repeated := set(known) & set(asked):
+        sys.exit(f"A held-out reply also occurs in training, which would flatter the draft: {min(repeated)!r}")
+    seen = [sentence in sentences(known) for sentence in sentences(asked)]
+    return f"No held-out reply occurs in training, and {sum(seen)} of their {len(seen)} sentences do."
 
 
 def main() -> None:
-    train = label(write_prompts("train", range(TRAINING_ROWS)))
-    prompts = write_prompts("held-out", range(TRAINING_ROWS, TRAINING_ROWS + HELD_OUT_ROWS))
-    held_out, metrics = label(prompts), OUT / "metrics.jsonl"
+    train, held_out = label(write_pages())
+    novelty, metrics = check_new(train, held_out), OUT / "metrics.jsonl"
     flags = shlex.split(
-        "--draft-layers 1 --draft-block-size 6 --draft-taps 1 14 27 --seq-length 96 --train-epochs 3 --lr 6e-4 "
-        "--lr-decay-style cosine --lr-warmup-iters 10 --log-interval 20 --num-workers 0 --export-dtype float32"
+        "--draft-layers 1 --draft-block-size 4 --draft-taps 1 14 27 --seq-length 160 --train-epochs 4 --lr 6e-4 "
+        "--lr-decay-style cosine --lr-warmup-iters 10 --log-interval 24 --num-workers 0 --export-dtype float32 "
+        "--tower-cache-gib 1"
     )
     inputs = ("--hf-model", TARGET, *PROCESSOR, "--train-data-path", train, "--valid-data-path", held_out)
     run(ROOT / "pretrain_draft.py", *inputs, *flags, "--metrics-file", metrics, "--export-hf", OUT / "model")
     models = ("--hf-model", TARGET, "--draft", OUT / "model")
-    run("-m", "megamm", "evaluate-draft", *models, "--data-path", prompts, *REPLY_LENGTH)
+    run("-m", "megamm", "evaluate-draft", *models, "--data-path", held_out, *REPLY_LENGTH)
 
     predicted = json.loads(metrics.read_text().splitlines()[-1])["valid_accepted_length"]
-    known, asked = set(replies_in(train)), replies_in(held_out)
-    print(f"\nValidation predicted {predicted:.2f} tokens a round.")
-    print(
-        f"Training saw {len(known)} different replies, and among them {sum(r in known for r in asked)} of the", end=" "
-    )
-    print(f"{len(asked)} to the held-out images.")
+    print(f"\nValidation predicted {predicted:.2f} tokens a round. {novelty}")
 
 
 if __name__ == "__main__":
