@@ -39,6 +39,7 @@ _COMMAND_FLAGS = {
     "evaluate-draft": "evaluate_draft.flags:EvaluationFlags",
 }
 _TAKE_TRAINING_FLAGS = ("inspect", "check", "plan")
+_EXCLUDES = "cannot be combined with "
 _SIZES = {"TP": "tensor-model", "PP": "pipeline-model", "CP": "context", "EP": "expert-model"}
 
 
@@ -92,10 +93,11 @@ def _meaning(flag: Flag, changes: Changes) -> str:
         sentences.append("Required.")
     elif "default" not in sentences[0].lower() and flag.type is not bool and flag.default not in (None, ()):
         sentences.append(f"Default: {flag.default}.")
-    for rule in flag.rules:
-        # The other conditions hold only for some of a flag's values.
-        if isinstance(rule, Condition) and rule.refusal.startswith(("needs ", "cannot be combined ", "contradicts ")):
-            sentences.append(f"It {rule.refusal.partition('. ')[0]}.")
+    conditions = [rule.refusal.partition(". ")[0] for rule in flag.rules if isinstance(rule, Condition)]
+    # Conditions that begin otherwise hold only for some of a flag's values.
+    sentences += [f"It {text}." for text in conditions if text.startswith(("needs ", "contradicts "))]
+    if excluded := [text.removeprefix(_EXCLUDES) for text in conditions if text.startswith(_EXCLUDES)]:
+        sentences.append(f"It {_EXCLUDES}{' or '.join(excluded)}.")
     return " ".join(sentences)
 
 
