@@ -80,7 +80,7 @@ def _spelling(flag: Flag) -> str:
     if flag.type is bool:
         return f"`{flag.name}`"
     choices = flag.choices or _choices(flag.type)
-    if flag.name == "--task":
+    if flag.name == "--task" and not choices:
         choices = [name for name, task in tasks().items() if not task.has_own_script]
     value = flag.metavar or "|".join(choices) or "VALUE"
     takes_several = tuple in map(get_origin, (flag.type, *get_args(flag.type)))

@@ -25,6 +25,7 @@ from megamm.hf.source import HFSource
 from megamm.models.architecture import Architecture
 from megamm.objectives.stored import additions_of
 from megamm.parallel.agreement import errors_shared, gather_lists
+from megamm.replies.rows import say
 from megamm.storage import as_path, redact
 from megamm.training.setup.model import processor_for
 from megamm.training.setup.source import open_model
@@ -46,7 +47,7 @@ def find_model(config: Config) -> Model:
         flag = "--load" if load else "--ckpt-step"
         raise UserError(f"{flag} needs a Megatron checkpoint, and {given} holds none. Give the --save folder of a run.")
     if checkpoint:
-        start, given = _start_of(config, checkpoint, moved=name if load else None), redact(str(checkpoint.folder))
+        start, given = _start_of(config, checkpoint), redact(str(checkpoint.folder))
     elif ((folder := fetch_description(given, config.model.revision)) / ADAPTER_CONFIG).exists():
         if adapter:
             raise UserError(f"--lora-load gives an adapter, and so does --hf-model {name}. Give the base there.")
@@ -92,15 +93,20 @@ def _start_of_model(config: Config) -> Start:
     return Start(source, source.address)
 
 
-def _start_of(config: Config, checkpoint: Checkpoint, moved: str | None) -> Start:
+def _start_of(config: Config, checkpoint: Checkpoint) -> Start:
     """The config and the processor are the checkpoint's own, with the settings of its run."""
     if any(addition.replaces_head or addition.freezes_model for addition in additions_of(checkpoint)):
         raise UserError(f"{checkpoint.folder} holds a classifier or a draft, which writes no replies. Give another.")
-    if moved and not checkpoint.is_adapter:
-        raise UserError(f"--load gives a whole model, and so does --hf-model {moved}. Remove one.")
-    source = open_model(config, str(checkpoint.description), checkpoint)
+    moved, revision = config.model.name if config.checkpoints.load else None, config.model.revision
+    if revision and not moved:
+        raise UserError(f"--hf-revision is for a model on the Hub, and {checkpoint.folder} is none. Remove the flag.")
+    source = open_model(config.with_values(hf_revision=None), str(checkpoint.description), checkpoint)
     if not checkpoint.is_adapter:
+        if moved and config.rank == 0:  # A training command has both flags.
+            say(f"notice: --load gives a whole model, so --hf-model {moved} is not read")
         return Start(source, checkpoint)
+    if moved and revision:
+        moved = pinned(moved, fetch_description(moved, revision))
     try:
         if isinstance(base := base_of(checkpoint, moved), str):
             fetch_description(base)

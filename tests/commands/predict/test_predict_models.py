@@ -65,7 +65,7 @@ def test_the_best_checkpoint_replies_as_its_export_and_the_latest_does_not(llava
     run += ("--valid-data-path", rows, "--eval-interval 1 --best-metric loss --best-metric-mode max")
     train(tmp_path, "--hf-model", llava, "--train-data-path", rows, flags, *run, reuse=True).succeeded()
     predict(tmp_path / "run", rows, tmp_path / "last.jsonl")
-    predict(tmp_path / "run", rows, tmp_path / "first.jsonl", "--ckpt-step best")  # of the highest loss
+    predict(llava, rows, tmp_path / "first.jsonl", "--load", tmp_path / "run", "--ckpt-step best")  # the highest loss
     assert_plain_replies(tmp_path / "first.jsonl", tmp_path / "export", rows)
     first, last = (read_lines(tmp_path / name) for name in ("first.jsonl", "last.jsonl"))
     assert first[0]["model"].endswith("iter_0000001")

@@ -45,6 +45,7 @@ def test_figures_are_by_source_and_leave_out_rows_without_a_reference(done, tmp_
     lines = read_lines(output)
     asked = read_lines(rows)[1]["messages"][0]["content"][0]["text"]
     table = [{"q": asked, "answers": ["no", lines[1]["prediction"]]}, {"q": asked}, {"q": asked, "answers": ["no"]}]
+    table.append({"q": asked, "answers": []})
     other = write_rows(tmp_path / "other.jsonl", table)
     flags = ("--data-path", rows, other, """--data-columns '{"question": "q"}' --json""")
     predict(model, rows, tmp_path / "out.jsonl", *flags, "--eval-generate cer exact-match")
@@ -52,7 +53,7 @@ def test_figures_are_by_source_and_leave_out_rows_without_a_reference(done, tmp_
     references, replies = ([line[name].strip() for line in lines] for name in ("reference", "prediction"))
     assert figures["cer/rows.jsonl"] == pytest.approx(jiwer.cer(references, replies))
     assert figures["cer"] == pytest.approx(jiwer.cer([*references, "no", "no"], replies + [replies[1]] * 2))
-    assert (figures["exact_match/other.jsonl"], figures["rows"], figures["without_reference"]) == (0.5, 9, 1)
+    assert (figures["exact_match/other.jsonl"], figures["rows"], figures["without_reference"]) == (0.5, 10, 2)
     assert (found[7]["prediction"], found[7]["reference"], found[7]["scores"]) == (lines[1]["prediction"], None, {})
 
 

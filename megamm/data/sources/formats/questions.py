@@ -28,13 +28,17 @@ def read_question(row: Fields, needs_answer: bool) -> list[PartialTurn]:
         if asking == "instruction" and isinstance(question, str):
             question = _with_input(question, row)
         turns += turn_of("user", question, reading)
-    return turns + (read_answer(row, answering) if answering else [])
+    return turns + (read_answer(row, answering, needs_answer) if answering else [])
 
 
-def read_answer(row: Fields, name: str) -> list[PartialTurn]:
+def read_answer(row: Fields, name: str, is_needed: bool) -> list[PartialTurn]:
     answer = _as_messages(row.peek(name))
     if name in ("answers", "targets"):  # VQA lists every accepted answer, and ms-swift trains the first.
-        answer, *others = _accepted(name, row.take(name))
+        if not (accepted := _accepted(name, row.take(name))):
+            if is_needed:
+                raise BadSample(f"has no answer in `{name}`. Add one or remove the row.")
+            return []
+        answer, *others = accepted
         row.reading.other_answers = tuple(str(one) for one in others if isinstance(one, str | int | float))
     elif isinstance(answer, list) and answer and all(isinstance(option, str) for option in answer):
         answer = row.take_first_item(name, answer)
@@ -64,8 +68,6 @@ def _accepted(name: str, answers: Any) -> list[Any]:
         answers = answers.get("text", answers.get("answer", answers))
     if not isinstance(answers, list | tuple) or _are_messages(answers):
         return [answers]
-    if not answers:
-        raise BadSample(f"has no answer in `{name}`. Add one or remove the row.")
     return list(map(_unwrapped, answers))
 
 

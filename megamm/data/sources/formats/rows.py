@@ -111,7 +111,7 @@ def _turns(row: Fields, columns: Columns, needs_answer: bool, is_array: bool) ->
     if not turns and not row.filled(*names.QUESTIONS):
         turns = read_text(row)
         if not turns and columns.prompt is not None and (name := row.first(*names.ANSWERS)):
-            turns = [PartialTurn("user", [""]), *read_answer(row, name)]
+            turns = [PartialTurn("user", [""]), *read_answer(row, name, needs_answer)]
     # EasyDistill adds its teacher's reply after any that the row had, as a turn of its own that its logits are for.
     turns = merge_replies(turns, only_calls=is_array)
     if len(turns) > 1 and any(turn.role == "document" for turn in turns):
