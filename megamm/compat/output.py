@@ -18,7 +18,10 @@ def hidden_import_warnings() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            before = list(warnings.filters)
             yield
+            added = [rule for rule in warnings.filters if rule[0] == "ignore" and rule not in before]
+        warnings.filters[:0] = added  # type: ignore[index]  # what a module hides for good, as it is imported
     finally:
         logging.disable(logging.NOTSET)
         root.handlers[:] = handlers  # It also sets every library's logging to INFO.
