@@ -15,6 +15,7 @@ from megatron.training.global_vars import get_run_config
 
 _LINE_START = b'{"iteration": '
 _FIRST_STEP = re.compile(_LINE_START + rb'1,.* "loss": ')
+_SCORING = re.compile(_LINE_START + rb'.* "(valid|test)_loss": ')
 
 
 class UndoneLines(Callback):
@@ -43,18 +44,22 @@ class UndoneLines(Callback):
 def move_undone_lines(path: Path, aside: Path, steps_done: int, is_last_step: bool) -> int:
     """Returns their number. After the last step, the run scores its held-out sets again."""
     with path.open("rb") as file:
-        undone: list[bytes] = []
+        undone, among_them = list[bytes](), list[bytes]()
         for line in file:
             is_undone = _is_undone(line, steps_done, is_last_step)
-            if not is_undone or _FIRST_STEP.match(line):  # What precedes a first step is another run's.
-                undone.clear()
+            if undone and not is_undone and _SCORING.match(line):  # --skip-train has since scored a checkpoint.
+                among_them.append(line)
+            elif not is_undone or _FIRST_STEP.match(line):  # What precedes a first step is another run's.
+                undone, among_them = [], []
             if is_undone:
                 undone.append(line)
         size = file.tell()
     if undone:
         with aside.open("ab") as file:
             file.writelines(line for line in undone if line.endswith(b"\n"))
-        os.truncate(path, size - sum(map(len, undone)))
+        os.truncate(path, size - sum(map(len, undone + among_them)))
+        with path.open("ab") as file:
+            file.writelines(among_them)
     return len(undone)
 
 
@@ -62,9 +67,7 @@ def _is_undone(line: bytes, steps_done: int, is_last_step: bool) -> bool:
     if not line.endswith(b"\n"):  # A kill or a full disk has cut it.
         return _LINE_START.startswith(line[: len(_LINE_START)])
     try:
-        fields = json.loads(line)
-        step = int(fields["iteration"])
+        step = int(json.loads(line)["iteration"])
     except (ValueError, KeyError, TypeError):  # not one of ours
         return False
-    is_scoring = "valid_loss" in fields or "test_loss" in fields
-    return step > steps_done or (is_last_step and is_scoring and step == steps_done)
+    return step > steps_done or (is_last_step and step == steps_done and bool(_SCORING.match(line)))

@@ -8,6 +8,13 @@ STEP_1, STEP_2, STEP_3 = (f'{{"iteration": {step}, "loss": 1.0}}\n' for step in 
 VALID_2, CUT = '{"iteration": 2, "valid_loss": 1.0}\n', '{"iteration": 4, "lo'
 
 
+def test_a_checkpoints_score_among_the_undone_lines_stays(tmp_path):
+    path, aside = tmp_path / "metrics.jsonl", tmp_path / "aside"
+    path.write_text(STEP_1 + STEP_2 + STEP_3 + VALID_2 + STEP_3 + VALID_2)
+    assert move_undone_lines(path, aside, 2, False) == 2
+    assert (path.read_text(), aside.read_text()) == (STEP_1 + STEP_2 + 2 * VALID_2, 2 * STEP_3)
+
+
 @pytest.mark.parametrize(
     ("kept", "moved", "cut", "steps_done", "is_last_step"),
     [
