@@ -18,6 +18,12 @@ _KEPT = """
     --load --ckpt-step --pretrained-checkpoint --finetune --freeze --global-batch-size --micro-batch-size --eval-iters
     --metrics-file --megatron-log --callbacks
 """
+_ON_POLICY = {"--kd-on-policy", "--kd-max-new-tokens", "--kd-sample-temperature", "--kd-generate-rows"}
+# These do nothing either, but stay in the configuration, as other flags may need them.
+_IDLE = """
+    --train-data-path --no-shuffle --use-distributed-optimizer --optimizer-cpu-offload --overlap-grad-reduce
+    --overlap-param-gather --grad-reduce-in-bf16 --moe-router-enable-expert-bias --lora-dropout --merge-lora
+"""
 
 
 def review_without_training(config: Config, parse: Parse, say: Callable[[str], None]) -> Review:
@@ -31,7 +37,8 @@ def review_without_training(config: Config, parse: Parse, say: Callable[[str], N
     if _is_yet_to_start(config):
         say(f"notice: --load {config.checkpoints.load} has no checkpoint yet, so the starting weights are validated")
         unused.add("--load")
-    if given := sorted((unused - {"--load", *config.stages.FLAGS} | {"--train-data-path"}) & config.given):
+    idle = {*_IDLE.split(), *config.recompute.FLAGS, *config.offload.FLAGS}
+    if given := sorted((unused - {"--load", *config.stages.FLAGS} | idle) & config.given):
         say(f"notice: --skip-train trains, saves and exports nothing, and leaves {' '.join(given)} unused")
     packs = config.global_batch_size if config.steps.batch_size_schedule else config.steps.global_batch_size
     values = {"train_iters": 1, "lr": 1.0, "global_batch_size": packs, "no_load_optim": True}
@@ -56,7 +63,7 @@ def _for_training(config: Config) -> set[str]:
     """As in Megatron, the trackers get nothing either. They would go on with the curves of the checkpoint's run."""
     of_updates = config.optimizer, config.muon, config.moments, config.steps, config.stages, config.care
     sections = *of_updates, config.checkpoints, config.best, config.watching, config.profiling
-    return {name for section in sections for name in section.FLAGS}.difference(_KEPT.split())
+    return {name for section in sections for name in section.FLAGS}.difference(_KEPT.split()) | _ON_POLICY
 
 
 def _is_yet_to_start(config: Config) -> bool:

@@ -55,12 +55,12 @@ def _named_sets(data: DataFlags, options: ReadOptions, open_set: Callable[..., D
             given = [path for _, path in weighted_paths("--data-path", data.to_split)]
             own = {name: [path for path in given if has_split(path, name)] for name in SPLITS[1:]}
             return [whole, *(open_set("--data-path", own[name], options, name) or None for name in own)]
-        shares = split_shares(data.split)
+        shares = split_shares(data.split, data.skip_train)
         train, *held_out = whole.split(shares)
         # The weights are the training mixture's. Validation counts each sample once.
         parts = [train, *(x.with_sources([replace(source, weight=None) for source in x.sources]) for x in held_out)]
         for name, share, part in zip(SPLITS, shares, parts, strict=False):
-            if (share and not part) or (part.weights and len(part.sources) < len(whole.sources)):
+            if share and (not part or (part.weights and len(part.sources) < len(whole.sources))):
                 raise UserError(f"--split {data.split} leaves no row for {name}. Raise its share, or add rows.")
         return [part if share else None for share, part in zip(shares, parts, strict=True)]
     if not (data.train or data.skip_train):
@@ -139,13 +139,15 @@ def columns_from(rows: RowFlags) -> Columns:
     return Columns(rows.columns or {}, rows.prompt, rows.ignore_columns or ())
 
 
-def split_shares(split: str) -> list[float]:
+def split_shares(split: str, skips_training: bool) -> list[float]:
     try:
         shares = [
             float(share) for share in re.split(r"[,/\s]+", split.strip(" '\""))
         ]  # Scripts may leave their quotes on.
     except ValueError:
         shares = []
-    if not 0 < len(shares) <= 3 or shares[0] <= 0 or not all(0 <= share < math.inf for share in shares):
+    if not 0 < len(shares) <= 3 or not any(shares) or not all(0 <= share < math.inf for share in shares):
         raise UserError(f"--split {split} is not the shares of train, valid and test. Write it like 98,2,0.")
+    if not (shares[0] or skips_training):
+        raise UserError(f"--split {split} leaves no row to train on. Raise its first share, or add --skip-train.")
     return shares

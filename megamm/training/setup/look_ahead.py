@@ -77,7 +77,7 @@ def _check_split(config: Config) -> None:
     """Shares that are meant for a large set leave a trial's set no row to hold out."""
     if config.data.split is None:
         return
-    split_shares(config.data.split)
+    split_shares(config.data.split, config.data.skip_train)
     try:
         if _small_local_files(config.data):
             datasets_from_flags(config.data.with_values(num_workers=0))
@@ -90,7 +90,7 @@ def _without_validation(config: Config) -> Iterator[str]:
     """Yields nothing where the flags alone cannot tell, as for a folder that may have splits of its own."""
     data = config.data
     if data.split and (data.to_split or data.mock):
-        has_none = not any(split_shares(data.split)[1:2])
+        has_none = not any(split_shares(data.split, data.skip_train)[1:2])
     elif files := _small_local_files(data):
         has_none = not any(has_split(path, "valid") for path in files)
     else:

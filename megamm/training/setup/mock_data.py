@@ -29,7 +29,7 @@ def mock_datasets(config: Config, objective: Objective) -> list[Dataset | None]:
 
     is_chat = bool(processor.chat_template)
     shape = fitted_shape(processor.tokenizer, length_of, config.data.seq_length, config.seed, is_chat, "image" in kinds)
-    shares = split_shares(config.data.split or _DEFAULT_SPLIT)
+    shares = split_shares(config.data.split or _DEFAULT_SPLIT, config.data.skip_train)
     held_out = [max(1, round(_ROWS_TO_SPLIT * share / sum(shares))) if share else 0 for share in shares[1:]]
     return [
         dataset_of_rows(MockRows(shape, f"{config.seed} {name}", rows), f"mock {name} data: {shape}", locator) or None

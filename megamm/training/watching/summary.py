@@ -25,10 +25,12 @@ def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: 
     sizes = ", then ".join(str(size) for _, size in config.batch_sizes.sizes)
     sets = sets_to_read(config, {name: loader.dataset for name, loader in feed.loaders.items()})
     steps = "only validation's" if config.data.skip_train else f"{feed.steps['train']:,}"
+    resumed = recipe.start.resumed
+    start = f"the weights of {resumed.folder}" if resumed and config.data.skip_train else recipe.start
     rows = {
         "model": f"{source.name} ({type(architecture.skeleton).__name__})",
         "rung": _describe_restated(architecture),  # The objective of a model's own `forward` replaces it.
-        "start": f"{recipe.start}{recipe.start.dequantization}",
+        "start": f"{start}{recipe.start.dequantization}",
         "parts": _describe_parts(architecture, config.optimizer.freeze),
         "ranks": f"{config.world_size} x {hardware.device_name(device)}; {describe_layout(config, recipe.stages)}",
         "compute": describe_kernels(active(), config),

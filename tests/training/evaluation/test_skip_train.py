@@ -57,8 +57,9 @@ def test_a_command_that_has_not_run_yet_scores_its_model_and_needs_no_training_f
     model, saved = ("--hf-model", tiny("llava"), BASE, "--own-forward"), tmp_path / "saved"
     still = "--lr 0 --train-iters 1 --train-data-path", data, "--test-data-path", data
     wanted = train(tmp_path, *model, *still, reuse=True).succeeded().lines[-1]
-    flags = "--skip-train --test-data-path", data, "--save", saved, "--load", saved
-    assert validate(tmp_path, *model, *flags, reuse=True).succeeded().lines == [wanted | {"iteration": 0}]
+    for rows in (("--test-data-path", data), ("--split 0,0,1 --data-path", 1, data)):
+        flags = "--skip-train", *rows, "--save", saved, "--load", saved
+        assert validate(tmp_path, *model, *flags, reuse=True).succeeded().lines == [wanted | {"iteration": 0}]
     assert not saved.exists()
 
 
@@ -73,10 +74,12 @@ def test_each_objective_validates_and_reports_the_figures_that_best_metric_offer
         flags = "--task classification --num-labels 2"
     elif task == "distillation":
         model, ranks = tiny("qwen3_5_moe"), 2
-        flags = f"--moe-z-loss-coeff 0.1 --mtp-num-layers 1 --teacher-model {model}"
+        flags = f"--moe-z-loss-coeff 0.1 --mtp-num-layers 1 --teacher-model {model} --kd-on-policy 1"
     flags = "--hf-model", model, BASE, flags, "--skip-train --valid-data-path", rows
     main, layout = pretrain_draft.main if task == "draft" else pretrain_vlm.main, ep(2) if ranks > 1 else ""
-    (line,) = validate(tmp_path, *flags, layout, main=main, ranks=ranks, reuse=True).succeeded().lines
+    run = validate(tmp_path, *flags, layout, main=main, ranks=ranks, reuse=True).succeeded()
+    (line,) = run.lines
+    assert ("leaves --kd-on-policy unused" in run.outputs[0]) == (task == "distillation")
 
     config = parse_flags(
         words(*flags, "--lr 1 --train-iters 1 --best-metric x"), task=task if task == "draft" else None
