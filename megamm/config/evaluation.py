@@ -13,7 +13,7 @@ _GENERATES = needs("--eval-generate")
 # fmt: off
 class GenerationFlags(Section, topic="steps"):
     metrics: tuple[str, ...] = flag("--eval-generate METRIC",
-        "exact-match, cer, wer, anls, iou or module:function.", excludes("--streaming"), excludes("--fp8-format"),
+        "exact-match, cer, wer, anls, iou or module:function.", excludes("--fp8-format"),
         Condition("scores nothing with --eval-iters 0. Remove one", lambda c: c.steps.eval_iters != 0), default=())
     max_new_tokens: int = flag("--eval-max-new-tokens N", "The longest reply. Default: 256.", POSITIVE, _GENERATES,
         default=256)

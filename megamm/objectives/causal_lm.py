@@ -39,5 +39,13 @@ def check_steady_length(source: HFSource, seq_length: int) -> None:
         )
 
 
+def check_steady_replies(source: HFSource, seq_length: int, flag: str, length_flag: str, new_tokens: int) -> None:
+    if (limit := steady_length(source.config)) and seq_length + new_tokens > limit:
+        raise UserError(
+            f"{flag}: beyond {limit} tokens, {source.name} changes its positions. Keep the sum of --seq-length and "
+            f"{length_flag} within that."
+        )
+
+
 def _score(outputs: Outputs) -> Scores:
     return Scores(outputs.token_losses())

@@ -1,6 +1,5 @@
 """From the scores of single replies to the figures of a set and of its sources."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 
 from megamm.data.sources.dataset import Dataset, Source
@@ -34,7 +33,6 @@ def set_figures(dataset: Dataset, keys: Collection[str], scores: Mapping[int, Ro
         if len(dataset.sources) > 1:
             parts = [figure(own[key] for own in rows) for rows in by_source]
             figures |= {f"{key}/{one.name}": part for one, part in zip(dataset.sources, parts, strict=True)}
-            if dataset.weights:  # as for the loss, but over the sources in which some row counts
-                pairs = zip(dataset.weights, parts, strict=True)
-                figures[key] = figure(Score(weight * x, weight) for weight, x in pairs if not math.isnan(x))
+            if dataset.weights:
+                figures[key] = dataset.weighted_mean(parts)
     return figures

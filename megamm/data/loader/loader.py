@@ -16,6 +16,7 @@ from megamm.data.batch import Batch, Work
 from megamm.data.batch_parts import BatchRequest
 from megamm.data.loader.lengths import Lengths
 from megamm.data.loader.pending_step import PendingStep, Report, Rewrite
+from megamm.data.loader.row_reader import RowReader
 from megamm.data.loader.skipped_rows import Counts, Policy, SkippedRows
 from megamm.data.loader.staging import Stager, copied_ahead, without_media
 from megamm.data.loader.workers import Workers
@@ -66,6 +67,8 @@ class Loader:
         self.source = ""  # of the current step, where steps keep sources apart
         self.packs: list[Pack] = []  # of the current step, over all ranks
         self.shares: dict[int, StepShare] = {}  # of its media, by model, if the towers are on all stages
+        self.reader = RowReader(workers)  # of its rows
+        self.keeps_rows = False  # Whether that can read all rows of a streamed step, and not only those with media.
         self.waited = 0.0  # seconds that this rank spent getting the current step
         self._workers, self._group, self._cache = workers, group, cache
         self._stager = stager or Stager(torch.device("cpu"), threaded=workers.count > 0)
@@ -172,7 +175,7 @@ class Loader:
         self.position, self.work, self.source = step.after, work, step.source
 
         self._batches = [dataclasses.replace(batch, step=work) for batch in pending.take()]
-        self.shares = pending.shares
+        self.shares, self.reader = pending.shares, pending.reader
         if rescale_weights:
             for batch in self._batches:
                 tensors = batch.weights, *(term.weights for term in batch.terms.values())
@@ -251,7 +254,7 @@ class Loader:
         if isinstance(self._lengths, Lengths):
             encoding, delivery = self._lengths.encode(rows, of_replicas[dp.rank]), None
         else:
-            encoding, delivery = self._lengths.encode(rows), self._lengths.read_again(rows)
+            encoding, delivery = self._lengths.encode(rows), self._lengths.read_again(rows, self.keeps_rows)
         left_out = [self._lengths.findings[row] for row in step.entered.tolist() if row in self._lengths.findings]
         shared = self._workers, self._stager, self._cache, self._layout, self._group
         self._pending.append(PendingStep(*shared, step, left_out, requests, wanted, kinds, encoding, delivery))

@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from megamm.data.collate import collate
 from megamm.data.encoding.group import Group
 from megamm.data.encoding.rows import EncodedRow
 from megamm.data.findings import Finding
+from megamm.data.loader.row_reader import RowReader
 from megamm.data.loader.staging import Stager
 from megamm.data.loader.workers import Workers
 from megamm.data.segments import row_of
@@ -58,9 +59,10 @@ class PendingStep:
     wanted: list[set[int]]  # for each rank, the rows of its replica
     kinds: list[str]  # of the media on any rank
     encoding: list[Future]  # of the rows that this rank sends
-    delivery: Delivery | None = None  # of a streamed set's rows, which only the rank that fetched them can read
+    delivery: Delivery | None = None  # of a streamed set's rows
 
     def __post_init__(self) -> None:
+        self.reader = RowReader(self.workers, self.delivery)
         self.failed: dict[int, Finding] = {}
         self.batches: Future | None = None  # once the step is started
         self.shares: dict[int, StepShare] = {}  # by model, with the towers on all stages, once `batches` are ready
@@ -91,16 +93,17 @@ class PendingStep:
         rounds = list(tower_rounds(setup, layout, self._assignments, len(requests), self.kinds))
         self._needed = dict.fromkeys(item for one in rounds for held in one.to_decode.values() for item in held)
         reads_rows = any(part.reads_rows for part in setup.parts) and not layout.pp.rank
-        self.make_readable([*_rows_of(self._needed), *(usable if reads_rows else ())])
+        self.reader.make_readable([*_rows_of(self._needed), *(usable if reads_rows else ())])
         self._collating = []
         for number, request in enumerate(requests):
             rows = [self._rows[row] for row in request.rows]
             owners = {one.model: one.owners[number] for one in rounds if number in one.owners}
             self._collating.append(
-                self.submit(request.rows if reads_rows else (), collate, request, rows, owners, layout)
+                self.reader.submit(request.rows if reads_rows else (), collate, request, rows, owners, layout)
             )
         for part in itertools.batched([item for item in self._needed if item not in self._decoding], _ITEMS_A_TASK):
-            self._decoding |= dict.fromkeys(part, self.submit(_rows_of(part), decode_media, requests[0].dataset, part))
+            task = self.reader.submit(_rows_of(part), decode_media, requests[0].dataset, part)
+            self._decoding |= dict.fromkeys(part, task)
         self.batches = self.stager.submit(self._complete, rounds, self._collating, list(self._needed))
 
     @property
@@ -138,15 +141,6 @@ class PendingStep:
         assert self.batches and self.wanted[self.group.rank()] <= {*self._rows, *self.failed}, "a row was lost"
         self.stager.submit(self._decoding.clear)
         return self.batches.result()
-
-    def make_readable(self, rows: Iterable[int]) -> None:
-        """Says which rows this rank's next jobs read."""
-        if self.delivery:
-            self.delivery.ask_for(set(map(row_of, rows)))
-
-    def submit(self, rows: Iterable[int], job: Callable[..., Any], *args: Any) -> Future:
-        """Starts a job that reads `rows` from their set. Only this rank need call it."""
-        return self.delivery.submit(map(row_of, rows), job, *args) if self.delivery else self.workers.submit(job, *args)
 
     def _complete(self, rounds: list[TowerRound], collating: list[Future], needed: list[Item]) -> list[Batch]:
         batches = [task.result() for task in collating]

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import itertools
+import math
 import os
 import zlib
 from collections.abc import Sequence
@@ -79,6 +80,13 @@ class Dataset:
         """Returns each source's share, if the user gave weights."""
         weights = [source.weight or 0 for source in self.sources]
         return [weight / sum(weights) for weight in weights] if any(weights) else None
+
+    def weighted_mean(self, figures: Sequence[float]) -> float:
+        """Takes one figure a source. NaN stands for a source in which no row counts, which then has no weight."""
+        assert self.weights
+        counted = [weight * (not math.isnan(x)) for weight, x in zip(self.weights, figures, strict=True)]
+        total = math.sumprod(counted, [0 if math.isnan(x) else x for x in figures])
+        return total / sum(counted) if any(counted) else math.nan
 
     def describe(self) -> list[dict[str, Any]]:
         """Returns what a checkpoint keeps to notice changed data. Moving the files changes nothing here."""

@@ -77,6 +77,11 @@ class Delivery:
         self._fetcher, self._tasks, self._is_empty = fetcher, tasks, is_empty
         self._arrived: dict[int, SentRow] = {}
 
+    @classmethod
+    def joined(cls, parts: Sequence["Delivery"]) -> "Delivery":
+        tasks = [task for part in parts for task in part._tasks]
+        return cls(parts[0]._fetcher, tasks, all(part._is_empty for part in parts))
+
     def send(self, wanted: Sequence[Iterable[int]]) -> None:
         """Gives each rank its entry of `wanted`. A failure to read travels too, to the job that needs the row."""
         held: dict[int, SentRow] = {}

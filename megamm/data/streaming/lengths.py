@@ -63,9 +63,9 @@ class StreamedLengths:
             self.forget(list(map(row_of, keys)))
         return [run_now(dict, provided)]
 
-    def read_again(self, keys: Iterable[int]) -> Delivery:
+    def read_again(self, keys: Iterable[int], needs_all: bool) -> Delivery:
         """Starts to read those of a step's rows that some worker needs besides their tokens."""
-        needs_all = any(part.reads_rows for part in self._setup.parts)
+        needs_all = needs_all or any(part.reads_rows for part in self._setup.parts)
         return self.fetcher.read({row_of(key): None for key in keys if needs_all or self._measure_of(key).kinds})
 
     def forget(self, rows: list[int]) -> None:

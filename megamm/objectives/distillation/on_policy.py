@@ -66,8 +66,8 @@ class OnPolicy:
 
     def _questions(self, pending: PendingStep) -> dict[int, Question]:
         """Returns those of this replica's rows that have one."""
-        pending.make_readable(rows := pending.own_rows)
-        tasks = {row: pending.submit([row], find_question, row, encoded) for row, encoded in rows.items()}
+        pending.reader.make_readable(rows := pending.own_rows)
+        tasks = {row: pending.reader.submit([row], find_question, row, encoded) for row, encoded in rows.items()}
         with errors_shared(self._group):
             found: dict[int, Question] = {row: task.result() for row, task in tasks.items()}
         faults = [question.fault for question in found.values() if question.fault]
@@ -112,5 +112,6 @@ class OnPolicy:
 
 
 def _prompts(pending: PendingStep, questions: dict[int, Question]) -> Iterator[Prompt]:
-    tasks = (pending.submit([row], prompt_for, row, x.prompts[0], pending.layout) for row, x in questions.items())
+    reader, layout = pending.reader, pending.layout
+    tasks = (reader.submit([row], prompt_for, row, x.prompts[0], layout) for row, x in questions.items())
     return pending.workers.results(tasks)

@@ -10,6 +10,7 @@ import numpy as np
 import torch.distributed as dist
 
 from megamm.data.loader.loader import Loader
+from megamm.data.loader.row_reader import RowReader
 from megamm.data.loader.workers import Workers
 from megamm.data.segments import row_of
 from megamm.errors import UserError
@@ -20,7 +21,6 @@ from megamm.replies.figures import RowScores, score_row, set_figures, shown_scor
 from megamm.replies.greedy import Greedy
 from megamm.replies.metrics import UNENDED, Score, figure, load_metrics
 from megamm.replies.settings import end_tokens
-from megamm.storage import redact
 from megamm.training.evaluation.predictions import check_replaceable, prediction_files, write_predictions
 from megamm.training.evaluation.refusals import FLAG
 from megamm.training.evaluation.rows import Question, measure, own_prompts
@@ -60,13 +60,16 @@ class ReplyScoring(Callback):
         self._end_tokens = end_tokens(recipe.start.source, encoder)
         self._files = prediction_files(recipe.config, self._loaders)
         self._rows: set[int] = set()  # this replica's, of the evaluation that is under way
+        self._readers: list[RowReader] = []  # of its steps
+        for loader in self._loaders.values():
+            loader.keeps_rows = True
         with errors_shared(group):
             if not self._loaders:
                 raise UserError(f"{FLAG} needs held-out data. Give --valid-data-path, or a share in --split.")
             if job.rank == 0:
                 for path in self._files.values():
                     check_replaceable(path, recipe.config)
-                for name in self._loaders:
+                for name in () if recipe.config.data.streaming else self._loaders:  # No rank has those rows yet.
                     self._check_has_questions(name)
 
     def on_eval_step_end(self, context: CallbackContext) -> None:
@@ -78,9 +81,10 @@ class ReplyScoring(Callback):
     def figures(self, name: str, iteration: int) -> dict[str, float]:
         """Returns the set's figures, which are NaN where no row counts. Every rank must call it."""
         with self._keeping_random_state():
-            questions = self._questions(name)
+            reader, self._readers = RowReader.joined(self._workers, self._readers), []
+            questions = self._questions(reader, name)
             with self._stopping.cutting_short():
-                written = self._generate(name, questions)
+                written = self._generate(reader, name, questions)
             report = None
             with errors_shared(self._group):
                 if self._job.rank == 0:
@@ -93,26 +97,27 @@ class ReplyScoring(Callback):
 
     def _check_has_questions(self, name: str) -> None:
         rows = [row for rows in self._loaders[name].dataset.ranges for row in rows[:_ROWS_TRIED]]
-        if all(faults := [question.fault for question in measure(self._workers, name, rows)]):
+        if all(faults := [question.fault for question in measure(RowReader(self._workers), name, rows)]):
             raise UserError(f"{FLAG} finds nothing to reply to among the {name} set's first rows: {faults[0]}")
 
     def _note_rows(self, name: str) -> None:
         self._rows.update(row_of(key) for batch in self._loaders[name].batches for key in batch.rows)
+        self._readers.append(self._loaders[name].reader)
 
-    def _questions(self, name: str) -> list[Question]:
+    def _questions(self, reader: RowReader, name: str) -> list[Question]:
         """Returns those of the rows that the evaluation took, in the set's order."""
         rows, self._rows = sorted(set(gather_lists(list(self._rows), self._group))), set()
         with errors_shared(self._group):
-            own = measure(self._workers, name, rows[self._job.rank :: self._job.size])
+            own = measure(reader, name, rows[self._job.rank :: self._job.size])
         questions = sorted(gather_lists(own, self._group))
         if faults := [question.fault for question in questions if question.fault]:
             self._job.say(f"notice: {FLAG} leaves out {len(faults)} of {len(rows)} {name} rows, such as {faults[0]}")
         return [question for question in questions if not question.fault]
 
-    def _generate(self, name: str, questions: Sequence[Question]) -> _Written:
+    def _generate(self, reader: RowReader, name: str, questions: Sequence[Question]) -> _Written:
         layout, flags, own = self._models.layout, self._flags, []
         engine = Engine(self._models.stages, self._workers.setup, self._job.device, self._group)
-        prompts, rows = own_prompts(self._workers, name, questions, layout), min(flags.rows, len(questions) or 1)
+        prompts, rows = own_prompts(reader, name, questions, layout), min(flags.rows, len(questions) or 1)
         for reply in engine.generate(
             self._stopping.until_overdue(prompts), self._greedy, self._end_tokens, flags.max_new_tokens, rows
         ):
@@ -127,8 +132,8 @@ class ReplyScoring(Callback):
         """Writes the file, and returns the figures and the rows that the trackers show."""
         dataset, lines = self._loaders[name].dataset, list[dict[str, Any]]()
         scores: dict[int, RowScores] = {}
-        for row, _, references, _ in questions:
-            (prediction, has_ended), where = written[row], redact(dataset.where(row))
+        for row, where, _, references, _ in questions:
+            prediction, has_ended = written[row]
             scores[row] = score_row(self._metrics, prediction, references, where)
             place = {"row": where, "source": source_of(dataset, row).name, "iteration": iteration}
             texts = {"prediction": prediction, "reference": references[0]}

@@ -242,8 +242,7 @@ class Metrics(Callback):
                 raise UserError(explain_held_out_loss(name, iteration, losses[key], fault))
         dataset = self._feed.loaders[name].dataset
         if dataset.weights and len(dataset.sources) > 1:
-            parts = [losses[f"loss/{source.name}"] for source in dataset.sources]
-            losses["loss"] = math.sumprod(dataset.weights, parts)
+            losses["loss"] = dataset.weighted_mean([losses[f"loss/{source.name}"] for source in dataset.sources])
         losses = with_parts(losses, routing_tally(self._models).cpu(), self._models)
         clear_routing(self._models)
         for addition in self.set_additions:

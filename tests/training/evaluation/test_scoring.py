@@ -11,8 +11,8 @@ from megamm.training.evaluation.predictions import check_replaceable
 from megamm.training.setup.recipe import read_recipe
 from tests.support.conversations import write_conversations, write_rows
 from tests.support.launch import train, words
-from tests.support.layouts import FSDP
-from tests.support.replies import longer, read_lines, with_many_ends
+from tests.support.layouts import FSDP, pp
+from tests.support.replies import GENERATING, assert_plain_replies, longer, read_lines, with_many_ends
 from tests.support.trackers import main_offline, wandb_runs
 
 BASE = "--seq-length 140 --global-batch-size 2 --train-iters 2 --num-workers 0 --lr 1e-3"
@@ -57,6 +57,23 @@ def test_figures_follow_from_the_file_and_training_is_as_without_them(tmp_path, 
     assert any(b"a cat" in path.read_bytes() for path in (tmp_path / "swanlab").rglob("*.txt"))
 
 
+def test_a_streamed_set_gets_the_same_replies_and_a_source_in_which_no_row_counts_has_no_weight(tmp_path, tiny):
+    model, file = with_many_ends(tiny("llava"), tmp_path / "model"), tmp_path / "replies.jsonl"
+    rows = write_conversations(tmp_path / "rows.jsonl", (1, 0, 2, 0, 0, 1, 0))
+    broken = write_conversations(tmp_path / "broken.jsonl", (1,))
+    image = tmp_path / "broken-0-0.png"
+    image.write_bytes(image.read_bytes()[:100])  # Only decoding shows that.
+    flags = ("--hf-model", model, GENERATING, pp(2), "--skip-train --valid-data-path", 1, rows, 3, broken)
+    flags += ("--streaming --streaming-buffer-rows 2 --on-bad-sample skip --max-skipped-fraction 1 --num-workers 1",)
+    flags += ("--global-batch-size 2 --eval-generate cer --eval-predictions", file)
+    (line,) = train(tmp_path, *flags, ranks=4).succeeded().lines
+    assert_plain_replies(file, model, rows)
+    assert [one["row"] for one in read_lines(file)] == [f"{rows}, line {number}" for number in range(1, 8)]
+    for name in ("valid_loss", "valid_cer"):
+        assert line[f"{name}/broken.jsonl"] is None and line[name] == pytest.approx(line[f"{name}/rows.jsonl"])
+        assert line[name] > 0
+
+
 def test_a_run_with_no_held_out_rows_is_refused(tmp_path, tiny, data):
     run = train(tmp_path, "--hf-model", tiny("llava"), BASE, "--train-data-path", data, "--eval-generate cer")
     run.refused("--eval-generate needs held-out data")
@@ -66,7 +83,6 @@ def test_a_run_with_no_held_out_rows_is_refused(tmp_path, tiny, data):
     ("flags", "settings", "phrase"),
     [
         ("--task classification --num-labels 2", {}, "--task classification trains none"),
-        ("--streaming", {}, "cannot be combined with --streaming"),
         ("--eval-iters 0", {}, "scores nothing"),
         ("--own-forward", {}, "own `forward`"),
         ("", {"min_new_tokens": 3}, "does not apply `min_new_tokens`"),
