@@ -23,7 +23,7 @@ class Retention(NamedTuple):
 
     needed: Collection[int] = ()  # for a rollback
     abandoned: Collection[int] = ()  # by one
-    is_retained: Callable[[int], bool] = lambda iteration: False  # by --save-retain-interval
+    is_retained: Callable[[int], bool] = lambda iteration: False  # such as by --save-retain-interval
 
 
 class BestStep(NamedTuple):

@@ -94,6 +94,7 @@ class Objective:
     coefficients: Mapping[str, float] = field(default_factory=dict)  # of the reported terms that are added to it
     loss_name: str = "ce_loss"  # in the metrics, of the loss without those terms
     loss_flags: tuple[str, ...] = ()  # Checkpoints record them, and a resumed run gives notice of a change.
+    step_flags: tuple[str, ...] = ()  # The same, for those that leave a validation's loss as it is.
     plain: tuple[Callable[[PlainRun], None], ...] = ()  # the same for `megamm check`; each way of training adds one
 
     # What it costs

@@ -35,6 +35,7 @@ class Saver(Callback):
         self._describe, self._fields = describe, fields
         self.further_fields: list[Callable[[], dict[str, Any]]] = []  # which change from step to step
         self.retention: Callable[[], Retention] = Retention
+        self.spared: list[int] = []  # steps that are never pruned
         self._series, self._job = series_at(as_path(config.checkpoints.save or "")), state.job
         # Its own, as it may be used beside a training step.
         self._group = host_group(timedelta(minutes=config.sharding.timeout_minutes))
@@ -146,6 +147,8 @@ class Saver(Callback):
 
     def _is_retained(self, iteration: int) -> bool:
         """As in Megatron, --save-retain-interval alone leaves what is older than the checkpoint that was resumed."""
+        if iteration in self.spared:
+            return True
         if not (interval := self._flags.retain_interval):
             return False
         resumed = self._state.resumed.iteration if self._state.resumed else 0

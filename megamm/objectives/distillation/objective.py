@@ -3,9 +3,8 @@
 import dataclasses
 import functools
 
-from megamm.errors import UserError
-from megamm.families.conventions import steady_length
 from megamm.losses.memory import one_slice_bytes
+from megamm.objectives.causal_lm import check_steady_replies
 from megamm.objectives.distillation.batches import AddStoredTopK, MarkLabelled
 from megamm.objectives.distillation.flags import DistillationFlags
 from megamm.objectives.distillation.on_policy import OnPolicy
@@ -66,11 +65,7 @@ def with_distillation(objective: Objective, setup: Setup) -> Objective:
 
 def _on_policy(objective: Objective, setup: Setup) -> Objective:
     flags, data, source = setup.flags(DistillationFlags), setup.config.data, setup.start.source
-    if (limit := steady_length(source.config)) and data.seq_length + flags.max_new_tokens > limit:
-        raise UserError(
-            f"--kd-on-policy: beyond {limit} tokens, {source.name} changes its positions. Keep the sum of --seq-length "
-            "and --kd-max-new-tokens within that."
-        )
+    check_steady_replies(source, data.seq_length, "--kd-on-policy", "--kd-max-new-tokens", flags.max_new_tokens)
     summary = (
         f"on-policy in {100 * flags.on_policy:g}% of the steps, with up to {flags.max_new_tokens} tokens drawn "
         f"at temperature {flags.sample_temperature:g}"
@@ -82,7 +77,7 @@ def _on_policy(objective: Objective, setup: Setup) -> Objective:
         objective,
         parts=(MarkLabelled(),),
         rewriter=functools.partial(OnPolicy, setup.config, source),
-        loss_flags=(*objective.loss_flags, *_ON_POLICY_FLAGS),
+        step_flags=_ON_POLICY_FLAGS,
         summary={"teacher": f"{objective.summary['teacher']}; {summary}"},
         shown=(*objective.shown, "on_policy"),
         fewer_activations=tuple(advice),

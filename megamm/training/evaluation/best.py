@@ -47,6 +47,7 @@ class Selection(Callback):
             self._standing = gather_objects(found, state.group)[0] or self._standing
         self._in_memory: list[torch.Tensor] | None = None  # this rank's part of the best weights, if there is no --save
         self._has_gone_back = False
+        saver.spared = self._standing.former
         saver.further_fields.append(lambda: self._standing.as_field(self._criterion))
         metrics.set_additions.append(lambda name, _: self._note_on_test() if name == "test" else {})
 
@@ -82,7 +83,7 @@ class Selection(Callback):
         if (metric := self._criterion.metric) not in line and self._criterion.is_unchecked:
             raise AgreedError(str(never_reported(metric, line.keys() - {"iteration"})))
         if self._criterion.improves(line.get(metric), standing.value):
-            self._standing = Standing(step, line[metric], line["valid_loss"], validated=step)
+            self._standing = standing.with_best(step, line[metric], line["valid_loss"], validated=step)
             self._keep()
         elif step > standing.validated:  # A finished run that is started again validates its last step again.
             standing.validated = step
@@ -129,7 +130,7 @@ class Selection(Callback):
                 notice = f"the best step so far stays in {standing.elsewhere}"
             else:
                 notice = f"the search for the best step starts anew, without the checkpoint of step {standing.step}"
-                standing = Standing(validated=resumed.iteration)
+                standing = Standing(validated=resumed.iteration, former=standing.former)
         else:
             standing.elsewhere = None
         if notice:

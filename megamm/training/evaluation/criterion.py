@@ -10,7 +10,7 @@ from megamm.data.sources.dataset import Dataset
 from megamm.errors import UserError
 from megamm.objectives.objective import Objective
 from megamm.replies.metrics import BUILT_IN, UNENDED, reported_name
-from megamm.training.setup.changes import describe_loss
+from megamm.training.setup.datasets import columns_from
 
 _PREFIX = "valid_"
 _LOWER_IS_BETTER = {"cer", "wer", UNENDED, "expert_load_max", "reward_rejected"}  # and every loss
@@ -55,8 +55,9 @@ def read_criterion(config: Config, objective: Objective, valid: Dataset, has_own
     if figure in generated or figure == UNENDED:
         basis |= {"--eval-max-new-tokens": config.generation.max_new_tokens}
     else:
-        of_loss = {flag: config.value_of(flag) for flag in ("--loss-normalization", "--train-on-prompt")}
-        basis |= of_loss | describe_loss(config, objective)
+        flags = "--loss-normalization", "--train-on-prompt", *objective.loss_flags
+        basis |= {flag: str(config.value_of(flag)) for flag in flags}
+        basis |= {f"the weight of {term}": weight for term, weight in objective.coefficients.items()}
     is_guessed = is_own and not config.best.mode
     return Criterion(_PREFIX + name, is_maximised, json.loads(json.dumps(basis)), is_guessed, name not in known)
 
@@ -84,5 +85,7 @@ def _rows(config: Config, valid: Dataset, source: str) -> dict[str, Any]:
     parts = [part | {"name": None} for one, part in described if source in ("", one.name)]
     rows: dict[str, Any] = {"validation": {f"source {number}": part for number, part in enumerate(parts, 1)}}
     if steps := config.steps.eval_iters:
-        rows["validation"] |= {"packs": steps * config.global_batch_size, "--seq-length": config.data.seq_length}
-    return rows
+        rows["validation"]["packs"] = steps * config.global_batch_size
+    if steps or config.data.on_long_sample != "error":  # The length then decides which rows count.
+        rows["--seq-length"] = config.data.seq_length
+    return rows | columns_from(config.data).describe()

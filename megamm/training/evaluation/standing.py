@@ -21,6 +21,10 @@ class Standing:
     validated: int = 0  # the latest step that has been
     waited: int = 0  # validations since the best
     elsewhere: str | None = None  # the best's checkpoint, if the run has since moved to another --save
+    former: list[int] = dataclasses.field(default_factory=list)  # the best steps by other figures, which stay too
+
+    def with_best(self, step: int, value: float, valid_loss: float | None, validated: int) -> "Standing":
+        return Standing(step, value, valid_loss, validated, former=self.former)
 
     def as_field(self, criterion: Criterion) -> dict[str, Any]:
         return {"best": {"version": _VERSION, "basis": criterion.basis, "standing": dataclasses.asdict(self)}}
@@ -38,9 +42,9 @@ def resumed_standing(resumed: Checkpoint, series: Series | None, criterion: Crit
         standing, changes = Standing(**saved["standing"]), differences(saved["basis"], criterion.basis)
         # A run's last validation comes after its last checkpoint.
         if marked and marked.metric == criterion.metric and marked.iteration > standing.validated:
-            standing = Standing(marked.iteration, marked.value, marked.valid_loss, resumed.iteration)
+            standing = standing.with_best(marked.iteration, marked.value, marked.valid_loss, resumed.iteration)
     elif marked:  # Release 0.1.0 wrote only the file.
-        standing = Standing(marked.iteration, marked.value, marked.valid_loss, resumed.iteration)
+        standing = fresh.with_best(marked.iteration, marked.value, marked.valid_loss, resumed.iteration)
         changes = differences(marked.metric, criterion.metric, "--best-metric")
     else:
         return fresh, None
@@ -48,8 +52,7 @@ def resumed_standing(resumed: Checkpoint, series: Series | None, criterion: Crit
         return standing, None
     if metric := [change for change in changes if change.startswith("--best-metric was")]:
         changes = metric  # The others only follow from it.
-    lost = f" Step {standing.step} is no longer kept as the best." if standing.step else ""
-    return (
-        fresh,
-        f"the search for the best step starts anew, as the figures do not compare: {'; '.join(changes)}.{lost}",
-    )
+    named = marked.iteration if marked else None
+    fresh.former = sorted({*standing.former, *filter(None, (standing.step, named))})
+    notice = f"the search for the best step starts anew, as the figures do not compare: {'; '.join(changes)}."
+    return fresh, f"{notice} The best until now, step {standing.step}, is not pruned." if standing.step else notice

@@ -56,7 +56,8 @@ def check_same_model(config: Config, source: HFSource, architecture: Architectur
 
 def describe_loss(config: Config, objective: Objective) -> dict[str, str]:
     """Returns a manifest's `teacher`: the flags that define the loss."""
-    return {name: str(value) for name in objective.loss_flags if (value := config.value_of(name)) is not None}
+    names = *objective.loss_flags, *objective.step_flags
+    return {name: str(value) for name in names if (value := config.value_of(name)) is not None}
 
 
 def loss_notices(config: Config, objective: Objective, resumed: Checkpoint | None) -> list[str]:

@@ -86,6 +86,10 @@ def test_a_run_stops_early_through_every_interruption_and_ends_with_its_best(tmp
     assert f"stays in {Series(saved).folder(BEST)}" in on.outputs[0]
     assert steps_of(on.lines, "loss") == [7, 8, 9] and on.lines[-1]["test_best_step"] == 7
 
+    train(tmp_path, *moved, tmp_path / "moved", "--best-metric loss --keep-last-checkpoints 1").succeeded()
+    assert Series(tmp_path / "moved").best_step()[:2] == (9, "valid_loss")
+    assert Series(tmp_path / "moved").iterations() == [7, 9]  # Nothing has beaten step 7 by its own figure.
+
 
 @pytest.mark.parametrize("layout", [f"{FSDP} --lora-rank 2", f"{OVERLAPPED} --bf16"])
 def test_without_checkpoints_the_best_weights_are_kept_in_memory(tmp_path, flags, layout):
@@ -138,7 +142,7 @@ def test_a_figure_that_will_not_come_is_refused_with_those_that_will(criterion, 
         criterion("--best-metric", name)
 
 
-def test_figures_that_do_not_compare_start_the_search_anew(criterion, data, tmp_path):
+def test_figures_that_do_not_compare_start_the_search_anew(criterion, data, tiny, tmp_path):
     standing = Standing(2, 0.5, 1.0, validated=4, waited=2)
     resumed = SimpleNamespace(iteration=4, manifest=standing.as_field(criterion("--best-metric cer")))
     for same in ("", "--seq-length 150 --loss-normalization sample --eval-generate cer"):
@@ -149,10 +153,17 @@ def test_figures_that_do_not_compare_start_the_search_anew(criterion, data, tmp_
         "--eval-max-new-tokens 9": "was 256 and is 9",
         f"--valid-data-path {data}": "source 2 is gone",
         "--eval-iters 2": "packs was None and is 4",
+        "--on-long-sample skip": "--seq-length was None and is 140",
+        "--prompt what": "--prompt was None and is what",
     }
     for change, phrase in changes.items():
         found, notice = resumed_standing(resumed, None, criterion("--best-metric cer", change))
-        assert found == Standing(validated=4) and phrase in notice and "Step 2 is no longer kept" in notice
+        assert found == Standing(validated=4, former=[2]) and phrase in notice and "step 2, is not pruned" in notice
+
+    teacher = "--teacher-model", tiny("llava")
+    resumed = SimpleNamespace(iteration=4, manifest=standing.as_field(criterion(*teacher)))
+    assert resumed_standing(resumed, None, criterion(*teacher, "--kd-on-policy 1")) == (standing, None)
+    assert "--kd-ratio was 0.5" in resumed_standing(resumed, None, criterion(*teacher, "--kd-ratio 1"))[1]
 
     # The release's checkpoints hold no standing, and the last validation of any run is only in the file.
     (tmp_path / "best_checkpoint.json").write_text('{"format_version": 1, "iteration": 4, "valid_loss": 0.25}')
