@@ -228,7 +228,7 @@ def parse() -> argparse.Namespace:
     add("--compile", action="store_true", help="megamm's --fused-kernels, and on a GPU the static cache's passes.")
     add("--pages", type=int, default=32, help="Default: 32.")
     add("--rows", type=int, nargs="+", default=[32], help="megamm's --eval-generate-rows. Default: 32.")
-    add("--batch-sizes", type=int, nargs="+", default=[8, 16, 32], help="transformers'. Default: 8 16 32.")
+    add("--batch-sizes", type=int, nargs="+", default=[4, 8, 16, 32], help="transformers'. Default: 4 8 16 32.")
     add("--rounds", type=int, default=3, help="Turns of the two winners. Default: 3.")
     return parser.parse_args()
 
