@@ -83,7 +83,7 @@ def _spelling(flag: Flag) -> str:
     if flag.name == "--task" and not choices:
         choices = [name for name, task in tasks().items() if not task.has_own_script]
     value = flag.metavar or "|".join(choices) or "VALUE"
-    takes_several = tuple in map(get_origin, (flag.type, *get_args(flag.type)))
+    takes_several = any(get_origin(kind) is tuple for kind in (flag.type, *get_args(flag.type)))
     return f"`{flag.name} {value}{' ...' if takes_several else ''}`"
 
 

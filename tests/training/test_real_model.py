@@ -72,7 +72,8 @@ def assert_is_the_validated_model(export, data, valid_loss):
     assert oracle.evaluate(model, oracle.load_samples(export, data)) == pytest.approx(valid_loss, rel=1e-5)
     changed = {"config.json", "preprocessor_config.json", "processor_config.json", "model.safetensors"}
     for path in fetch_description(MODEL).iterdir():
-        assert ((export / path.name).read_bytes() != path.read_bytes()) == (path.name in changed), path.name
+        if path.name != "README.md":  # Other programs put it in the Hub's cache. It describes the source.
+            assert ((export / path.name).read_bytes() != path.read_bytes()) == (path.name in changed), path.name
 
 
 def test_the_real_video_model_matches_plain_hf_on_an_image_a_text_and_an_mp4(tmp_path, monkeypatch):
