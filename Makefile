@@ -2,7 +2,8 @@ BIN := .venv/bin
 # With BIN=<a folder with python>, a target uses that environment as it is, and installs nothing.
 ENVIRONMENT := $(if $(filter .venv/bin,$(BIN)),install)
 CENSUS_VENV := build/census/venv
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
+# A test runs Megatron's own make, which must not inherit this one's options.
+PYTEST := MAKEFLAGS= OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 ON_TWO_CORES := -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install quickstart lint quick quick-tests test all-tests reference census gpu-emulated gpu gpu-wheels readers slurm
