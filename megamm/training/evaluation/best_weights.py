@@ -40,8 +40,11 @@ class BestWeights:
             for tensor, kept in zip(self._changing(), self._in_memory, strict=True):
                 tensor.copy_(kept)
             return
-        folder = as_path(elsewhere) if elsewhere else self.series and self.series.folder(step)
-        assert folder is not None
+        if elsewhere:
+            folder = as_path(elsewhere)
+        else:
+            assert self.series is not None
+            folder = self.series.folder(step)
         try:
             with errors_shared(state.group):
                 checkpoint = Checkpoint(folder)
