@@ -187,10 +187,8 @@ def race(args: argparse.Namespace, ours: Megamm, theirs: Transformers) -> None:
     warm_up = count if args.compile else min(count, 2)  # Each shape must have been compiled.
     print(f"\n{'sweep':<48}{'rows/s':>9}{'tokens':>9}")
     own = fastest([ours.side(rows) for rows in args.rows], count, warm_up, swept)
-    dynamic = {theirs.side(size, "dynamic"): size for size in args.batch_sizes}
-    other = fastest(list(dynamic), count, warm_up, swept)
-    static = fastest([theirs.side(dynamic[other], "static")], count, warm_up, swept)
-    other = min(other, static, key=lambda side: swept[side].seconds)
+    others = [theirs.side(size, cache) for size in args.batch_sizes for cache in ("dynamic", "static")]
+    other = fastest(others, count, warm_up, swept)
     report_agreement(swept, own, other, is_exact=not args.bf16)
 
     ratios = []
@@ -228,7 +226,9 @@ def parse() -> argparse.Namespace:
     add("--compile", action="store_true", help="megamm's --fused-kernels, and on a GPU the static cache's passes.")
     add("--pages", type=int, default=32, help="Default: 32.")
     add("--rows", type=int, nargs="+", default=[32], help="megamm's --eval-generate-rows. Default: 32.")
-    add("--batch-sizes", type=int, nargs="+", default=[4, 8, 16, 32], help="transformers'. Default: 4 8 16 32.")
+    add(
+        "--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8], help="transformers'. A GPU wants more than 1 2 4 8."
+    )
     add("--rounds", type=int, default=3, help="Turns of the two winners. Default: 3.")
     return parser.parse_args()
 
