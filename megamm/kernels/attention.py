@@ -100,11 +100,18 @@ def attend_many(
     return _KERNELS[active().attention](query, key, value, sequences, sides, scale, dropout)
 
 
-def _by_torch(query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any, dropout: float) -> Any:
-    """Calls the kernel itself, since torch 2.11's `varlen_attn` would need the keys and values repeated."""
+def torch_flash(query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any) -> Any:
+    """Returns the kernel's results, of which the first two are the output and the log-sum-exp.
+
+    It is called directly, since torch 2.11's `varlen_attn` would need the keys and values repeated.
+    """
     options = {"scale": scale, "window_size_left": sides[0], "window_size_right": sides[1]}
     kernel = torch.ops.aten._flash_attention_forward
-    return kernel(query, key, value, *sequences, 0.0, sides == (-1, 0), False, **options)[0]
+    return kernel(query, key, value, *sequences, 0.0, sides == (-1, 0), False, **options)
+
+
+def _by_torch(query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any, dropout: float) -> Any:
+    return torch_flash(query, key, value, sequences, sides, scale)[0]
 
 
 def _by_cudnn(query: Any, key: Any, value: Any, sequences: Sequences, sides: Any, scale: Any, dropout: float) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megamm.kernels.attention import takes_many
+from megamm.kernels.attention import takes_many, torch_flash
 from megamm.kernels.attention_tiles import Tiles
 from megamm.kernels.choice import active
 
@@ -76,11 +76,10 @@ def _sides(tiles: Tiles) -> tuple[int, int]:
 
 def _flash_forward(part: Part) -> tuple[torch.Tensor, torch.Tensor]:
     tiles, kind, (left, right) = part.tiles, active().attention, _sides(part.tiles)
-    operands = part.query, part.key, part.value, *tiles.sequences
     if kind == "torch":
-        options = {"scale": part.scale, "window_size_left": left, "window_size_right": right}
-        results = _aten._flash_attention_forward(*operands, 0.0, (left, right) == (-1, 0), False, **options)
+        results = torch_flash(part.query, part.key, part.value, tiles.sequences, (left, right), part.scale)
     else:
+        operands = part.query, part.key, part.value, *tiles.sequences
         package = importlib.import_module({"flash_attn": "flash_attn", "flash_attn_3": "flash_attn_interface"}[kind])
         results = package.flash_attn_varlen_func(
             *operands, softmax_scale=part.scale, causal=tiles.causal, window_size=(left, right), return_attn_probs=True
