@@ -24,6 +24,7 @@ import torch
 import transformers as tf
 from PIL import Image, ImageDraw, ImageFont
 
+from examples.draft.sentences import random_sentences
 from megamm.commands.predict.flags import as_config, parse_flags
 from megamm.commands.predict.model import find_model
 from megamm.data.encoding.encoder import Encoder
@@ -44,14 +45,6 @@ from megamm.training.setup.starting_point import download_weights, open_weights
 _PROCESSOR = {"do_image_splitting": False, "size": {"longest_edge": 512}}  # one tile of the model's own size
 _QUESTION, _MOST_TOKENS = "Extract the text.", 256  # the default of --eval-max-new-tokens
 _MARK = -1  # ends a reply of fixed length
-_SENTENCE = (
-    ("The", "Our", "Their", "Every"),
-    ("old", "young", "tired", "careful", "famous", "quiet"),
-    ("farmer", "doctor", "teacher", "sailor", "painter", "driver"),
-    ("found", "sold", "carried", "repaired", "painted", "opened"),
-    ("a window", "the boat", "two boxes", "a table", "the gate", "some lamps"),
-    ("on Monday.", "last year.", "at night.", "in the rain.", "before noon.", "by the river."),
-)
 
 type Replies = list[list[int]]
 
@@ -79,7 +72,7 @@ class Side(NamedTuple):
 def write_pages(folder: Path, count: int, fixes_lengths: bool) -> Pages:
     chance, font, rows, lengths = random.Random(0), ImageFont.load_default(26), [], []
     for number in range(count):
-        words = " ".join(chance.choice(part) for _ in range(12) for part in _SENTENCE).split()
+        words = random_sentences(chance, 12).split()
         lengths.append(min(90, 2 + int(24 * chance.lognormvariate(0, 0.8))))
         text, page = textwrap.fill(" ".join(words[: lengths[-1]]), 38), Image.new("RGB", (512, 512), "white")
         ImageDraw.Draw(page).multiline_text((12, 12), text, "black", font, spacing=6)

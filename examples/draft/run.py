@@ -12,6 +12,7 @@ import textwrap
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
+from sentences import random_sentences
 
 ROOT = Path(__file__).resolve().parents[2]
 OUT = Path("out/draft")
@@ -20,14 +21,6 @@ TRAINING_ROWS, HELD_OUT_ROWS = 48, 8
 PROCESSOR = ("--processor-kwargs", json.dumps({"do_image_splitting": False, "size": {"longest_edge": 512}}))
 REPLY_LENGTH = ("--max-new-tokens", 64)
 SENTENCES_A_PAGE = 4
-SENTENCE = (
-    ("The", "Our", "Their", "Every"),
-    ("old", "young", "tired", "careful", "famous", "quiet"),
-    ("farmer", "doctor", "teacher", "sailor", "painter", "driver"),
-    ("found", "sold", "carried", "repaired", "painted", "opened"),
-    ("a window", "the boat", "two boxes", "a table", "the gate", "some lamps"),
-    ("on Monday.", "last year.", "at night.", "in the rain.", "before noon.", "by the river."),
-)
 
 
 def run(*command: object) -> None:
@@ -41,7 +34,7 @@ def write_pages() -> Path:
     (OUT / "data").mkdir(parents=True, exist_ok=True)
     chance, font, rows = random.Random(0), ImageFont.load_default(30), []
     for number in range(TRAINING_ROWS + HELD_OUT_ROWS):
-        text = " ".join(chance.choice(part) for _ in range(SENTENCES_A_PAGE) for part in SENTENCE)
+        text = random_sentences(chance, SENTENCES_A_PAGE)
         page = Image.new("RGB", (512, 512), "white")
         ImageDraw.Draw(page).multiline_text((16, 16), textwrap.fill(text, 32), "black", font, spacing=24)
         page.save(OUT / f"data/{number}.png")
