@@ -5,14 +5,13 @@ import json
 import re
 import shutil
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.gpu import speed
 from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.runner import StageFailed
 from benchmarks.gpu.steps import median_speed
-from benchmarks.trainer_race.protocol import Setting, Task
+from benchmarks.trainer_race.protocol import Setting
 
 _KINDS = {  # The first that matches counts: attention's kernels are built of CUTLASS too.
     "attention": r"flash|fmha|sdpa|attention",
@@ -51,13 +50,13 @@ def busy_seconds(kernels: list[Kernel]) -> float:
     return busy
 
 
-def profile(bench: Bench, task: Task, more: Sequence[str] = ()) -> None:
-    """Traces a run's last step."""
+def profile(bench: Bench) -> None:
+    """A stage. Traces the last step of the headline's run."""
     last, report = bench.scale.steps, bench.report
     window = ["--profile-step-start", str(last - 1), "--profile-step-end", str(last)]
     flags = ["--profile", "--use-pytorch-profiler", *window, "--tensorboard-dir", str(bench.scratch / "tensorboard")]
     setting = Setting("megamm", 1)
-    *earlier, traced = speed.run_megamm(bench, task, setting, [*flags, *more])
+    *earlier, traced = speed.run_megamm(bench, bench.task("dense"), setting, flags)
     speed.report_speed(bench, setting, earlier)
     path = shutil.move(bench.scratch / "torch_profile" / "rank-0.json.gz", report.folder / "trace.json.gz")
     report.say(f"  the trace is {path}")

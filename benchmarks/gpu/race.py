@@ -70,7 +70,7 @@ def _run_opponents(bench: Bench, task: Task, micro_batches: Sequence[int], fault
     has_liger, variants = bench.machine["versions"]["liger-kernel"], ["padding-free"]
     if has_liger and not bench.emulated:
         # Liger's RoPE stays in the process, so it comes second. A CPU would compile for minutes.
-        variants = [f"padding-free {kernels}" for kernels in ["compiled"] * bench.on_gpu + ["liger"]]
+        variants = ["padding-free compiled", "padding-free liger"] if bench.on_gpu else ["padding-free liger"]
     elif bench.scale.tiny:
         why = "Triton's interpreter has no bf16" if has_liger else "it is not installed"
         bench.report.say(f"  notice: this dry run leaves Liger out, as {why}")

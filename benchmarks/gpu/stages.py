@@ -12,10 +12,6 @@ def _headline(bench: Bench) -> None:
     race(bench, bench.task("dense"), micro_batches=(1, 2), targets=True)
 
 
-def _profile(bench: Bench) -> None:
-    profile(bench, bench.task("dense"))
-
-
 def _lora(bench: Bench) -> None:
     race(bench, bench.task("dense", lora=True))
 
@@ -49,7 +45,7 @@ def _long_packs(bench: Bench) -> None:
 STAGES = {
     "tests": Stage(run_tests, 7, "tests/gpu"),
     "race": Stage(_headline, 8, "Qwen3-VL-2B's shape with a frozen tower, beside HF Trainer and TRL"),
-    "profile": Stage(_profile, 4, "one step of that, kernel by kernel"),
+    "profile": Stage(profile, 4, "one step of that, kernel by kernel"),
     "lora": Stage(_lora, 5, "the race with LoRA of rank 16"),
     "qwen3.5": Stage(_hybrid, 6, "16 layers of Qwen3.5 at a width of 2,048, with a frozen tower"),
     "moe": Stage(_experts, 4, "a quarter of Qwen3-VL-30B-A3B's layers and experts, with a frozen tower"),
