@@ -59,7 +59,7 @@ def parser_of(run, words):
 def flags_of(name):
     """A line for each flag that the help shows."""
     if name.startswith("megamm "):
-        run = importlib.import_module(f"megamm.commands.{_COMMANDS[name.removeprefix('megamm ')][0]}").run
+        run = importlib.import_module(f"megamm.commands.{_COMMANDS[name.removeprefix('megamm ')].module}").run
     else:
         run = functools.partial(parse_flags, task="draft" if "draft" in name else None)
     if "--help-all" in (parser := parser_of(run, []))._option_string_actions:

@@ -28,15 +28,15 @@ FOLDER = ROOT / "docs/reference"
 MARK = "*This page is generated from the code by `make reference`. Do not edit it.*"
 
 _COMMAND_FLAGS = {
-    "inspect": "inspect.flags:InspectFlags",
-    "check": "check.flags:CheckFlags",
-    "plan": "plan.flags:PlanFlags",
-    "export": "export_flags:ExportFlags",
-    "import": "import_flags:ImportFlags",
-    "assemble": "assemble.flags:AssembleFlags",
-    "label": "label.flags:LabelFlags",
-    "predict": "predict.flags:PredictFlags",
-    "evaluate-draft": "evaluate_draft.flags:EvaluationFlags",
+    "inspect": "InspectFlags",
+    "check": "CheckFlags",
+    "plan": "PlanFlags",
+    "export": "ExportFlags",
+    "import": "ImportFlags",
+    "assemble": "AssembleFlags",
+    "label": "LabelFlags",
+    "predict": "PredictFlags",
+    "evaluate-draft": "EvaluationFlags",
 }
 _TAKE_TRAINING_FLAGS = ("inspect", "check", "plan")
 _EXCLUDES = "cannot be combined with "
@@ -141,12 +141,12 @@ def _training() -> Iterator[str]:
 
 def _commands() -> Iterator[str]:
     yield "`megamm COMMAND --help` prints the same."
-    for name, (_, job) in _COMMANDS.items():
-        module, _, kind = _COMMAND_FLAGS[name].partition(":")
-        own = getattr(importlib.import_module(f"megamm.commands.{module}"), kind)()
+    for name, command in _COMMANDS.items():
+        module = importlib.import_module(f"megamm.commands.{command.parser.partition(':')[0]}")
+        own = getattr(module, _COMMAND_FLAGS[name])()
         more = " It also takes [the flags of training](flags.md)." if name in _TAKE_TRAINING_FLAGS else ""
         yield f"## megamm {name}"
-        yield _paragraph(f"Use it to {job}.{more}")
+        yield _paragraph(f"Use it to {command.job}.{more}")
         *inner, outer = own.sections()
         yield _flag_table((flag for section in (outer, *inner) for flag in section.FLAGS.values()), own.CHANGES)
 
