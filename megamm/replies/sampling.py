@@ -35,18 +35,24 @@ class Sampler:
             self._warpers.append(TopPLogitsWarper(top_p))
 
     def __call__(self, logits: torch.Tensor, replies: Sequence[Reply]) -> torch.Tensor:
-        logits = self._penalized(logits, replies)
+        return self.draw(self._penalized(logits, replies), [self._stream(reply, logits.device) for reply in replies])
+
+    def new_stream(self, key: int, device: torch.device) -> torch.Generator:
+        return torch.Generator(device).manual_seed(row_seed(self._seed, key))
+
+    def draw(self, logits: torch.Tensor, streams: Sequence[torch.Generator]) -> torch.Tensor:
+        """Returns a token for each row of the logits, drawn from that row's stream."""
         for warper in self._warpers:
             logits = warper(None, logits)
         # This is `torch.multinomial`, with one launch a row. Unlike a search of the summed chances, it lets rounding
         # change a draw only at a near tie.
         waits = torch.empty_like(logits, memory_format=torch.contiguous_format)
-        for row, reply in zip(waits, replies, strict=True):
-            row.exponential_(generator=self._stream(reply, logits.device))
+        for row, stream in zip(waits, streams, strict=True):
+            row.exponential_(generator=stream)
         return (logits.softmax(1) / waits).argmax(1)
 
     def _stream(self, reply: Reply, device: torch.device) -> torch.Generator:
         if id(reply) not in self._streams:
-            self._streams[id(reply)] = torch.Generator(device).manual_seed(row_seed(self._seed, reply.key))
+            self._streams[id(reply)] = self.new_stream(reply.key, device)
             weakref.finalize(reply, self._streams.pop, id(reply))
         return self._streams[id(reply)]

@@ -137,7 +137,7 @@ class LocalTeacher:
 
     def _generate(self, batch: Sequence[EncodedRow], inputs: dict[str, Any]) -> list[list[int]]:
         flags, rows = self._flags.replies, [item.row.number for item in batch]
-        draw = RowSampler(flags, rows) if flags.temperature and batch else None
+        draw = RowSampler(flags, rows, inputs["input_ids"].device) if flags.temperature and batch else None
         most = flags.max_new_tokens if batch else 1
         return generate(self._model, inputs, self._encoder, self._stops, most, draw, self._in_step is not None)
 
