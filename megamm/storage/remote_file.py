@@ -1,11 +1,10 @@
 """An object as a file that can be read from any place."""
 
-import errno
-import io
 import time
 from collections.abc import Callable
 
 from megamm.storage.errors import StoreError
+from megamm.storage.seekable_file import SeekableFile
 
 type Read = Callable[[int, int], bytes]  # (start, stop)
 
@@ -31,10 +30,10 @@ class ReadAhead:
         return held[: stop - start]
 
 
-class RemoteFile(io.RawIOBase):
+class RemoteFile(SeekableFile):
     def __init__(self, name: str, size: int, read: Read) -> None:
-        self.name, self._size, self._read = name, size, read
-        self._position = 0
+        super().__init__(size)
+        self.name, self._read = name, read
         # For a caller whose reader may take a failed or slow read for a fault of the file.
         self.fault: StoreError | None = None
         self.ends_at_fault = False  # and raises nothing, if the caller looks at `fault`
@@ -45,19 +44,6 @@ class RemoteFile(io.RawIOBase):
         """Returns the seconds spent waiting for the store so far."""
         since = self._waiting_since
         return self._waited + (time.monotonic() - since if since else 0)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, "it points before its own start")
-        self._position = position
-        return position
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         content = self._take(len(buffer))

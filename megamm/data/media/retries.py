@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib3 import exceptions as http
 
 from megamm.errors import BadSample
+from megamm.storage.seekable_file import SeekableFile
 
 _PAUSES = (0.1, 0.3, 1.0)  # seconds
 _PASSING = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
@@ -35,27 +36,14 @@ def _may_pass(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in _PASSING
 
 
-class RetryingFile(io.RawIOBase):
+class RetryingFile(SeekableFile):
     """A file that is opened anew after an error, since a stale handle stays stale, and read on from where it was."""
 
     def __init__(self, path: Path, description: str) -> None:
         self.name = str(path)  # FFmpeg takes a hint from the suffix.
-        self._description, self._position = description, 0
+        self._description = description
         self._file: io.FileIO | None = None
-        self._size = retried(lambda: self._opened().seek(0, io.SEEK_END))
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, "it points before its own start")
-        self._position = position
-        return position
+        super().__init__(retried(lambda: self._opened().seek(0, io.SEEK_END)))
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         try:

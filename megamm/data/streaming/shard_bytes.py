@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from megamm.data.cache import name_for
+from megamm.data.sources.containers.index import read_at
 from megamm.data.sources.remote_shards import version_of
 from megamm.data.streaming.shard_cache import Facts, ShardCache
 from megamm.data.streaming.shard_list import ListedShard
 from megamm.errors import UserError
 from megamm.storage import RemotePath
+from megamm.storage.seekable_file import SeekableFile
 
 _COPIED_AT_ONCE = 2**26
 _pinned = functools.lru_cache(maxsize=256)(RemotePath.pinned)
@@ -37,13 +39,13 @@ class ShardBytes:
         """Returns those of the bytes that the shard has."""
         if isinstance(self.path, Path):
             try:
-                return _read_file(self.path, start, stop)
+                return read_at(self.path, start, stop - start)
             except OSError as error:
                 raise _unreadable(self.path, error) from None
         if self.path.status().has_ranges:
             return self.path.read_range(start, stop)
         with self._cache.entry(f"whole-{self.identity}", self._download) as (folder, _):
-            return _read_file(folder / "shard", start, stop)
+            return read_at(folder / "shard", start, stop - start)
 
     def copy(self, start: int, stop: int, file: IO[bytes]) -> None:
         for first in range(start, stop, _COPIED_AT_ONCE):
@@ -57,42 +59,27 @@ class ShardBytes:
         return {}
 
 
-class GrowingCopy(io.RawIOBase):
+class GrowingCopy(SeekableFile):
     """A shard from `start` on. Whatever is read of it is first copied to `file`, with `ahead` more bytes."""
 
     def __init__(self, shard: ShardBytes, start: int, file: IO[bytes]) -> None:
         """`file` may hold the first bytes already."""
-        self._shard, self._start, self._file, self._at = shard, start, file, 0
+        super().__init__(shard.size - start)
+        self._shard, self._start, self._file = shard, start, file
         self.copied, self.ahead = file.seek(0, io.SEEK_END), 0
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: self._shard.size - self._start}[whence]
-        return self._at
-
     def readinto(self, buffer: Any) -> int:
-        if self._at >= self.copied:
+        if self._position >= self.copied:
             # Growing by a share of what it has, it takes few requests for a large row, and overshoots by little.
-            stop = min(self._at + max(self.ahead, self.copied // 16, 1024), self._shard.size - self._start)
+            stop = min(self._position + max(self.ahead, self.copied // 16, 1024), self._size)
             self._file.seek(self.copied)
             self._shard.copy(self._start + self.copied, self._start + stop, self._file)
             self.copied = self._file.tell()
-        self._file.seek(self._at)
+        self._file.seek(self._position)
         content = self._file.read(len(buffer))
         buffer[: len(content)] = content
-        self._at += len(content)
+        self._position += len(content)
         return len(content)
-
-
-def _read_file(path: Path, start: int, stop: int) -> bytes:
-    with path.open("rb") as file:
-        file.seek(start)
-        return file.read(stop - start)
 
 
 def _unreadable(path: Path, error: OSError) -> UserError:
