@@ -130,6 +130,5 @@ def stream_ranges(dataset: Dataset, by_source: bool) -> list[range]:
 
 
 def stream_at(rows: range, lengths: Measuring, options: StreamOptions, progress: Progress) -> PackStream:
-    seed = options.seed + (progress.number << 32)  # or sources of equal size would shuffle alike
-    seeded = dataclasses.replace(options, seed=seed)
+    seeded = options.of_stream(progress.number)
     return PackStream(rows, lengths, seeded, progress.position, progress.packed_from, progress.remaining)

@@ -7,8 +7,8 @@ stream knows which of that window's rows have trained, whatever has happened to 
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -40,6 +40,14 @@ class StreamOptions:
     def window_rows(self) -> int:
         """Grows with the packs, so that a window's one part-filled pack stays a small share of it."""
         return max(1024, self.seq_length // 4)
+
+    def of_stream(self, number: int) -> Self:
+        """Gives the stream a seed of its own, or sources of equal size would shuffle alike."""
+        return replace(self, seed=self.seed + (number << 32))
+
+    def orders_like(self, other: Self) -> bool:
+        """Says whether rows of the same lengths come in the same packs under both."""
+        return replace(self, truncate=other.truncate) == other
 
 
 class NothingUsable(Exception):

@@ -3,7 +3,6 @@
 A buffer whose pieces and settings are as they were goes on exactly. What is left of any other is shuffled anew.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -15,7 +14,7 @@ from megamm.data.streaming.buffers import Buffer, Reading
 from megamm.data.streaming.position import StreamedPosition
 from megamm.data.streaming.shard_list import ROWS_A_SHARD, StreamedSet, name_keys
 from megamm.data.streaming.shard_order import Cursor, Frontier, Piece, ShardOrder, SourcePlace, shard_keys
-from megamm.data.streaming.shard_stream import seeded, stream_sources
+from megamm.data.streaming.shard_stream import stream_sources
 
 # What tells that a source is one that the checkpoint knew, from the surest sign on.
 _SIGNS = (("digest", "given"), ("digest",), ("given", "depth"), ("first_path", "depth"))
@@ -68,13 +67,10 @@ class _Carrier:
         )
         reading = Reading(frontier, max(one.reading.turn for one in earlier), pieces)
 
-        same_options = dataclasses.replace(self._saved.options, truncate=self._options.truncate) == self._options
+        same_options = self._saved.options.orders_like(self._options)
         first = earlier[0]
-        if (
-            pieces
-            and same_options
-            and (len(earlier), len(pieces), number) == (1, len(first.reading.pieces), first.number)
-        ):
+        has_same_pieces = (len(earlier), len(pieces), number) == (1, len(first.reading.pieces), first.number)
+        if pieces and same_options and has_same_pieces:
             return first._replace(reading=reading)
         if not pieces and not frontier.cursors:
             reading = reading._replace(frontier=order.start(epoch + 1))
@@ -125,7 +121,7 @@ class _Carrier:
         """Returns each of a saved buffer's pieces, with a flag for each row that has yet to have its turn."""
         if not (pieces := stream.reading.pieces):
             return []
-        options, place = seeded(self._saved.options, stream.number), stream.position[1:]
+        options, place = self._saved.options.of_stream(stream.number), stream.position[1:]
         buffer = Buffer(stream.reading, _never_measured, options, stream.remaining, place, stream.packed_from)
         bounds = list(itertools.accumulate(len(piece.rows) for piece in pieces))
         return list(zip(pieces, np.split(~buffer.packs.passed(), bounds[:-1]), strict=True))

@@ -18,7 +18,7 @@ class StreamedMixture(Mixture):
         lengths: StreamedLengths,
         options: StreamOptions,
         shape: StepShape,
-        progress: Sequence[Progress] = (),
+        progress: Sequence[Progress],
     ) -> None:
         dataset = lengths.fetcher.dataset
         groups = stream_sources(dataset, shape.by_source)

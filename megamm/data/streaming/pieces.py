@@ -14,7 +14,7 @@ from typing import Any
 
 from megamm.data import limits
 from megamm.data.cache import name_for
-from megamm.data.sources.containers import Rows, arrow_rows, open_rows
+from megamm.data.sources.containers import Rows, arrow_rows, is_tar, open_rows
 from megamm.data.sources.containers.json_rows import JsonRows
 from megamm.data.sources.containers.tar_rows import TarRows
 from megamm.data.stream.shuffle import permutation
@@ -179,7 +179,7 @@ class PieceFile:
 def _kind_of(name: str, file: io.BufferedReader) -> str:
     """Returns "whole" for all that cannot be cut, or that only its reader can judge."""
     head = file.read(_HEAD)
-    if head[257:262] == b"ustar" and b"\0" in head[:257]:
+    if is_tar(head):
         return "tar"
     if head.startswith(b"PAR1"):
         return "parquet"

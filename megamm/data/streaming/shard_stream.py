@@ -1,6 +1,5 @@
 """The packs of a streamed set, one buffer after the other. No layout changes their order."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,10 +21,6 @@ def stream_sources(dataset: StreamedSet, by_source: bool) -> list[list[int]]:
     return [[number] for number in numbers] if by_source or dataset.weights else [numbers]
 
 
-def seeded(options: StreamOptions, number: int) -> StreamOptions:
-    return dataclasses.replace(options, seed=options.seed + (number << 32))
-
-
 class ShardStream:
     """Stands in for a `PackStream`. Nothing is fetched until packs are taken."""
 
@@ -40,7 +35,7 @@ class ShardStream:
     ) -> None:
         self._dataset, self._sources, self._fetch, self._lengths = dataset, sources, fetch, lengths
         self._order = ShardOrder(dataset, sources, options, progress.number)
-        self._options = seeded(options, progress.number)
+        self._options = options.of_stream(progress.number)
         self.position, self.packed_from, self.remaining = progress.position, progress.packed_from, progress.remaining
         self.reading: Reading = progress.reading or Reading(self._order.start(self.position.epoch))
         self.entered: list[np.ndarray] = []

@@ -69,7 +69,7 @@ def open_rows(shard: Shard, cache: Path, columns: Columns) -> Rows:
             if head.startswith(magic):
                 raise UserError(f"{path} is {what}.")
         # These two take a while to import, and most runs need neither.
-        if head[257:262] == b"ustar" and b"\0" in head[:257]:
+        if is_tar(head):
             from megamm.data.sources.containers.tar_rows import TarRows
 
             return TarRows(dataclasses.replace(shard, path=path), cache)
@@ -99,6 +99,10 @@ def read_classes(path: AnyPath, column: str) -> tuple[str, ...]:
 
     classes = stored_classes(path, is_parquet=head.startswith(_PARQUET))
     return next((names for name, names in classes.items() if name.strip().lower() == column.strip().lower()), ())
+
+
+def is_tar(head: bytes) -> bool:
+    return head[257:262] == b"ustar" and b"\0" in head[:257]
 
 
 def _is_workbook(path: AnyPath) -> bool:

@@ -4,7 +4,6 @@ A stream whose rows and order are as they were goes on exactly. Any other gets t
 the rows that it has not read.
 """
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -56,8 +55,7 @@ class _Carrier:
     def _unchanged(self, group: list[int]) -> Progress | None:
         """Returns the saved progress, if it still means the same rows."""
         earlier = [self._was.get(number, NEW) for number in group]
-        same_order = dataclasses.replace(self._saved.options, truncate=self._options.truncate) == self._options
-        if earlier not in self._saved_groups or not same_order:
+        if earlier not in self._saved_groups or not self._saved.options.orders_like(self._options):
             return None
         for number in group:
             before, now = self._saved.sources[self._was[number]], self._sources[number]
