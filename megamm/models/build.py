@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from megamm.config import Config
 from megamm.config.parallel import RecomputeFlags
@@ -89,6 +88,10 @@ def _recomputed_runs(stage: Stage, flags: RecomputeFlags) -> list[Sequence[nn.Mo
     return [*flags.runs(layers[:own]), *([layer] for layer in layers[own:])]
 
 
+def _recomputed_layers(stage: Stage, flags: RecomputeFlags) -> set[nn.Module]:
+    return {layer for run in _recomputed_runs(stage, flags) for layer in run}
+
+
 def _drop_other_stages(stage: Stage) -> None:
     model, family = stage.architecture, stage.architecture.family
     paths = [*({model.embedding, model.head} - _tables(stage))]
@@ -157,7 +160,7 @@ def _shard_experts(stage: Stage, sharder: TensorSharder, config: Config) -> None
 
 def _shard_tensors(stage: Stage, sharder: TensorSharder, config: Config, vocabulary: int) -> None:
     model = stage.architecture
-    recomputed = {layer for run in _recomputed_runs(stage, config.recompute) for layer in run}
+    recomputed = _recomputed_layers(stage, config.recompute)
     for layer in _layers(stage):
         if _overlaps_tensors(stage, config):  # The transfers are added once the kernels are known.
             sharder.cut_blocks(layer, model.plan, model.sizes)
@@ -180,7 +183,7 @@ def _overlaps_tensors(stage: Stage, config: Config) -> bool:
 
 def _overlap_tensors(stage: Stage, config: Config, joined: list[Any]) -> None:
     how = Matmuls(stage.pg_collection.tp, in_place=not stage.layout.fsdp, fp8=active().fp8)
-    recomputed = {layer for run in _recomputed_runs(stage, config.recompute) for layer in run}
+    recomputed = _recomputed_layers(stage, config.recompute)
     for layer in _layers(stage):
         of_mixer = config.kernels.tp_regather and layer not in recomputed  # A recomputed block keeps no gathered rows.
         of_mlp = of_mixer and "mlp" not in config.recompute.selected
@@ -190,7 +193,7 @@ def _overlap_tensors(stage: Stage, config: Config, joined: list[Any]) -> None:
 def _use_kernels(stage: Stage, config: Config, device: torch.device, fused: Collection[nn.Module]) -> list[Any]:
     """Returns the projections that now run as one matmul, whose weights must lie side by side."""
     model, family, joined = stage.architecture, stage.architecture.family, []
-    recomputed = {layer for run in _recomputed_runs(stage, config.recompute) for layer in run}
+    recomputed = _recomputed_layers(stage, config.recompute)
     for layer in _layers(stage):
         lean = layer not in recomputed and "mlp" not in config.recompute.selected
         joined += adapt_decoder_layer(layer, model.plan, layer in fused, in_place=not stage.layout.fsdp, lean=lean)
@@ -209,11 +212,8 @@ def _use_kernels(stage: Stage, config: Config, device: torch.device, fused: Coll
 
 def _recompute(stage: Stage, flags: RecomputeFlags) -> None:
     if flags.is_full:
-        for name, module in stage.hf.named_modules():
-            in_tower = stage.architecture.family.component_of(name) != "language"
-            is_block = isinstance(module, GradientCheckpointingLayer)
-            if in_tower and is_block and any(parameter.requires_grad for parameter in module.parameters()):
-                recompute_together([module])
+        for block in stage.trained_tower_blocks():
+            recompute_together([block])
     for run in _recomputed_runs(stage, flags):
         recompute_together(run)
     if "mlp" in flags.selected:

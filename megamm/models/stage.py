@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from megamm.data.batch import Batch
 from megamm.losses.head import Head
@@ -201,6 +202,16 @@ class Stage(MegatronModule):
         """Those of the towers and the projector, which a micro-batch of text does not use."""
         component_of = self.architecture.family.component_of
         return [parameter for name, parameter in self.hf.named_parameters() if component_of(name) != "language"]
+
+    def trained_tower_blocks(self) -> list[nn.Module]:
+        """Returns those of the towers' layers that have a parameter that trains."""
+        return [
+            module
+            for name, module in self.hf.named_modules()
+            if isinstance(module, GradientCheckpointingLayer)
+            and self.architecture.family.component_of(name) != "language"
+            if any(parameter.requires_grad for parameter in module.parameters())
+        ]
 
     def pieces(self) -> dict[str, list[Piece]]:
         """Returns what this rank holds of each tensor, under its name in the stock model."""

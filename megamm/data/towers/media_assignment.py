@@ -28,6 +28,10 @@ class TowerOptions:
     all_stages: bool = False  # Every pipeline rank encodes a share, and the round is the whole step.
     rows_a_call: int | None = None  # the most features that a tower makes at once, unless one item has more
 
+    def replicas(self, layout: Layout) -> range:
+        """Returns those among which this rank's replica shares its media."""
+        return range(layout.dp.size) if self.balanced else range(layout.dp.rank, layout.dp.rank + 1)
+
 
 class Item(NamedTuple):
     """What any rank must know of an image, a video or a sound to take it on."""
@@ -92,7 +96,7 @@ def assign_media(
     """
     found = [(item, layout.dp.rank, number) for number, held in enumerate(items) for item in held]
     found.sort(key=lambda one: (one[2], KINDS.index(one[0].kind)))
-    replicas = range(layout.dp.size) if options.balanced else [layout.dp.rank]
+    replicas = options.replicas(layout)
     stages = range(layout.pp.size if options.all_stages else 1)
     candidates = [Owner(*one) for one in itertools.product(replicas, range(layout.tp.size * layout.cp.size), stages)]
     numbers = {owner: number for number, owner in enumerate(candidates)}

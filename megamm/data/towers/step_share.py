@@ -42,7 +42,8 @@ class StepShare:
 
 def step_share(step: TowerRound, calls: tuple[TowerCall, ...], computed: list[Assignment]) -> StepShare:
     layout = step.layout
-    first, replicas = (0, layout.dp.size) if step.setup.towers.balanced else (layout.dp.rank, 1)
+    sharing = step.setup.towers.replicas(layout)
+    first, replicas = sharing.start, len(sharing)
     here, ranks = layout.pp.rank * replicas + layout.dp.rank - first, layout.pp.size * replicas
     leaving, arriving = defaultdict(list), defaultdict(list)
     for one in step.assignments:

@@ -99,8 +99,8 @@ class TowerRound:
     def work(self, decoded: Mapping[Item, Decoded], cache: FeatureCache | None, for_gpu: bool) -> TowerWork:
         """Returns the work of a first stage that alone runs the towers."""
         calls, computed = self.calls(decoded, cache, for_gpu)
-        # Unless towers are balanced, this replica is the only one of its group.
-        first, replicas = (0, self.layout.dp.size) if self.setup.towers.balanced else (self.layout.dp.rank, 1)
+        sharing = self.setup.towers.replicas(self.layout)
+        first, replicas = sharing.start, len(sharing)
         wanted = [one for one in self.of_replica if one.owner.local_rank == self.layout.local_rank]
         sent = [(one.replica - first, one.number, one.item.features) for one in computed]
         route = route_to_replicas(sent, [(one.owner.replica - first, one.item.features) for one in wanted], replicas)

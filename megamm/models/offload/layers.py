@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from megamm.config import Config
 from megamm.models.offload.copier import Copier, Movable, copier_of
@@ -24,11 +23,8 @@ def offload_activations(stage: Stage, layers: Sequence[nn.Module], config: Confi
     if not config.offload.layers or device.type == "meta":  # `megamm plan` works the saving out itself.
         return
     offloader = Offloader(copier_of(device), config.offload.least_values)
-    for name, module in stage.hf.named_modules():
-        in_tower = stage.architecture.family.component_of(name) != "language"
-        is_block = isinstance(module, GradientCheckpointingLayer)
-        if in_tower and is_block and any(parameter.requires_grad for parameter in module.parameters()):
-            offloader.surround(module, moves=True)
+    for block in stage.trained_tower_blocks():
+        offloader.surround(block, moves=True)
     moved, kept = config.offload.divide(layers, config.recompute, stage.post_process)
     for run in moved:
         offloader.surround(run[-1], moves=True)

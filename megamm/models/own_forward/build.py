@@ -5,7 +5,6 @@ import functools
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from megamm.compat.stock_kernels import use_torch_linear_attention
 from megamm.config import Config
@@ -44,7 +43,8 @@ def build_own_forward_stage(stage: OwnForwardStage, config: Config, device: torc
     for layer in layers:
         _prepare_layer(stage, layer, sharder, config, layer in in_runs)
     if config.recompute.is_full:
-        _recompute_towers(stage)
+        for block in stage.trained_tower_blocks():
+            block.forward = functools.partial(recomputed, block.forward)
     offload_activations(stage, layers, config, device)
     _allocate(stage, layers, sharder, config)
 
@@ -138,14 +138,6 @@ def _prepare_layer(
         layer.forward = functools.partial(recomputed, layer.forward)
     if model.proven.defers_layers:
         take_packs(layer, reaches_all=config.sharding.overlap_grad_reduce)
-
-
-def _recompute_towers(stage: OwnForwardStage) -> None:
-    for name, module in stage.hf.named_modules():
-        in_tower = stage.architecture.family.component_of(name) != "language"
-        is_block = isinstance(module, GradientCheckpointingLayer)
-        if in_tower and is_block and any(parameter.requires_grad for parameter in module.parameters()):
-            module.forward = functools.partial(recomputed, module.forward)
 
 
 def _allocate(stage: OwnForwardStage, layers: list[nn.Module], sharder: TensorSharder, config: Config) -> None:
