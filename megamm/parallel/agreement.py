@@ -36,6 +36,16 @@ def errors_shared(group: dist.ProcessGroup) -> Iterator[None]:
         raise AgreedError(messages[0])
 
 
+@contextlib.contextmanager
+def errors_end_the_run(group: dist.ProcessGroup) -> Iterator[None]:
+    """Does the same for an error after which nothing may be saved, as the run's state is half changed."""
+    try:
+        with errors_shared(group):
+            yield
+    except AgreedError as error:
+        raise UserError(str(error)) from None
+
+
 def gather_lists[T](items: list[T], group: dist.ProcessGroup) -> list[T]:
     """Returns every rank's items, in the order of ranks. Every rank must call it."""
     return [item for held in gather_objects(items, group) for item in held]

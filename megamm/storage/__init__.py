@@ -1,7 +1,7 @@
 """Files behind URLs, through fsspec. `RemotePath` is to them what `Path` is to local ones."""
 
 from megamm.storage.errors import Changed, Missing, Refused, StoreError, Unreachable
-from megamm.storage.remote_path import AnyPath, RemotePath, as_path, concurrently, joined, size_of
+from megamm.storage.remote_path import AnyPath, RemotePath, as_path, concurrently, is_same_path, joined, size_of
 from megamm.storage.store import ABSENT, Status
 from megamm.storage.urls import is_url, redact
 
@@ -17,6 +17,7 @@ __all__ = [
     "Unreachable",
     "as_path",
     "concurrently",
+    "is_same_path",
     "is_url",
     "joined",
     "redact",

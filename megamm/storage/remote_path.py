@@ -267,6 +267,11 @@ def as_path(given: str | AnyPath) -> AnyPath:
     return RemotePath.parse(given) if is_url(given) else Path(given)
 
 
+def is_same_path(one: str | AnyPath | None, other: str | AnyPath | None) -> bool:
+    """Says whether both are given, and lead to the same place."""
+    return one is not None and other is not None and as_path(one).resolve() == as_path(other).resolve()
+
+
 def joined(folder: AnyPath, name: str) -> AnyPath:
     """Returns the path that a name stands for, seen from a folder. A URL or an absolute path stands for itself."""
     return as_path(name) if is_url(name) or name.startswith("/") else folder / name

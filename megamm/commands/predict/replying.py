@@ -1,7 +1,5 @@
 """A replica's share of the rows, from the data workers through the model. Rank 0 is not special here."""
 
-import itertools
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -73,15 +71,14 @@ class Replier:
     ) -> Iterator[tuple[Question, Any]]:
         """Yields the rows that can be answered. A `replica`'s ranks agree on those, as each decodes other media."""
         tasks = (self._workers.submit(prepare, row, self._config.task == "preference", layout) for row in rows)
-        ahead = deque(itertools.islice(tasks, max(1, _AHEAD * self._workers.count)))
-        while ahead:
+        results = self._workers.results(tasks, _AHEAD)
+        for _ in rows:
             if replica is None:
-                question, prompt = ahead.popleft().result()
+                question, prompt = next(results)
             else:
                 with errors_shared(replica):
-                    question, prompt = ahead.popleft().result()
+                    question, prompt = next(results)
                 question = question._replace(fault=next(filter(None, gather_objects(question.fault, replica)), None))
-            ahead.extend(itertools.islice(tasks, 1))
             if question.fault:
                 self._policy.refuse([question.fault])
                 send((question, None, False))

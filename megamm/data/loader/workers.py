@@ -44,9 +44,9 @@ class Workers:
         """Does the same in processes of their own, so that no batch waits behind the network."""
         return self._submit(self._downloaders, job, *args)
 
-    def results(self, tasks: Iterator[Future]) -> Iterator[Any]:
+    def results(self, tasks: Iterator[Future], ahead_a_worker: int = 2) -> Iterator[Any]:
         """Yields them in order. `tasks` starts each as it is asked for it, which is just ahead of its turn."""
-        ahead = deque(itertools.islice(tasks, max(1, 2 * self.count)))
+        ahead = deque(itertools.islice(tasks, max(1, ahead_a_worker * self.count)))
         while ahead:
             yield ahead.popleft().result()
             ahead.extend(itertools.islice(tasks, 1))

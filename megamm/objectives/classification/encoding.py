@@ -60,7 +60,7 @@ class LabelEncoder(Encoder):
         turns = tuple(dataclasses.replace(turn, trained=False) for turn in sample.turns)
         plain = self.encode_whole(dataclasses.replace(sample, turns=turns))
         # A document is given an end token to learn, which nobody appends to a text that is to be classified.
-        ended = turns[0].role == "document" and self.processor.tokenizer.eos_token is not None
+        ended = sample.is_document and self.processor.tokenizer.eos_token is not None
         encoded = LabelledSample(**vars(plain), label=label, padding=self._padding).cut(len(plain) - ended)
         if encoded is None:
             raise BadSample("has no text to classify. Remove the row.")

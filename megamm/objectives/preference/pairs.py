@@ -19,7 +19,7 @@ class PairEncoder(Encoder):
 
     def notices(self, sample: Sample) -> list[str]:
         notices = super().notices(sample)
-        if sample.turns[0].role == "document":  # It may as well be a row that has lost its prompt.
+        if sample.is_document:  # It may as well be a row that has lost its prompt.
             notices.append("a pair without a `prompt` is read as two plain texts, with no chat template")
         return notices
 

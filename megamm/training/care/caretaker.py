@@ -1,12 +1,9 @@
 """Carries out the judge's decisions in Megatron's loop, stores them, and tells the user."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any, TextIO
 
 import torch
-import torch.distributed as dist
 
 from megamm.checkpoint.bucket_series import series_at
 from megamm.checkpoint.manifest import is_checkpoint
@@ -14,7 +11,7 @@ from megamm.checkpoint.megatron_checkpoint import Checkpoint
 from megamm.checkpoint.series import Retention
 from megamm.compat.held_update import GuardedSteps
 from megamm.errors import UserError
-from megamm.parallel.agreement import AgreedError, errors_shared, gather_lists
+from megamm.parallel.agreement import errors_end_the_run, errors_shared, gather_lists
 from megamm.storage import AnyPath, as_path
 from megamm.training.care.decisions import Decision, Decisions
 from megamm.training.care.history import History
@@ -125,7 +122,7 @@ class Caretaker(Callback):
         if decision.skipped:
             self._job.say(f"step {self._step} is skipped: {why}.{self._named_rows}")
         if decision != Decision(self._step, LISTED):
-            with _errors_end_the_run(self._group):
+            with errors_end_the_run(self._group):
                 if self._decisions:
                     is_only_a_skip = decision == Decision(self._step, decision.skipped)
                     self._decisions.store(decision, why if is_only_a_skip else self._trouble, rows_of_step(loader))
@@ -136,7 +133,7 @@ class Caretaker(Callback):
             f"{self._trouble}."
         )
         self._saver.wait()
-        with _errors_end_the_run(self._group):
+        with errors_end_the_run(self._group):
             if (folder := self._folder_of(target)) is None:
                 raise UserError(
                     f"the run must go back to the checkpoint of step {target}, which is gone from --save "
@@ -144,7 +141,7 @@ class Caretaker(Callback):
                 )
             checkpoint = Checkpoint(folder)
             checkpoint.verify(self._job.rank, self._job.size)
-        with _errors_end_the_run(self._group):
+        with errors_end_the_run(self._group):
             self._state.go_back_to(checkpoint)
         self._judge.history = self._memory.history_in(checkpoint)
         self._judge.history.start_from(self._step)
@@ -174,13 +171,3 @@ class Caretaker(Callback):
         if resumed:
             folders += [resumed.folder if resumed.iteration == step else series_at(resumed.folder.parent).folder(step)]
         return next(filter(is_checkpoint, folders), None)
-
-
-@contextlib.contextmanager
-def _errors_end_the_run(group: dist.ProcessGroup) -> Iterator[None]:
-    """Shares an error as one after which nothing is saved, since the step is only half done."""
-    try:
-        with errors_shared(group):
-            yield
-    except AgreedError as error:
-        raise UserError(str(error)) from None

@@ -5,8 +5,7 @@ import torch
 from megamm.checkpoint.bucket_series import series_at
 from megamm.checkpoint.manifest import is_checkpoint
 from megamm.checkpoint.megatron_checkpoint import Checkpoint
-from megamm.errors import UserError
-from megamm.parallel.agreement import AgreedError, errors_shared
+from megamm.parallel.agreement import errors_end_the_run
 from megamm.storage import as_path
 from megamm.training.saved_state import RunState
 from megamm.training.saving import Saver
@@ -45,14 +44,11 @@ class BestWeights:
         else:
             assert self.series is not None
             folder = self.series.folder(step)
-        try:
-            with errors_shared(state.group):
-                checkpoint = Checkpoint(folder)
-                checkpoint.verify(state.job.rank, state.job.size)
-            with errors_shared(state.group):
-                state.take_weights_from(checkpoint)
-        except AgreedError as error:  # The weights may be a mix of two steps', and must not be saved.
-            raise UserError(str(error)) from None
+        with errors_end_the_run(state.group):
+            checkpoint = Checkpoint(folder)
+            checkpoint.verify(state.job.rank, state.job.size)
+        with errors_end_the_run(state.group):
+            state.take_weights_from(checkpoint)
 
     def _changing(self) -> list[torch.Tensor]:
         """Returns this rank's tensors that training changes: parameters, their masters, and buffers."""

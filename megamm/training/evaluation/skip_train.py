@@ -7,7 +7,7 @@ from megamm.checkpoint.megatron_checkpoint import find_checkpoint
 from megamm.compat.validation import score_only
 from megamm.config import Config
 from megamm.flags.review import Review, with_any_rate_and_length, without_flags
-from megamm.storage import as_path, retries
+from megamm.storage import as_path, is_same_path, retries
 from megamm.training.feed import Feed
 from megamm.training.stages.sequence import Parse
 
@@ -69,7 +69,7 @@ def _for_training(config: Config) -> set[str]:
 def _is_yet_to_start(config: Config) -> bool:
     """Says whether the command is one that starts or resumes, and would start."""
     flags = config.checkpoints
-    if not (flags.load and flags.save) or flags.step or as_path(flags.load).resolve() != as_path(flags.save).resolve():
+    if not flags.load or flags.step or not is_same_path(flags.load, flags.save):
         return False
     return find_checkpoint(as_path(flags.load)) is None and not (as_path(flags.load) / "config.json").exists()
 

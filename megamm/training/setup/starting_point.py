@@ -25,7 +25,7 @@ from megamm.hf.source import HFSource
 from megamm.hf.store import Entry, TensorStore
 from megamm.models.architecture import Architecture
 from megamm.parallel.agreement import errors_shared, gather_lists
-from megamm.storage import AnyPath, as_path, is_url
+from megamm.storage import as_path, is_same_path, is_url
 from megamm.training.setup.source import open_model
 
 
@@ -36,7 +36,9 @@ def find_model(config: Config) -> Start:
 
 def find_start(config: Config) -> Start:
     flags = config.checkpoints
-    loaded = _open("--load", flags.load, flags.step, may_be_empty=_same(flags.load, flags.save) or flags.pretrained)
+    loaded = _open(
+        "--load", flags.load, flags.step, may_be_empty=is_same_path(flags.load, flags.save) or flags.pretrained
+    )
     resumed = loaded if isinstance(loaded, Checkpoint) and loaded.iteration and not flags.finetune else None
     if resumed is None and loaded is not None and config.model.random_init:
         raise UserError(f"--random-init contradicts the weights in --load {config.checkpoints.load}. Remove one.")
@@ -184,9 +186,11 @@ def _check_save_folder(save: str | None, loaded: Checkpoint | str | None, resume
     if save is None:
         return
     series = series_at(as_path(save))
-    if isinstance(loaded, str) and (_same(loaded, save) or (is_url(save) and (series.root / "config.json").exists())):
+    if isinstance(loaded, str) and (
+        is_same_path(loaded, save) or (is_url(save) and (series.root / "config.json").exists())
+    ):
         raise UserError(f"--save {save} is a Hugging Face folder. Save to another.")
-    own = resumed is not None and _same(resumed.folder.parent, save)
+    own = resumed is not None and is_same_path(resumed.folder.parent, save)
     if any(series.iterations()) and not own:
         raise UserError(
             f"--save {save} holds checkpoints of an earlier run. To resume it, pass --load {save} without "
@@ -206,7 +210,3 @@ def _check_all_see_the_same(start: Start, group: dist.ProcessGroup) -> None:
             f"rank {steps.index(max(steps))} sees a checkpoint of step {max(steps)}, but rank "
             f"{steps.index(min(steps))} does not. Put --load on storage that all nodes share."
         )
-
-
-def _same(one: str | AnyPath | None, other: str | AnyPath | None) -> bool:
-    return one is not None and other is not None and as_path(one).resolve() == as_path(other).resolve()

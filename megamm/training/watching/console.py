@@ -9,7 +9,7 @@ _ROW_COUNTS = ("skipped_rows", "truncated_rows")
 _NOTABLE_WAIT = 0.1  # of a step
 
 
-def step_text(line: dict[str, Any], steps: int, seconds_a_step: float, shown: Sequence[str] = ()) -> str:
+def step_text(line: dict[str, Any], steps: int, seconds_a_step: float, shown: Sequence[str]) -> str:
     iteration, waited = line["iteration"], line["data_wait_seconds"] / line["seconds"]
     cells = [
         f"step {iteration:>{len(str(steps))}}/{steps}",

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megamm.config import Config
 from megamm.errors import UserError
-from megamm.storage import as_path
+from megamm.storage import is_same_path
 
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_run_config
@@ -23,8 +23,7 @@ class UndoneLines(Callback):
 
     def __init__(self, config: Config, say: Callable[[str], None], is_first_attempt: bool) -> None:
         """What the first attempt of a new run finds in the file is another run's, and stays."""
-        save, load = config.checkpoints.save, config.checkpoints.load
-        resumes_itself = save and load and as_path(save).resolve() == as_path(load).resolve()
+        resumes_itself = is_same_path(config.checkpoints.save, config.checkpoints.load)
         self._path = config.watching.metrics_file if resumes_itself and config.rank == 0 else None
         self._say, self._is_first_attempt = say, is_first_attempt
 

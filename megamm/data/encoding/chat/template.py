@@ -49,7 +49,7 @@ class ChatTemplate:
         )
 
     def render(self, sample: Sample) -> Rendered:
-        if sample.turns[0].role == "document":
+        if sample.is_document:
             return self._render_document(sample.turns[0])
         self._require_template()
         text = self._render(sample)

@@ -63,7 +63,7 @@ class PartialTurn:
         return Turn(self.role, tuple(parts), trained, tuple(self.tool_calls), tuple((reasoning | self.extras).items()))
 
 
-def merge_replies(turns: Sequence[PartialTurn], only_calls: bool = False) -> list[PartialTurn]:
+def merge_replies(turns: Sequence[PartialTurn], only_calls: bool) -> list[PartialTurn]:
     """Joins adjacent replies into one turn, as ms-swift does, or the model would learn to stop after the first."""
     groups: list[list[PartialTurn]] = []
     for before, turn in itertools.pairwise([PartialTurn("system"), *turns]):

@@ -77,5 +77,5 @@ def _media_identity(media: Media) -> list[Any]:
                 file.seek(offset)
                 digest.update(file.read(_PROBE_BYTES))
         content = [size, digest.hexdigest()]
-    clip = [] if media.start is None and media.end is None else [media.start, media.end]
+    clip = [media.start, media.end] if media.is_clip else []
     return [media.kind, media.fps and float(media.fps), content, *clip]
