@@ -104,6 +104,13 @@ def test_what_stands_above_the_header_is_reported_and_rows_are_named_by_their_li
     assert read(book(LAYOUTS["title"])).where(1).endswith("rows.xlsx, sheet Sheet, row 5")
 
 
+def test_a_fence_is_refused_in_a_workbook_too_and_is_text_within_a_cell_or_a_single_column(read):
+    with pytest.raises(UserError, match=r"rows\.xlsx, sheet Sheet, row 1: is a Markdown fence"):
+        read(book([["```csv"], *TABLE, ["```"]]))
+    assert texts(read(as_csv([["question", "answer"], ["q", "```\na\n```"], ["```", "b"]]))) == ["```\na\n```", "b"]
+    assert texts(read("text\n```python\npass\n```\n")) == ["```python", "pass", "```"]
+
+
 def test_a_row_with_a_cell_too_many_or_no_answer_is_one_bad_sample(read):
     dataset = read("question,answer\nTotal?,7,50\nq,\nq,a\n")
     for row, message in enumerate(["has 3 cells under a header of 2", "a question and its answer"]):
@@ -118,6 +125,10 @@ def test_a_row_with_a_cell_too_many_or_no_answer_is_one_bad_sample(read):
         ('question,answer\nq,a\nq,"never closed\nq,a\n', "line 3: is not valid CSV"),
         ("question,answer\nq,é\n".encode("cp1252"), 'line 2: is not UTF-8 text. Save the file as "CSV UTF-8"'),
         ("question,answer,Answer\nq,a,b\n", "line 1: the header has `Answer` twice"),
+        ("```csv\nquestion,answer\nq,a\n```\n", "line 1: is a Markdown fence"),
+        ("Here it is:\n\n~~~\ntext\na\n~~~\n", "line 3: is a Markdown fence"),
+        ("```\ntext\na\n```\n", "line 1: is a Markdown fence"),
+        ("question,answer\n" + "q,a\n" * 200 + "```,\n", "line 202: is a Markdown fence"),
         ("question,answer\n", "has no rows"),
         ("", "has no rows"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1", "an old Excel workbook"),

@@ -9,7 +9,14 @@ from typing import IO, Any, NamedTuple
 from megamm.data.sources.containers.csv_cells import read_csv
 from megamm.data.sources.containers.expansion import check_expansion
 from megamm.data.sources.containers.index import Index, RowLocation, Summary
-from megamm.data.sources.containers.sheet_table import SAMPLE, SheetLine, column_names, find_header, table_rows
+from megamm.data.sources.containers.sheet_table import (
+    SAMPLE,
+    SheetLine,
+    column_names,
+    find_header,
+    table_rows,
+    without_fences,
+)
 from megamm.data.sources.containers.split_names import split_of
 from megamm.data.sources.formats import names
 from megamm.data.sources.formats.columns import Columns
@@ -95,11 +102,15 @@ class SheetRows:
         return _Table(title, sample, find_header(sample, self._known), records) if sample else None
 
     def _write(self, table: _Table, copy: IO[bytes], summary: Summary) -> Iterator[RowLocation]:
-        header, *first_rows = table.sample[table.header :]
         place = f"sheet {table.title}, row" if table.title else "line"
+        subject = f"{self._path}, {place}"
+        *_, header = without_fences(table.sample[: table.header + 1], subject)
+        records: Iterator[SheetLine] = itertools.chain(table.sample[table.header + 1 :], table.rest)
+        if header.span > 1 or not header.count_known(self._known):  # One column of text may hold a page's lines.
+            records = without_fences(records, subject)
         if table.header:
             summary.notices.append(f"{place} {header.line} is read as the header, and what stands above it is left out")
-        records, columns = itertools.chain(first_rows, table.rest), column_names(header, f"{self._path}, {place}")
+        columns = column_names(header, subject)
         for line, row in table_rows(header, columns, records, self._ignored, self._is_workbook):
             content = json.dumps([table.title, row], ensure_ascii=False).encode(errors="surrogatepass")
             summary.update(content)

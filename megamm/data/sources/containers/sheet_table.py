@@ -9,6 +9,7 @@ from megamm.errors import UserError
 
 SAMPLE = 100  # filled lines, among which the header is looked for
 _RULE = re.compile(r"\s*([-=_])\1{2,}\s*")
+_FENCE = re.compile(r"\s*(`{3,}|~{3,}) ?\w*\s*")
 
 
 class Fault(str):
@@ -50,6 +51,14 @@ def find_header(sample: Sequence[SheetLine], known: Collection[str]) -> int:
         if count > 1 or (count and is_wide[place] and begins):
             return place
     return is_wide.index(True)
+
+
+def without_fences(records: Iterable[SheetLine], subject: str) -> Iterator[SheetLine]:
+    """Refuses a line such as ```csv, which comes along when a table is copied from a Markdown page."""
+    for record in records:
+        if _FENCE.fullmatch(record.cells[0]) and record.span == 1:
+            raise UserError(f"{subject} {record.line}: is a Markdown fence. Delete the fences, and all outside them.")
+        yield record
 
 
 def column_names(header: SheetLine, subject: str) -> list[str]:
