@@ -20,15 +20,21 @@ from megamm.errors import UserError
 from megamm.hf.added_tokens import vocabulary_in
 from megamm.hf.hub import fetch_adapter, fetch_description, fetch_weights, is_folder, pinned
 from megamm.hf.processor import load_tokenizer
+from megamm.hf.quantized.config import read_config
 from megamm.hf.safetensors_folder import ADAPTER_CONFIG, ADAPTER_FILE, SafetensorsFolder, weight_files
 from megamm.hf.source import HFSource
 from megamm.models.architecture import Architecture
+from megamm.objectives.classification.head import Classifier
+from megamm.objectives.drafts.published_formats import is_draft_config
 from megamm.objectives.stored import additions_of
 from megamm.parallel.agreement import errors_shared, gather_lists
 from megamm.replies.rows import say
 from megamm.storage import as_path, redact
 from megamm.training.setup.model import processor_for
 from megamm.training.setup.source import open_model
+
+_CLASSIFIER = "holds a classifier, which writes no replies. Score it with its training command and --skip-train."
+_DRAFT = "holds a draft, which writes no replies alone. Give its target, or measure it with `megamm evaluate-draft`."
 
 
 class Model(NamedTuple):
@@ -89,14 +95,28 @@ def _may_hold_checkpoints(name: str) -> bool:
 
 def _start_of_model(config: Config) -> Start:
     assert config.model.name is not None
+    _check_writes_replies(config.model.name, fetch_description(config.model.name, config.model.revision))
     source = open_model(config, config.model.name)
     return Start(source, source.address)
 
 
+def _check_writes_replies(name: str, folder: Path) -> None:
+    try:
+        stored = read_config(folder)
+    except UserError:  # Opening the model reports that.
+        return
+    if is_draft_config(stored):
+        raise UserError(f"{name} {_DRAFT}")
+    classes = str(stored.get("architectures"))
+    if stored.get("problem_type") == "single_label_classification" or "ForSequenceClassification" in classes:
+        raise UserError(f"{name} {_CLASSIFIER}")
+
+
 def _start_of(config: Config, checkpoint: Checkpoint) -> Start:
     """The config and the processor are the checkpoint's own, with the settings of its run."""
-    if any(addition.replaces_head or addition.freezes_model for addition in additions_of(checkpoint)):
-        raise UserError(f"{checkpoint.folder} holds a classifier or a draft, which writes no replies. Give another.")
+    for addition in additions_of(checkpoint):
+        if addition.replaces_head or addition.freezes_model:
+            raise UserError(f"{checkpoint.folder} {_CLASSIFIER if addition.replaces_head else _DRAFT}")
     moved, revision = config.model.name if config.checkpoints.load else None, config.model.revision
     if revision and not moved:
         raise UserError(f"--hf-revision is for a model on the Hub, and {checkpoint.folder} is none. Remove the flag.")
@@ -161,6 +181,8 @@ def _holder_of_processor(name: str, adapter: Path, source: HFSource) -> HFSource
 
 def _with_adapter(model: Model, description: Path, store: Checkpoint | SafetensorsFolder) -> Model:
     entries = [entry for entry in store.entries if not entry.key.startswith("base_model.model.mtp.")]  # only trains
+    if any(entry.key.startswith(f"base_model.model.{Classifier.path}.") for entry in entries):
+        raise UserError(f"{model.name} {_CLASSIFIER}")
     lora, keys = read_adapter(description, entries, model.architecture)
     if beyond := [
         row for rows in lora.token_rows.values() for row in rows if row >= model.architecture.sizes.vocabulary

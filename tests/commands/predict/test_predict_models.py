@@ -1,15 +1,18 @@
 """Whatever `--hf-model` is, and in each layout, the replies are those of plain `generate`."""
 
 import json
+import re
 import shutil
 
 import peft
 import pytest
 from transformers import AutoProcessor
 
+import pretrain_draft
+import pretrain_vlm
 from tests.support import oracle, own_forward
 from tests.support.adapters import save_adapter
-from tests.support.conversations import MIXED, write_conversations
+from tests.support.conversations import MIXED, write_conversations, write_rows
 from tests.support.launch import train
 from tests.support.layouts import ep, pp, tp
 from tests.support.predicting import predict, predict_on_ranks
@@ -86,6 +89,29 @@ def test_an_adapter_with_tokens_of_its_own_replies_alike_from_its_checkpoint_and
     for number, (model, *flags) in enumerate([(tmp_path / "run",), (adapter,), (adapter, "--own-forward")]):
         predict(model, rows, output := tmp_path / f"{number}.jsonl", *flags)
         assert_plain_replies(output, plain, rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("draft", "--draft-layers 1 --draft-block-size 4"),
+        ("draft", "--draft-layers 1 --draft-block-size 4 --draft-format transformers"),
+        ("classifier", "--task classification --num-labels 2"),
+        ("classifier", "--task classification --num-labels 2 --lora-rank 2"),
+    ],
+)
+def test_a_draft_or_a_classifier_is_refused_as_what_it_is(tiny, tmp_path, capsys, kind, flags):
+    data = write_rows(tmp_path / "rows.jsonl", [{"question": "what is it", "answer": "a red bird", "label": 1}] * 8)
+    folders, main = (
+        (tmp_path / "saved", tmp_path / "export"),
+        pretrain_draft.main if kind == "draft" else pretrain_vlm.main,
+    )
+    run = "--hf-model", tiny("llama"), "--train-data-path", data, "--seq-length 128 --train-iters 1 --lr 1e-3", flags
+    train(tmp_path, *run, "--save", folders[0], "--export-hf", folders[1], main=main, reuse=True).succeeded()
+    for folder in folders:
+        with pytest.raises(SystemExit):
+            predict(folder, data, tmp_path / "out.jsonl")
+        assert re.search(rf"error: {folder}\S* holds a {kind}, which writes no replies", capsys.readouterr().err)
 
 
 def test_a_setting_that_the_engine_lacks_goes_through_transformers(tiny, rows, tmp_path, capsys):
