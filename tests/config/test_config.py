@@ -16,6 +16,8 @@ from megamm.commands.evaluate_draft.flags import EvaluationFlags
 from megamm.commands.label.flags import LabelFlags
 from megamm.commands.plan.flags import PlanFlags
 from megamm.commands.plan.flags import parse as parse_plan
+from megamm.commands.predict.flags import LayoutFlags, PredictFlags
+from megamm.config import Config
 from megamm.config.kernels import FP8_RECIPES
 from megamm.config.rules import POSITIVE, Condition, Range
 from megamm.config.section import Changes, Section, flag
@@ -117,6 +119,16 @@ def test_each_condition_names_flags_that_exist(root):
         for rule in one.rules:
             if isinstance(rule, Condition):
                 rule.holds(root)
+
+
+def test_predict_hands_its_flags_to_the_fields_that_training_has_for_them():
+    """Its help and its rules are its own, so it declares them again."""
+    training = {one.name: one for one, _ in Config().settings()}
+    for own in (one for one, _ in PredictFlags().settings() if one.name in training):
+        assert own.dest == training[own.name].dest, own.name
+    for name, own in LayoutFlags.FLAGS.items():
+        assert own.default == training[name].default, name
+        assert training[name].is_megatrons or own.type == training[name].type, name
 
 
 def test_the_fp8_recipes_are_those_that_the_kernels_have():
