@@ -1,5 +1,10 @@
 """The errors that are the user's to fix. They are printed without a traceback."""
 
+# The words of faults that may pass. Errors cross processes as text, so the launcher knows them by these.
+UNREACHABLE = "cannot be reached"  # a store behind a URL
+WORKER_KILLED = "a data worker was killed"
+STAGE_KILLED = "this rank's training process was ended by"
+
 
 class UserError(Exception):
     """Bad input. The message names the file, row or flag, and the remedy."""

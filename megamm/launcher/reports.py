@@ -10,6 +10,8 @@ from enum import StrEnum, auto
 from pathlib import Path
 from typing import NamedTuple
 
+from megamm.errors import STAGE_KILLED, UNREACHABLE, WORKER_KILLED
+
 _PIPE_VARIABLE = "MEGAMM_LAUNCHER_PIPE"
 _MOST_BYTES = 512  # that every system writes to a pipe in one piece
 
@@ -18,9 +20,9 @@ _OUTAGES = (
     *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ECONNRESET, errno.ETIMEDOUT)),
     "Connection closed by peer",  # gloo
     "Timed out waiting",  # gloo
-    "cannot be reached",  # a store behind a URL
-    "a data worker was killed",
-    "training process was ended by",  # a stage's
+    UNREACHABLE,
+    WORKER_KILLED,
+    STAGE_KILLED,
 )
 _OUTAGE = re.compile("|".join(map(re.escape, _OUTAGES)))
 

@@ -9,7 +9,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 
-from megamm.errors import UserError
+from megamm.errors import UNREACHABLE, UserError
 from megamm.storage.errors import Missing, Refused, StoreError, Unreachable
 from megamm.storage.urls import redact
 
@@ -51,7 +51,7 @@ def retried[T](url: str, keys: str, attempt: Callable[[], T]) -> T:
         # The stores advise pauses that double, with jitter. The global generator is the run's, and must not move.
         time.sleep(random.SystemRandom().uniform(0.5, 1) * min(_FIRST_PAUSE * 2 ** min(count - 1, 20), silence()))
     raise Unreachable(
-        f"{url} cannot be reached: {count} attempts in {waited:.0f} s have failed ({reason}). Check the store and its "
+        f"{url} {UNREACHABLE}: {count} attempts in {waited:.0f} s have failed ({reason}). Check the store and its "
         "endpoint, or raise --storage-timeout."
     )
 

@@ -17,10 +17,10 @@ from megamm.data.forked_pool import ForkedPool
 from megamm.data.loader.shared_memory import SharedResult
 from megamm.data.setup import DataSetup
 from megamm.data.streaming.shard_list import StreamedSet
-from megamm.errors import UserError
+from megamm.errors import WORKER_KILLED, UserError
 from megamm.kernels.host_memory import reuse_freed_pages
 
-WORKER_DIED = "a data worker was killed, most often for want of memory. Lower --num-workers or --max-pixels."
+WORKER_DIED = f"{WORKER_KILLED}, most often for want of memory. Lower --num-workers or --max-pixels."
 
 _setup: DataSetup  # in a worker
 

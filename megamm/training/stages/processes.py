@@ -10,7 +10,7 @@ from typing import NoReturn
 import torch
 
 from megamm.data.forked_pool import end_with_parent
-from megamm.errors import UserError
+from megamm.errors import STAGE_KILLED, UserError
 
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT)
 _OMP_PAUSE_SOFT = 1
@@ -51,7 +51,7 @@ def ask_a_child(further_signals: Collection[int] = ()) -> int | None:
             signal.raise_signal(late)
         return code - _FIRST_ANSWER
     if code < 0:
-        raise UserError(f"this rank's training process was ended by {signal.Signals(-code).name}.")
+        raise UserError(f"{STAGE_KILLED} {signal.Signals(-code).name}.")
     os._exit(code)  # The child has gone on through the user's script, and has run its exit handlers.
 
 
