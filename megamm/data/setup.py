@@ -8,8 +8,9 @@ import torch
 
 from megamm.data.batch import Work
 from megamm.data.batch_parts import BatchPart
-from megamm.data.encoding.encoder import Encoder, PlacedMedia
+from megamm.data.encoding.encoder import Encoder
 from megamm.data.encoding.group import Group
+from megamm.data.encoding.placeholders import PlacedMedia
 from megamm.data.findings import Finding, Kind
 from megamm.data.sources.dataset import Dataset
 from megamm.data.towers.media_assignment import TowerOptions

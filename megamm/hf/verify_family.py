@@ -93,7 +93,7 @@ def _as_a_stage(model: Any, encoder: Encoder, sample: EncodedSample) -> torch.Te
     hidden = model.get_input_embeddings()(sample.input_ids.index_fill(0, places, 0))  # [n, H]
     decoder, additions = model.get_submodule(family.decoder), []
     if sample.media:
-        decoded = [encoder.tower_inputs(item.media, torch.float32) for item in sample.media]
+        decoded = [encoder.media.tower_inputs(item.media, torch.float32) for item in sample.media]
         inputs = {name: join_padded([one[name] for one in decoded], 0) for name in decoded[0]}
         output = model.get_submodule(family.backbone).get_image_features(**inputs, return_dict=True)
         streams = [output.pooler_output]

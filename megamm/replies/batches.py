@@ -9,8 +9,9 @@ import torch
 from megamm.data.batch import Batch, map_tensors
 from megamm.data.batch_parts import BatchInputs, BatchRequest
 from megamm.data.collate import build_batch
-from megamm.data.encoding.encoder import Decoded, EncodedSample
+from megamm.data.encoding.encoder import EncodedSample
 from megamm.data.encoding.group import Group
+from megamm.data.encoding.media_encoder import Decoded
 from megamm.data.media.kinds import READERS
 from megamm.data.sample import KINDS
 from megamm.data.setup import DataSetup
@@ -31,7 +32,7 @@ class Batches:
         towers = TowerOptions(rows_a_call=_CPU_FEATURES_A_CALL if device.type == "cpu" and not layout.fsdp else None)
         self._setup = replace(setup, normalization="token", parts=(), reference=None, towers=towers)
         self._layout, self._device = replace(layout, cp=Axis(), dp=Axis()), device
-        self._blank = functools.cache(lambda kind: setup.encoder.decoded(READERS[kind].blank, setup.dtype))
+        self._blank = functools.cache(lambda kind: setup.encoder.media.decoded(READERS[kind].blank, setup.dtype))
 
     def build(
         self, prompts: Sequence[Prompt], running: EncodedSample | None, kinds: Collection[str], rows: int

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from megamm.data.encoding.encoder import Decoded, EncodedSample, Encoder
+from megamm.data.encoding.encoder import EncodedSample, Encoder
+from megamm.data.encoding.media_encoder import Decoded
 from megamm.data.sample import Media, Sample
 from megamm.data.setup import DataSetup
 from megamm.errors import BadSample
@@ -49,7 +50,7 @@ def make_prompt(setup: DataSetup, key: int, question: Sample, layout: Layout) ->
     """Encodes the question, and decodes this rank's share of its media. A data worker can run it."""
     encoder, encoded = setup.encoder, encode_question(setup, question)
     decoded = {
-        number: encoder.decoded(item.media, setup.dtype, reduces=setup.reduced_decoding)
+        number: encoder.media.decoded(item.media, setup.dtype, reduces=setup.reduced_decoding)
         for number, item in enumerate(encoded.media)
         if layout.pp.rank == 0 and owner_of(key, number, layout) == layout.tp.rank
     }

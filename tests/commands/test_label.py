@@ -83,7 +83,7 @@ def test_prompts_of_other_formats_are_answered_and_their_media_still_resolves(ti
     student = Student(tiny("smolvlm"), tmp_path / "out/replies.jsonl")
     for row in range(4):
         assert [turn.role for turn in student.dataset[row].turns] == ["user", "assistant"]
-        assert student.encoder.tower_inputs(*student.dataset[row].media)["pixel_values"].any()
+        assert student.encoder.media.tower_inputs(*student.dataset[row].media)["pixel_values"].any()
 
 
 def test_sampling_follows_the_seed_and_not_the_batch(tiny, tmp_path):

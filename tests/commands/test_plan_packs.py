@@ -9,7 +9,7 @@ from transformers import AutoProcessor
 
 from megamm.commands.plan.flags import parse
 from megamm.commands.plan.workload import open_workload
-from megamm.data.encoding.encoder import Encoder
+from megamm.data.encoding.media_encoder import MediaEncoder
 from megamm.errors import UserError
 from tests.support.conversations import chat, noise_image, write_conversations, write_rows
 from tests.support.launch import words
@@ -36,7 +36,7 @@ def stock_sizes(model, path):
 
 
 def test_the_packs_have_the_stock_processors_sizes_and_no_media_is_decoded(workload, tiny, data, monkeypatch):
-    monkeypatch.delattr(Encoder, "decoded")
+    monkeypatch.delattr(MediaEncoder, "decoded")
     planned = workload("--train-data-path", data, "--no-packing --no-shuffle --global-batch-size 12")
     expected = list(stock_sizes(tiny("qwen3_vl"), data))
     assert [(pack.work.tokens, pack.work.patches) for pack in planned.steps.timed[0]] == expected

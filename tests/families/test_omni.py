@@ -120,7 +120,9 @@ def assert_as_processed(folder, encoder, items, wanted):
             getattr(encoder.processor, f"{item.media.kind}_token")
         )
         assert torch.equal(item.tokens, (sample.input_ids == token).nonzero()[:, 0])
-        for name, value in encoder.tower_inputs(item.media).items():  # A sound is padded less than by the processor.
+        for name, value in encoder.media.tower_inputs(
+            item.media
+        ).items():  # A sound is padded less than by the processor.
             torch.testing.assert_close(value, wanted[name][..., : value.shape[-1]], rtol=0, atol=1e-6)
     return sample
 
@@ -205,7 +207,7 @@ def test_bad_rows_and_settings_are_refused(tmp_path, tiny):
 def test_a_sound_is_heard_the_same_in_any_company(tmp_path, tiny, name):
     encoder, thinker = build(tiny(name)), oracle.load_model(tiny(name)).thinker
     sounds = [sound(tmp_path, samples) for samples in (4000, 41_234, 9000, 16_000, 1700)]
-    inputs = [encoder.tower_inputs(item.media) for item in encode_row(encoder, row_of(sounds)).media]
+    inputs = [encoder.media.tower_inputs(item.media) for item in encode_row(encoder, row_of(sounds)).media]
     alone = torch.cat([thinker.get_audio_features(**one).last_hidden_state for one in inputs])
     joined = {
         key: torch.cat([torch.nn.functional.pad(one[key], (0, 300 - one[key].shape[-1])) for one in inputs])
@@ -221,7 +223,7 @@ def test_counted_audio_flops_are_those_that_torch_counts(tmp_path, tiny, name, f
     for path, parameter in thinker.named_parameters():
         parameter.requires_grad = oracle.component(path) not in frozen
     (item,) = encode_row(encoder, row_of([sound(tmp_path, 64_000)])).media
-    inputs = encoder.tower_inputs(item.media)
+    inputs = encoder.media.tower_inputs(item.media)
     inputs["input_features"].requires_grad = not frozen  # The count makes no exception of the first layer.
     with FlopCounterMode(display=False) as counter:
         thinker.get_audio_features(**inputs).last_hidden_state.sum().backward()

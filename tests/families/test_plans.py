@@ -46,7 +46,7 @@ def as_listed(frames):
 def assert_as_processed(encoder, kind, source, wanted):
     sample = encode_row(encoder, dialogue("what", "a", **{kind: source}))
     assert torch.equal(sample.input_ids, wanted["input_ids"][0])
-    for name, value in encoder.tower_inputs(sample.media[0].media).items():
+    for name, value in encoder.media.tower_inputs(sample.media[0].media).items():
         assert name in ("tiled", "frames") or torch.equal(value, wanted[name]), name
     return sample.media[0]
 
@@ -123,7 +123,7 @@ def test_a_pixel_limit_is_applied_and_exported(tmp_path, tiny, name, kind, pixel
     row = dialogue("what", "a", **{f"{kind}s": [content]})
     limited = build(tiny(name), max_pixels=pixels)
     (item,) = encode_row(limited, row).media
-    assert limited.tower_inputs(item.media)
+    assert limited.media.tower_inputs(item.media)
     assert len(item.tokens) == tokens < len(encode_row(build(tiny(name)), row).media[0].tokens)
     limited.processor.save_pretrained(tmp_path)
     wanted = reference(AutoProcessor.from_pretrained(tmp_path), kind, content, **as_listed(content))
@@ -163,7 +163,7 @@ def test_the_decoder_gets_what_the_stock_model_gives_it(tiny, name):
     for kind, modality in family.modalities.items():
         pairs = zip(ours, wanted, strict=True)
         items = [(item, given) for sample, given in pairs for item in sample.media if item.media.kind == kind]
-        decoded = [encoder.tower_inputs(item.media) for item, _ in items]
+        decoded = [encoder.media.tower_inputs(item.media) for item, _ in items]
         joined = {key: join_padded([one[key] for one in decoded], modality.concat_dim) for key in modality.inputs}
         run = getattr(type(backbone), modality.features) if isinstance(modality.features, str) else modality.features
         features = torch.cat(list(run(backbone, **joined, return_dict=True).pooler_output))

@@ -25,7 +25,7 @@ def tower(tiny, tmp_path):
     def build(name):
         source = open_source(str(tiny(name)))
         encoder = Encoder(load_processor(source), source.family, source.skeleton)
-        return source, encoder, encoder.tower_inputs(Media("image", noise_image(tmp_path / "a.png", (120, 70))))
+        return source, encoder, encoder.media.tower_inputs(Media("image", noise_image(tmp_path / "a.png", (120, 70))))
 
     return build
 
@@ -43,7 +43,7 @@ def test_a_tower_reads_no_value_from_the_device(tower, name):
     """The meta device has none to give."""
     source, encoder, inputs = tower(name)
     encode = functools.partial(features, source.family, build_skeleton(source.config).to("meta"))
-    on_device, on_host = encoder.placed_inputs(inputs, ahead=True)
+    on_device, on_host = encoder.media.placed_inputs(inputs, ahead=True)
     assert encode({key: x.to("meta") for key, x in on_device.items()} | on_host).is_meta
     with pytest.raises(RuntimeError, match=r"(?i)meta"):
         encode({key: x.to("meta") for key, x in inputs.items()})
@@ -73,7 +73,7 @@ def test_a_record_gives_the_features_and_gradients_of_a_projector_that_has_since
     (source, encoder, inputs), (model, projector) = tower(name), with_frozen_tower(tiny(name))
     replay, encode = TowerReplay(model, source.family), functools.partial(features, source.family, model)
     with torch.no_grad():  # as in validation
-        _, record = replay.record("image", encode, operator.or_(*encoder.placed_inputs(inputs, ahead=True)))
+        _, record = replay.record("image", encode, operator.or_(*encoder.media.placed_inputs(inputs, ahead=True)))
         for parameter in projector:
             parameter += 0.1 * torch.randn_like(parameter)
     results = replay.replay(encode, record), encode(inputs)

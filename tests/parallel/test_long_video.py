@@ -141,10 +141,13 @@ def test_a_videos_parts_have_the_features_of_the_whole(tiny, name, settings):
         streams = (output.pooler_output, *(getattr(output, "deepstack_features", None) or ()))
         return torch.cat([torch.cat([x.reshape(-1, x.shape[-1]) for x in stream]) for stream in streams], 1)
 
-    whole = features(encoder.tower_inputs(item.media))
+    whole = features(encoder.media.tower_inputs(item.media))
     for ranks in (4, 6):  # Of six, the last has a single frame in some families.
         parts = VideoSharing(1, ranks).parts(item, source.family)
-        found = [features(encoder.part_inputs(item.media, x.slices, None, encoder.plan(item.media))) for x in parts]
+        found = [
+            features(encoder.media.part_inputs(item.media, x.slices, None, encoder.media.plan(item.media)))
+            for x in parts
+        ]
         assert len(parts) == ranks and [len(x) for x in found] == [part.features for part in parts]
         torch.testing.assert_close(torch.cat(found), whole)
     assert not VideoSharing(16 * len(whole), 4).parts(item, source.family)

@@ -125,7 +125,7 @@ def _examine(
             records[place] = sum(map(len, packed)), *map(sum, zip(*counts, strict=True)), True
         try:
             for item in (item for group in packed if decode for item in group.media):
-                setup.encoder.tower_inputs(item.media)
+                setup.encoder.media.tower_inputs(item.media)
         except BadSample as error:
             findings.append(setup.finding(name, row, "bad", error))
     return records, without_repeats(findings), segments

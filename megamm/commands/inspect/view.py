@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from tokenizers.decoders import DecodeStream
 
 from megamm.commands.thumbnails import some_frames, thumbnail
-from megamm.data.encoding.encoder import EncodedSample, PlacedMedia
+from megamm.data.encoding.encoder import EncodedSample
 from megamm.data.encoding.grounding.regions import ImageRegion, regions_of
+from megamm.data.encoding.placeholders import PlacedMedia
 from megamm.data.encoding.rows import encode_groups
 from megamm.data.encoding.whole_sample import WholeSample
 from megamm.data.findings import Finding

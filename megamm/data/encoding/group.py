@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from megamm.data.encoding.encoder import EncodedSample, PlacedMedia
+from megamm.data.encoding.encoder import EncodedSample
+from megamm.data.encoding.placeholders import PlacedMedia
 from megamm.data.sample import Sample
 
 

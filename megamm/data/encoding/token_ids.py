@@ -1,4 +1,4 @@
-"""Checks documents that were tokenised beforehand. Their files do not say by which tokenizer."""
+"""Checks that the model has a row for each of a sample's token ids."""
 
 import functools
 from collections.abc import Iterable
@@ -17,8 +17,8 @@ class IdCheck:
         self._tokenizer, self._embedding_rows = tokenizer, embedding_rows
         self._of_media, self._role = list(of_media), role
 
-    def __call__(self, ids: np.ndarray) -> str:
-        """Raises unless the model can train on the ids, and returns any notice."""
+    def check_document(self, ids: np.ndarray) -> str:
+        """Checks one that was tokenised beforehand, and returns any notice. Its file does not name the tokenizer."""
         if (unknown := ids[(ids < 0) | (ids >= self._count)]).size:
             raise BadSample(f"has the id {unknown[0]}, which is no token of the {self._role}'s. {_REMEDY}")
         if (placeholders := ids[np.isin(ids, self._of_media)]).size:
@@ -27,6 +27,16 @@ class IdCheck:
         if ids.size and int(ids[-1]) not in self._special:
             return "token ids do not end with a special token. They lack --append-eod, or are another tokenizer's"
         return ""
+
+    def check_embedded(self, ids: np.ndarray) -> None:
+        """A tokenizer may have tokens that the embedding has no row for. Only those that features replace need none."""
+        for index in ids[ids >= self._embedding_rows].tolist():
+            if index not in self._of_media:
+                token = self._tokenizer.convert_ids_to_tokens(index)
+                raise BadSample(
+                    f"has the token {token}, whose id {index} is beyond the embedding's {self._embedding_rows} rows. "
+                    f"Give it a row with --add-tokens '{token}'."
+                )
 
     @functools.cached_property
     def _count(self) -> int:

@@ -92,7 +92,7 @@ class WholeSampleEncoder(Encoder):
             encoded = self._encode_ids(sample.tokens)
             self._check_predictable(encoded.input_ids[1:].numpy())
             return WholeSample(**vars(encoded)), self.text_inputs(encoded.input_ids)
-        sample, about_boxes = write_objects(sample, self.family.boxes, self._resized)
+        sample, about_boxes = write_objects(sample, self.family.boxes, self.media.resized)
         text, spans, notice = self._render(sample)
         # Of a text that is far too long, only the start is encoded. The processor needs every placeholder.
         ends = [stop for _, stop in self._placeholders_in(text, sample.media)] if sample.media else []
@@ -107,7 +107,7 @@ class WholeSampleEncoder(Encoder):
         plain, offsets = self._tokenized(text, prompt_end)
         is_text = overlapped(offsets, self._placeholders_in(text, sample.media)) < 0
         wanted = (overlapped(offsets, spans) >= 0) & is_text
-        self._check_embedded(plain[is_text])
+        self._ids.check_embedded(plain[is_text])
         self._check_predictable(plain[wanted])
         places = places_among(plain, input_ids.numpy())
         if (places[wanted] < 0).any():
@@ -157,9 +157,10 @@ class WholeSampleEncoder(Encoder):
 
     def _call(self, sample: Sample, text: str, suffix: str) -> ModelInputs:
         arguments: dict[str, Any] = {"text": [text], "return_tensors": "pt"}
-        bos, is_document = self._tokenizer.bos_token, sample.turns[0].role == "document"
-        is_bare = not media_readers(self.processor)
-        if (bos and text.startswith(bos)) or (is_bare and not is_document):  # as transformers' apply_chat_template
+        bos, is_bare = self._tokenizer.bos_token, not media_readers(self.processor)
+        if (bos and text.startswith(bos)) or (
+            is_bare and not sample.is_document
+        ):  # as transformers' apply_chat_template
             arguments["add_special_tokens"] = False
         if suffix:  # The processor ends it itself.
             arguments["suffix"] = [suffix.rstrip().removesuffix(self._tokenizer.eos_token or "")]

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from megamm.data.batch import TowerCall, TowerWork
-from megamm.data.encoding.encoder import Decoded
+from megamm.data.encoding.media_encoder import Decoded
 from megamm.data.setup import DataSetup
 from megamm.data.towers.feature_cache import FeatureCache
 from megamm.data.towers.media_assignment import Assignment, Item, Owner, Owners
@@ -77,7 +77,7 @@ class TowerRound:
         options, encoder, calls, computed = self.setup.towers, self.setup.encoders[self.model], [], []
 
         def call(items: list[Item], inputs: Tensors, cached: bool, **keeping: Any) -> TowerCall:
-            on_device, on_host = encoder.placed_inputs(inputs, ahead=for_gpu and not cached)
+            on_device, on_host = encoder.media.placed_inputs(inputs, ahead=for_gpu and not cached)
             rows = [item.features for item in items]
             return TowerCall(items[0].kind, on_device, MappingProxyType(on_host), rows, cached, **keeping)
 

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megamm.data.encoding.encoder import PlacedMedia
+from megamm.data.encoding.placeholders import PlacedMedia
 from megamm.families.family import Family
 
 

@@ -137,7 +137,7 @@ def test_a_cut_at_any_length_keeps_images_whole_and_ends_on_a_supervised_token(e
 def test_tiny_and_thin_images_work_or_are_bad_samples(encoder):
     for name in ("idefics3", "llava", "qwen2_5_vl"):
         (item,) = encode_row(encoder(name), dialogue("what", "a", image=Image.new("RGB", (1, 1)))).media
-        assert encoder(name).tower_inputs(item.media)["pixel_values"].numel()
+        assert encoder(name).media.tower_inputs(item.media)["pixel_values"].numel()
     with pytest.raises(BadSample, match="aspect ratio"):
         encode_row(encoder(), dialogue("what", "a", image=Image.new("RGB", (603, 3))))
 

@@ -140,8 +140,8 @@ def test_a_providers_row_whose_text_differs_from_read_to_read_is_not_given_anoth
 
 def test_a_rank_decodes_only_the_media_that_it_encodes(tmp_path, encoder, load, monkeypatch):
     rows = [dialogue("what", "a", image=noise_image(tmp_path / f"{row}.png", (56, 56))) for row in range(4)]
-    decoded, decode = [], encoder().decoded
-    monkeypatch.setattr(encoder(), "decoded", lambda x, *size: decoded.append(x.source.stem) or decode(x, *size))
+    decoded, decode = [], encoder().media.decoded
+    monkeypatch.setattr(encoder().media, "decoded", lambda x, *size: decoded.append(x.source.stem) or decode(x, *size))
     loader = load(rows, packs=4, packing=False)
     loader.shape = StepShape(4, 4, whole_epochs=False)
     loader.begin(Layout(pp=Axis(1, 2)), 1)

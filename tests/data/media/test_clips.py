@@ -84,7 +84,7 @@ def test_a_videos_sound_is_clipped_with_it(tiny, tmp_path, tags):
     video, sound = encode_row(encoder, given | {"video_start": 2, "video_end": 5}).media
     np.testing.assert_array_equal(heard(sound.media), HISS[32_000:80_000] / 2**15)
     assert len(sound.tokens) == 3 * 25
-    assert len(encoder.tower_inputs(video.media)["pixel_values_videos"]) == video.plan.patches
+    assert len(encoder.media.tower_inputs(video.media)["pixel_values_videos"]) == video.plan.patches
 
 
 def test_a_matroska_sound_lasts_as_long_as_its_samples_and_not_its_rounded_packets(tmp_path):

@@ -55,7 +55,7 @@ def stock(encoder, media):
 
 
 def reduced(encoder, media):
-    return {name: joined_inputs([x], 0) for name, x in encoder.decoded(media, None, reduces=True).items()}
+    return {name: joined_inputs([x], 0) for name, x in encoder.media.decoded(media, None, reduces=True).items()}
 
 
 def assert_within_bound(resizer, ours, exact, pixels="pixel_values"):
@@ -79,7 +79,7 @@ def test_patches_that_are_cut_here_are_the_processors_bit_for_bit(build, name, s
     encoder = build(name, settings)
     files = [*jpegs()[4:12], *(saved(PHOTOS[1].resize(size), "PNG") for size in ((33, 47), (301, 90), (448, 448)))]
     for dtype in (torch.float32, torch.bfloat16):
-        sent = [encoder.decoded(media, dtype)["pixel_values"] for media in files]
+        sent = [encoder.media.decoded(media, dtype)["pixel_values"] for media in files]
         assert all(isinstance(x, StillPatches) for x in sent)
         wanted = [stock(encoder, media)["pixel_values"].to(dtype) for media in files]
         assert torch.equal(joined_inputs(sent, 0), torch.cat(wanted))
@@ -92,7 +92,9 @@ def test_a_processor_that_makes_other_patches_makes_them_itself(build):
     mirroring.processor.image_processor.resize = lambda *args, **options: resize(*args, **options).flip(-1)
     by_pillow.processor.image_processor = Qwen2VLImageProcessorPil(**by_pillow.processor.image_processor.to_dict())
     for encoder in (mirroring, by_pillow, build("qwen2_5_vl", {"do_normalize": False})):
-        assert torch.equal(encoder.tower_inputs(jpegs()[0])["pixel_values"], stock(encoder, jpegs()[0])["pixel_values"])
+        assert torch.equal(
+            encoder.media.tower_inputs(jpegs()[0])["pixel_values"], stock(encoder, jpegs()[0])["pixel_values"]
+        )
 
 
 @pytest.mark.parametrize(
@@ -116,7 +118,7 @@ def test_what_cannot_be_reduced_safely_is_exact(build):
         (whole, saved(PHOTOS[0])),  # No margin would be left.
         (build("llava_onevision"), saved(PHOTOS[0])),  # The model reads the image's own size.
     ):
-        torch.testing.assert_close(reduced(encoder, media), encoder.tower_inputs(media), rtol=0, atol=0)
+        torch.testing.assert_close(reduced(encoder, media), encoder.media.tower_inputs(media), rtol=0, atol=0)
     assert in_memory.source.size == (640, 416)
 
 
@@ -128,6 +130,9 @@ def test_a_reduced_video_is_within_the_bound_whole_and_in_parts(build, tmp_path,
     encoder = build("qwen2_5_vl", max_pixels=max_pixels)
     video, name = Media("video", write_video(tmp_path / "a.mp4", frames, 2, rotation=rotation)), "pixel_values_videos"
     ours = reduced(encoder, video)
-    assert_within_bound(encoder.processor.video_processor, ours, encoder.tower_inputs(video), name)
-    parts = [encoder.part_inputs(video, range(n, n + 1), None, encoder.plan(video), reduces=True) for n in range(2)]
+    assert_within_bound(encoder.processor.video_processor, ours, encoder.media.tower_inputs(video), name)
+    parts = [
+        encoder.media.part_inputs(video, range(n, n + 1), None, encoder.media.plan(video), reduces=True)
+        for n in range(2)
+    ]
     assert torch.equal(torch.cat([part[name] for part in parts]), ours[name])

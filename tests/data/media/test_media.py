@@ -235,7 +235,7 @@ def test_sound_reaches_a_processor_and_is_never_silently_cut(tmp_path):
     paths = [write_sound(tmp_path / f"{seconds}.wav", tone(seconds, 8000)[None], 8000) for seconds in (2, 40)]
     short, long = encode_row(encoder, dialogue("what", "a", audios=paths)).media
     assert (len(short.tokens), len(long.tokens)) == (50, 1000)
-    assert encoder.tower_inputs(short.media)["input_features"].shape == (1, 80, 3000)
-    assert encoder.tower_inputs(READERS["audio"].blank)
+    assert encoder.media.tower_inputs(short.media)["input_features"].shape == (1, 80, 3000)
+    assert encoder.media.tower_inputs(READERS["audio"].blank)
     with pytest.raises(BadSample, match=r"40\.wav is processed to another size"):
-        encoder.tower_inputs(long.media)
+        encoder.media.tower_inputs(long.media)

@@ -81,7 +81,7 @@ def test_every_format_gives_the_processors_tokens_labels_and_pixels(tmp_path, en
         sample = ours.encode(parse_row(row, Locator(tmp_path)))
         assert torch.equal(sample.input_ids, wanted["input_ids"][0]), name
         assert torch.equal(sample.supervised, wanted["labels"][0] != -100), name
-        assert torch.equal(ours.tower_inputs(sample.media[0].media)["pixel_values"], wanted["pixel_values"]), name
+        assert torch.equal(ours.media.tower_inputs(sample.media[0].media)["pixel_values"], wanted["pixel_values"]), name
 
 
 def parsed(row):

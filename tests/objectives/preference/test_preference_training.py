@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
 
 import pretrain_vlm
-from megamm.data.encoding.encoder import Encoder
+from megamm.data.encoding.media_encoder import MediaEncoder
 from megamm.losses.head import Head
 from tests.families.test_omni import HEARING, SMALL, Item, row_of, sound, stock_inputs, video
 from tests.support import oracle
@@ -228,8 +228,8 @@ class Costs(Callback):
 
 
 def watched_main(*args, **kwargs):
-    decode, logits = Encoder.decoded, Head.logits
-    Encoder.decoded = lambda *args: note("decoded") or decode(*args)
+    decode, logits = MediaEncoder.decoded, Head.logits
+    MediaEncoder.decoded = lambda *args: note("decoded") or decode(*args)
     Head.logits = lambda *args: (x := logits(*args), note(f"logits of {len(x)} tokens, {x.shape[1]} ids"))[0]
     pretrain_vlm.main(*args, **kwargs)
 

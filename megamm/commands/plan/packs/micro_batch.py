@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megamm.data.encoding.encoder import EncodedSample, PlacedMedia
+from megamm.data.encoding.encoder import EncodedSample
 from megamm.data.encoding.group import Group
+from megamm.data.encoding.placeholders import PlacedMedia
 from megamm.families.family import MediaPlan
 
 SHORTEST_SAMPLE = 3  # a token of prompt, and two of reply
