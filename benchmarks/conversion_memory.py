@@ -11,6 +11,9 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText, LlavaConfig
 
+_COMMAND = "from megamm.commands.main import main; main(sys.argv[1:])"
+_IMPORTS = "import megamm.compat.megatron_import, megamm.commands.import_hf"
+
 
 def write_model(folder: Path, layers: int) -> None:
     """A LLaVA with layers of Llama-7B's width in bf16, in shards of about 1 GB."""
@@ -34,7 +37,7 @@ def write_model(folder: Path, layers: int) -> None:
 def peak_bytes(*arguments: object) -> int:
     """The child reports its own high-water mark: the one that `wait4` gives starts from this process's."""
     program = "import sys, atexit; atexit.register(lambda: print(open('/proc/self/status').read()))\n"
-    program += "from megamm.commands.main import main; main(sys.argv[1:])"
+    program += _COMMAND if arguments else _IMPORTS
     status = subprocess.check_output([sys.executable, "-c", program, *map(str, arguments)], text=True)
     return 1024 * int(status.split("VmHWM:")[1].split()[0])
 
@@ -48,7 +51,7 @@ def main() -> None:
         sizes = [path.stat().st_size for path in source.glob("*.safetensors")]
         print(f"{sum(sizes) / 1e9:.1f} GB in {len(sizes)} shards of up to {max(sizes) / 1e9:.2f} GB")
         for label, arguments in {
-            "the imports alone": ("import", "--help"),
+            "the imports alone": (),
             "import": ("import", "--hf-model", source, "--output", megatron),
             "export": ("export", "--load", megatron, "--output", back),
         }.items():
