@@ -37,5 +37,12 @@ def send_megatron_output_to(log: TextIO) -> None:
     logger.handlers[:] = [logging.StreamHandler(log)]
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    hide_megatron_warnings()
+
+
+def hide_megatron_warnings() -> None:
     for category in (UserWarning, FutureWarning):
         warnings.filterwarnings("ignore", category=category, module=r"megatron\.")
+    # torch 2.14 deprecates two collectives that Megatron calls, and blames its own wrapper for the call.
+    collectives = r"`torch\.distributed\.(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated"
+    warnings.filterwarnings("ignore", collectives, FutureWarning)
