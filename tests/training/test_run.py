@@ -24,6 +24,14 @@ def load(folder):
     return AutoModelForImageTextToText.from_pretrained(folder)
 
 
+def test_a_run_says_so_if_its_only_step_has_a_rate_of_zero(tmp_path, tiny, data):
+    """A launcher's large batch and warm-up do that to a small set."""
+    flags = ("--hf-model", tiny("llava"), "--train-data-path", data, BASE, "--train-epochs 1 --lr-warmup-fraction 0.03")
+    for batch, is_wasted in ((16, True), (4, False)):
+        run = train(tmp_path, *flags, "--num-workers 0 --global-batch-size", batch, reuse=True).succeeded()
+        assert all(line["lr"] == 0 for line in run.steps) == ("nothing is learnt" in run.outputs[0]) == is_wasted
+
+
 def test_each_sample_comes_once_an_epoch_in_steps_that_no_layout_changes(tmp_path, tiny, data):
     flags = ("--hf-model", tiny("llava"), "--train-data-path", data, BASE, "--train-epochs 2 --global-batch-size 4")
     alone = train(tmp_path, *flags).succeeded().steps

@@ -38,6 +38,11 @@ def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: 
         "steps": f"{steps}, of {sizes} pack(s) of up to {config.data.seq_length:,} tokens",
         "log": log,
     }
+    if _trains_at_rate_zero(config, feed.steps["train"]):
+        rows["steps"] += (
+            "\nWARNING: the only step has the warm-up's rate of 0, so nothing is learnt."
+            "\nLower --global-batch-size, train for longer, or leave out the warm-up."
+        )
     if (train := feed.loaders["train"].dataset).weights and "train" in sets:
         shares = zip(train.sources, train.weights, strict=True)
         rows["mixture"] = ", ".join(f"{weight:.1%} {source.name} ({_extent(source)})" for source, weight in shares)
@@ -57,6 +62,11 @@ def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: 
         rows["notice"] = "the chat template ends replies with no token, so the model will not learn to stop"
     lines = (f"  {label:<8} {text}".replace("\n", "\n" + " " * 11) for label, text in rows.items())
     return "\n".join([f"megamm {__version__}", *lines])
+
+
+def _trains_at_rate_zero(config: Config, steps: int) -> bool:
+    starts_at_zero = config.optimizer.warms_up and not config.optimizer.warmup_init
+    return steps == 1 and starts_at_zero and not config.data.skip_train
 
 
 def _extent(data: Dataset | Source, of: str = "") -> str:
