@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,20 @@ def repository(tmp_path_factory):
     for step in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm test"):
         subprocess.run(["git", *step.split()], cwd=folder, check=True)
     return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory, repository):
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run([find_uv_bin(), "build", "-q", "--python", sys.executable, "-o", folder, repository], check=True)
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_holds_every_file_of_the_package(repository, wheel):
+    """pyproject.toml names the pages' templates one by one."""
+    files = subprocess.check_output(["git", "ls-files", "megamm"], cwd=repository, text=True).splitlines()
+    with zipfile.ZipFile(wheel) as archive:
+        assert files and not set(files) - set(archive.namelist())
 
 
 def install(requirement, folder):
@@ -68,9 +83,8 @@ def port():
         yield number
 
 
-def test_from_a_wheel_two_torchrun_agents_train_as_one_job(tmp_path, repository, tiny, data, port):
-    subprocess.run([find_uv_bin(), "build", "-q", "--python", sys.executable, "-o", tmp_path, repository], check=True)
-    environment = install(next(tmp_path.glob("*.whl")), tmp_path / "site")
+def test_from_a_wheel_two_torchrun_agents_train_as_one_job(tmp_path, wheel, tiny, data, port):
+    environment = install(wheel, tmp_path / "site")
     torchrun = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --master-addr 127.0.0.1 --master-port {port}"
     flags = words("--hf-model", tiny("llava"), "--train-data-path", data, BASE, "--metrics-file metrics.jsonl")
     flags += ["--tensor-model-parallel-size", "2"]
