@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import tqdm
 
 from megamm.errors import UserError
@@ -91,6 +91,13 @@ class _Silent(tqdm):
         super().__init__(*args, **{**options, "disable": True})
 
 
+def _snapshot(name: str, **options: Any) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(name, **options))
+    except OfflineModeIsEnabled:  # huggingface_hub 1 asks for a commit's list of files even if it has the files.
+        return Path(huggingface_hub.snapshot_download(name, **options, local_files_only=True))
+
+
 def _locate(address: str, patterns: list[str], revision: str | None = None, ignored: str = "*/*") -> Path:
     if is_folder(address):
         return Path(address).expanduser()
@@ -99,10 +106,8 @@ def _locate(address: str, patterns: list[str], revision: str | None = None, igno
     bars = None if _WEIGHTS[0] in patterns and sys.stderr.isatty() else _Silent
     subfolders = "model*/*" if patterns == _WEIGHTS else ignored  # A pattern's star also matches a slash.
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=[subfolders], tqdm_class=bars
-            )
+        return _snapshot(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=[subfolders], tqdm_class=bars
         )
     except GatedRepoError:
         raise UserError(f"{name} is gated. Accept its terms on its page on the Hub, and {_LOG_IN}.") from None

@@ -19,6 +19,7 @@ from megamm.models.own_forward.trial.proof import prove_rung
 from megamm.objectives.objective import Objective, Setup
 from megamm.objectives.plain.causal_lm import plain_causal_lm
 
+TAKES_FSDP = hasattr(FSDPModule, "set_reduce_scatter_unused_params")  # not in torch 2.11
 _LAYOUTS = {
     "TP": "--tensor-model-parallel-size",
     "PP": "--pipeline-model-parallel-size",
@@ -71,7 +72,7 @@ def _refused_flags(config: Config) -> Iterator[tuple[str, str]]:
     for flag, _ in config.settings():
         if flag.name in config.given and flag.reach.refusal:
             yield flag.name, f"{flag.reach.refusal}. Remove the flag"
-    if config.sharding.fsdp and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+    if config.sharding.fsdp and not TAKES_FSDP:
         yield "--use-torch-fsdp2", "this torch cannot reduce the gradients of a tower that some ranks skip. Upgrade it"
     if recompute.is_full and recompute.method != "block" and (recompute.num_layers or 1) > 1:
         yield "--recompute-num-layers", "each layer is recomputed apart. Remove it, or add --recompute-method block"
@@ -107,7 +108,8 @@ def _why_together(model: OwnForwardArchitecture) -> str | None:
 
 
 def _layouts(model: OwnForwardArchitecture) -> str:
-    return ", ".join(["DP", "FSDP", *(layout for layout, reason in why_not(model).items() if not reason)])
+    of_data = ["DP", "FSDP"] if TAKES_FSDP else ["DP"]
+    return ", ".join([*of_data, *(layout for layout, reason in why_not(model).items() if not reason)])
 
 
 def describe_rung(config: Config, model: OwnForwardArchitecture) -> str:

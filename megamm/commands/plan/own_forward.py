@@ -17,7 +17,7 @@ from megamm.errors import UserError
 from megamm.models.architecture import Architecture
 from megamm.models.own_forward.architecture import OwnForwardArchitecture
 from megamm.models.own_forward.trace import Call, with_first
-from megamm.objectives.own_forward import why_not
+from megamm.objectives.own_forward import TAKES_FSDP, why_not
 from megamm.training.setup.layout_rules import without_stage_flags
 
 
@@ -25,6 +25,8 @@ def takes(model: Architecture, layout: Candidate) -> bool:
     """Says whether training would accept the layout, by what the model's trial has shown."""
     if not isinstance(model, OwnForwardArchitecture):
         return True
+    if layout.config.sharding.fsdp and not TAKES_FSDP:
+        return False
     sizes = {"TP": layout.tp, "PP": layout.pp, "CP": layout.cp, "EP": layout.ep}
     return not any(reason and sizes[kind] > 1 for kind, reason in why_not(model).items())
 

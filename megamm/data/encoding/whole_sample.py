@@ -74,7 +74,7 @@ class WholeSampleEncoder(Encoder):
         self._readers = SimpleNamespace(video_processor=readers.get("video"), feature_extractor=readers.get("audio"))
         tokens = (getattr(self.processor, f"{kind}_token", None) for kind in readers)
         self._media_tokens = [str(token) for token in tokens if token]
-        self._takes_suffix = bool(readers) and "suffix" in inspect.signature(self.processor).parameters
+        self._takes_suffix = bool(readers) and _has_suffix(self.processor)
 
     def describe(self) -> list[Any]:
         return [*super().describe(), "whole samples"]
@@ -211,3 +211,9 @@ class WholeSampleEncoder(Encoder):
         for index in ids[ids >= self._logits].tolist():
             token = self._tokenizer.convert_ids_to_tokens(index)
             raise BadSample(f"has the token {token} in a reply, and the model has no logit for it. Remove it.")
+
+
+def _has_suffix(processor: Any) -> bool:
+    """transformers 5.17 declares it among the options for text, and not as an argument."""
+    for_text = processor.valid_processor_kwargs.__annotations__.get("text_kwargs")
+    return "suffix" in {*inspect.signature(processor).parameters, *getattr(for_text, "__annotations__", ())}
