@@ -2,11 +2,12 @@ BIN := .venv/bin
 # With BIN=<a folder with python>, a target uses that environment as it is, and installs nothing.
 ENVIRONMENT := $(if $(filter .venv/bin,$(BIN)),install)
 CENSUS_VENV := build/census/venv
+OLDEST_VENV := build/oldest/venv
 # A test runs Megatron's own make, which must not inherit this one's options.
 PYTEST := MAKEFLAGS= OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 ON_TWO_CORES := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install quickstart lint quick quick-tests test all-tests reference census gpu-emulated gpu gpu-wheels readers slurm
+.PHONY: install quickstart lint quick quick-tests test all-tests reference census oldest gpu-emulated gpu gpu-wheels readers slurm
 
 install: .venv/installed
 
@@ -66,6 +67,14 @@ census: $(if $(ENVIRONMENT),$(CENSUS_VENV)/installed)
 # It is apart from .venv, since transformers takes other paths where it finds these packages.
 $(CENSUS_VENV)/installed: pyproject.toml tools/install.sh
 	bash tools/install.sh $(CENSUS_VENV) dev,census
+	touch $@
+
+# Runs the tests on the oldest torch and transformers. For a part: make oldest OLDEST=tests/models
+oldest: $(OLDEST_VENV)/installed
+	$(MAKE) --no-print-directory all-tests BIN=$(OLDEST_VENV)/bin PYTEST_ADDOPTS='$(OLDEST)'
+
+$(OLDEST_VENV)/installed: pyproject.toml tools/install.sh tools/oldest.txt
+	UV_CONSTRAINT=tools/oldest.txt bash tools/install.sh $(OLDEST_VENV)
 	touch $@
 
 # Gathers the wheels that a GPU machine without a network lacks.

@@ -8,6 +8,7 @@ import pytest
 import transformers
 
 from tests.support import conversations, tiny_models, tiny_omni
+from tests.support.oldest import needs_type
 
 # The ranks of a test share one machine and talk over gloo.
 # pytest-xdist's workers do not see the command line. They inherit what their parent has decided.
@@ -62,8 +63,7 @@ def any_type(tmp_path_factory):
 
     @functools.cache
     def folder(name):
-        if name not in transformers.CONFIG_MAPPING:
-            pytest.skip(f"this release of transformers has no {name}")
+        needs_type(name)
         build(name, made := tmp_path_factory.mktemp(name))
         # The census's weights saturate some softmaxes, where rounding alone moves a gradient by over 1e-4.
         random_copy(transformers.AutoConfig.from_pretrained(made)).save_pretrained(made)

@@ -27,6 +27,7 @@ from megamm.training.setup.megatron_config import configure_megatron, set_connec
 from tests.support import tiny_models, tiny_omni
 from tests.support.launch import launch, train, words
 from tests.support.layouts import FIRST_STAGE, HALVES, HYBRID, OFFLOAD, TP_OVERLAP
+from tests.support.own_forward import HAS_FSDP
 
 LASTING = ("weights", "gradients", "optimizer")
 INTERLEAVED = "--num-virtual-stages-per-pipeline-rank 2"
@@ -345,6 +346,7 @@ def test_a_models_own_forward_is_planned_in_the_layouts_that_it_takes(answers):
     cuts = {tuple(axis for axis in ("tp", "cp", "ep") if one[axis] > 1) for one in layouts}
     assert cuts == {(), ("tp",), ("cp",), ("ep",), ("tp", "cp"), ("tp", "ep"), ("cp", "ep"), ("tp", "cp", "ep")}
     assert not any("--sequence-parallel" in one["flags"] for one in layouts)
+    assert any("--use-torch-fsdp2" in one["flags"] for one in layouts) == HAS_FSDP
 
 
 def test_the_table_calls_a_reference_model_by_its_name(answers):

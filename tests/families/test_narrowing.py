@@ -3,6 +3,7 @@ import torch
 import transformers as tf
 
 from megamm.families.narrowing import WINDOW, narrow
+from tests.support.oldest import needs_type
 
 
 def narrowed(model_type, **fields):
@@ -53,6 +54,7 @@ def test_fields_that_count_or_list_layers_are_renumbered():
 
 
 def test_a_config_whose_class_rejects_fewer_layers_keeps_its_depth():
+    needs_type("dory")
     config = narrowed("dory", num_hidden_layers=20)
     assert (config.num_hidden_layers, config.n_recurrent_layers, config.hidden_size) == (20, 4, 64)
 

@@ -1,9 +1,11 @@
 """Every fast path gives the numbers of plain Hugging Face. Where it needs a GPU, a stand-in does the arithmetic."""
 
 import functools
+import inspect
 
 import pytest
 import torch
+from torch.nn.attention import varlen
 
 import pretrain_vlm
 from tests.support import gpu_packages, parity
@@ -60,6 +62,8 @@ STAND_INS = {  # qwen2_5_vl has a sliding window, and windows in its tower
 
 @pytest.mark.parametrize("name", STAND_INS)
 def test_a_gpu_package_is_called_so_that_it_gives_plain_hfs_numbers(tmp_path, monkeypatch, tiny, data, name):
+    if name == "cudnn" and "enable_gqa" not in inspect.signature(varlen.varlen_attn).parameters:
+        pytest.skip("this torch's varlen_attn has no grouped queries")
     family, ranks, flags, trainer, called = STAND_INS[name]
     monkeypatch.setattr(parity, "train", trainer)
     run = assert_parity(tmp_path, tiny(family), data, flags, ranks, steps=2)

@@ -22,6 +22,7 @@ from tests.objectives import test_draft
 from tests.support import gpu_packages, parity, sm90
 from tests.support.launch import train
 from tests.support.layouts import FULL, SELECTIVE, cp
+from tests.support.oldest import missed_by_torch_2_11
 from tests.support.parity import assert_parity
 
 CPU = torch.device("cpu")
@@ -130,5 +131,6 @@ def traced_at(sizes, heads, kv_heads, head_dim, ranges):
 def test_one_compilation_for_an_h100_serves_every_length(shape):
     """torch compiles once more for fewer than 128 queries."""
     first, *others = sm90.run(traced_at, [(8192, 8192), (7001, 7001), (4096, 8100), (128, 128)], *shape)
-    assert (first.compilations, len(first.forward), len(first.backward)) == (1, 1, 2)
-    assert [trace.compilations for trace in others] == [0, 0, 0]
+    assert [trace.compilations for trace in (first, *others)] == [1, 0, 0, 0]
+    with missed_by_torch_2_11("launches more kernels in the backward pass"):
+        assert (len(first.forward), len(first.backward)) == (1, 2)

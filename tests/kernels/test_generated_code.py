@@ -16,6 +16,7 @@ import megamm
 from megamm.kernels import fusion
 from megamm.kernels.fusion import fused
 from tests.support import sm90
+from tests.support.oldest import missed_by_torch_2_11
 from tests.support.sm90 import cases
 
 pytest.importorskip("triton")
@@ -89,7 +90,8 @@ def test_no_region_is_broken_into_several_graphs(case):
 @each_case
 def test_large_tensors_are_loaded_and_stored_as_vectors(case):
     for launch in large_launches(case):
-        assert all(launch.kernel.narrowest[pointer] >= 8 for pointer in large_tensors(launch)), launch
+        with missed_by_torch_2_11("writes narrower accesses", case in (cases.linear_attention_net, cases.fp8_linear)):
+            assert all(launch.kernel.narrowest[pointer] >= 8 for pointer in large_tensors(launch)), launch
 
 
 @each_case

@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megamm.losses import memory
 from megamm.losses.cross_entropy import linear_cross_entropy
 from megamm.losses.head import Head
+from tests.support.oldest import missed_by_torch_2_11
 
 
 class LargestTensor(TorchDispatchMode):
@@ -29,9 +30,11 @@ def test_losses_and_gradients_equal_those_of_full_logits(tokens):
         gradients = torch.autograd.grad(losses, (hidden, weight), upstream)
     wanted = torch.nn.functional.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="none")
     torch.testing.assert_close(losses, wanted.float())
-    for ours, exact in zip(gradients, torch.autograd.grad(wanted, (hidden, weight), upstream.double()), strict=True):
-        assert (ours - exact).norm() <= 1e-6 * exact.norm()
     assert largest.elements <= 2**21 < 1500 * 7001
+    exact_hidden, exact_weight = torch.autograd.grad(wanted, (hidden, weight), upstream.double())
+    assert (gradients[1] - exact_weight).norm() <= 1e-6 * exact_weight.norm()
+    with missed_by_torch_2_11("loses more than that in its own fp32 matmul over the vocabulary"):
+        assert (gradients[0] - exact_hidden).norm() <= 1e-6 * exact_hidden.norm()
 
 
 @pytest.mark.parametrize(("mebibytes", "matmuls"), [(1, 4), (256, 3)])

@@ -6,12 +6,14 @@ import json
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.distributed.fsdp import FSDPModule
 
 from tests.support.oracle import Step
 from tools.census.inputs import Row, encode
 from tools.census.model_types import auto_class
 
 LR = 1e-3
+HAS_FSDP = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
 
 def load(folder):

@@ -62,10 +62,11 @@ def make_processor(config: Any, correction: Correction, multimodal: bool) -> tup
 
 def _classes(model_type: str) -> dict[str, Any]:
     images = IMAGE_PROCESSOR_MAPPING_NAMES.get(model_type) or {}
+    videos = VIDEO_PROCESSOR_MAPPING_NAMES.get(model_type) or {}
     return {
         "processor": PROCESSOR_MAPPING_NAMES.get(model_type),
         "image": images.get("torchvision") or images.get("pil"),
-        "video": (VIDEO_PROCESSOR_MAPPING_NAMES.get(model_type) or {}).get("torchvision"),
+        "video": videos if isinstance(videos, str) else videos.get("torchvision"),  # a name in transformers 5.17
         "audio": FEATURE_EXTRACTOR_MAPPING_NAMES.get(model_type),
     }
 

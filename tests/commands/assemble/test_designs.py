@@ -21,6 +21,7 @@ from tests.support import oracle, tiny_models
 from tests.support.conversations import chat, noise_image, write_conversations, write_rows
 from tests.support.launch import command, train, words
 from tests.support.layouts import ALL_STAGES, ep, pp
+from tests.support.oldest import needs_type
 from tests.support.parity import assert_parity
 from tests.support.tiny_models.parts import VIT, decoder_config
 
@@ -63,6 +64,8 @@ def base_model(folder, model_type, dtype=torch.float32, **settings):
 
 
 def assemble(output, tower, language, flags=""):
+    if "--audio-model" in tower:
+        needs_type("moss_transcribe_diarize")
     main(words("assemble", *tower, "--language-model", language, "--output", output, flags))
     return output
 

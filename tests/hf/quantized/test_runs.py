@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.integrations import compressed_tensors
 
 import pretrain_vlm
 from megamm.commands import export as export_command
@@ -74,6 +75,10 @@ def test_training_matches_plain_hf_and_exports_a_plain_model(tmp_path, models, r
     assert f"exported to {export}: plain float32 tensors. The source was in {name}\n" in run.outputs[0]
 
 
+@pytest.mark.skipif(
+    not hasattr(compressed_tensors, "CompressedTensorsDequantize"),
+    reason="this release of transformers does not dequantize as it loads, so the scales stay in its model",
+)
 def test_transformers_loads_the_int4_experts_as_their_twin(models):
     quantized, plain = models[INT4]
     section = config_of(quantized)["quantization_config"] | {"dequantize": True}

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, LongcatFlashModel
 
 from tests.support import own_forward
 from tests.support.launch import command, train
@@ -18,6 +18,10 @@ RECIPE = f"--own-forward --lr {own_forward.LR} --lr-decay-style constant --adam-
 CP2 = cp(2).partition(" --cp-comm-type")[0]
 OVERLAP = f"{SHARDED} --overlap-grad-reduce --ddp-bucket-size 2000"
 NO_BALANCE = "--moe-aux-loss-coeff 0"
+NEEDS_FSDP = pytest.mark.skipif(not own_forward.HAS_FSDP, reason="this torch's FSDP cannot reduce unused parameters")
+NEEDS_LONGCATS_EXPERTS = pytest.mark.skipif(
+    not LongcatFlashModel._can_set_experts_implementation(), reason="its experts lack transformers' interface here"
+)
 
 
 def inputs(folder):
@@ -25,7 +29,7 @@ def inputs(folder):
 
 
 def case(mechanism, model_type, ranks, flags, frozen=()):
-    return pytest.param(model_type, ranks, flags, frozen, id=mechanism)
+    return pytest.param(model_type, ranks, flags, frozen, id=mechanism, marks=NEEDS_FSDP if FSDP in flags else ())
 
 
 @pytest.mark.parametrize(
@@ -137,7 +141,7 @@ def test_a_run_in_bf16_resumes_bit_for_bit_and_keeps_an_infinite_buffer(tmp_path
 
 @pytest.mark.parametrize(
     ("model_type", "ranks", "flags"),
-    [("inkling2", 1, ""), ("inkling2", 2, FSDP), ("ovis2_5", 1, "")],
+    [("inkling2", 1, ""), pytest.param("inkling2", 2, FSDP, marks=NEEDS_FSDP), ("ovis2_5", 1, "")],
     ids=["weights-in-fp32", "gathered-in-fp32", "unsaved-buffer-in-bf16"],
 )
 def test_in_bf16_each_tensor_has_the_type_that_the_models_code_counts_on(tmp_path, any_type, model_type, ranks, flags):
@@ -152,7 +156,7 @@ def test_in_bf16_each_tensor_has_the_type_that_the_models_code_counts_on(tmp_pat
         ("paligemma", f"{tp(2)} --lora-rank 2 --lora-targets all-linear"),  # The reply is the processor's `suffix`.
         ("jamba", f"{CP2} --lora-rank 2"),  # with a balance loss, and projections whose weights the mixer reads
         ("ernie4_5_vl_moe", ep(2)),  # Text alone does not reach the experts for images.
-        ("longcat_flash", ep(2)),  # Its routers may choose no expert.
+        pytest.param("longcat_flash", ep(2), marks=NEEDS_LONGCATS_EXPERTS),  # Its routers may choose no expert.
         ("deepseek_v4", ""),  # Its first routers look their choice up by the token's id.
     ],
 )

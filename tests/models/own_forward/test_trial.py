@@ -30,7 +30,10 @@ from megamm.training.setup.source import open_model
 from megamm.training.setup.towers import tower_options
 from tests.support import oracle
 from tests.support.launch import command, words
-from tests.support.layouts import ALL_STAGES, ep, pp, tp
+from tests.support.layouts import ALL_STAGES, FSDP, ep, pp, tp
+from tests.support.own_forward import HAS_FSDP
+
+OF_DATA = "DP, FSDP" if HAS_FSDP else "DP"
 
 
 def objective(folder, flags="--own-forward", **changes):
@@ -44,7 +47,7 @@ def objective(folder, flags="--own-forward", **changes):
 def test_a_model_takes_its_own_forward_only_where_it_must(tiny, any_type):
     assert "rung" not in objective(tiny("llava_next"), "").summary
     summary = objective(any_type("mllama"), "").summary["rung"]
-    assert summary == "its own forward, on text, image; takes packs, DP, FSDP, TP, PP, CP"
+    assert summary == f"its own forward, on text, image; takes packs, {OF_DATA}, TP, PP, CP"
 
 
 def test_a_model_whose_inferred_family_fails_its_trial_takes_its_own_forward(tiny, monkeypatch):
@@ -108,10 +111,10 @@ def test_a_model_that_sees_the_reply_which_it_predicts_is_refused(any_type, monk
 @pytest.mark.parametrize(
     ("model_type", "flags", "reason"),
     [
-        ("inkling2_loop", pp(2), "calls its layer 2 again, or out of order. It takes DP, FSDP, TP, EP"),
-        ("bloom", "--context-parallel-size 2", "BloomBlock .* It takes DP, FSDP, TP, PP"),
+        ("inkling2_loop", pp(2), f"calls its layer 2 again, or out of order. It takes {OF_DATA}, TP, EP"),
+        ("bloom", "--context-parallel-size 2", f"BloomBlock .* It takes {OF_DATA}, TP, PP"),
         ("instructblipvideo", "", "its processor has no argument for videos"),
-        ("zamba2", tp(2), "its layers share .* It takes DP, FSDP, PP"),
+        ("zamba2", tp(2), f"its layers share .* It takes {OF_DATA}, PP"),
         ("zamba2", "--overlap-grad-reduce", "its layers share .* Remove the flag"),
         ("mamba2", ep(2), "it has no experts"),
         ("zaya", "--moe-router-enable-expert-bias", "may also send a token to no expert"),
@@ -129,6 +132,13 @@ def test_a_model_that_sees_the_reply_which_it_predicts_is_refused(any_type, monk
 def test_what_the_rung_cannot_take_is_refused_with_the_reason(any_type, model_type, flags, reason):
     with pytest.raises(UserError, match=reason):
         objective(any_type(model_type), f"--own-forward {flags}")
+
+
+def test_fsdp_is_refused_and_not_offered_where_torch_cannot_reduce_unused_parameters(any_type, monkeypatch):
+    monkeypatch.setattr("megamm.objectives.own_forward.TAKES_FSDP", False)
+    assert "FSDP" not in objective(any_type("mamba2")).summary["rung"]
+    with pytest.raises(UserError, match=r"--use-torch-fsdp2 does not apply .* Upgrade it"):
+        objective(any_type("mamba2"), f"--own-forward {FSDP}")
 
 
 def test_the_towers_stay_on_the_first_stage_and_all_stages_are_refused(any_type):

@@ -2,6 +2,7 @@
 
 import transformers as tf
 
+from tests.support.oldest import needs_type
 from tests.support.tiny_models.parts import VIT, decoder_config, tokenizer
 
 _CHAT = (
@@ -13,6 +14,7 @@ _CHAT = (
 
 def moss_transcribe_diarize(**decoder):
     """Windows of one second, five tokens for each, and the time as text after every second."""
+    needs_type("moss_transcribe_diarize")
     tokens = tokenizer(["<|im_end|>", "<|im_start|>", "<|audio_start|>", "<|audio_pad|>", "<|audio_end|>"])
     config = tf.MossTranscribeDiarizeConfig(
         text_config={"model_type": "qwen3", **decoder_config(tokens, 4, 2, head_dim=8, **decoder)},
