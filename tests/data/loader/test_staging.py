@@ -111,7 +111,7 @@ def test_a_kept_image_is_not_decoded_until_its_file_changes(tmp_path, encoder, l
     loader = load([dialogue("what", "a", image=path)], cache=FeatureCache(tmp_path, 2**20, run_now))
     first_batch(loader).towers.calls[0].keep[0](kept)
     with monkeypatch.context() as patch:
-        patch.delattr(type(encoder()), "decoded")
+        patch.delattr(type(encoder().media), "decoded")
         torch.testing.assert_close(first_batch(loader).towers.calls[0].inputs, kept)
     noise_image(path, (56, 56), seed=1)  # of the same size in bytes
     assert "pixel_values" in first_batch(loader).towers.calls[0].inputs
