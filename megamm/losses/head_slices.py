@@ -41,7 +41,12 @@ def _in_vectors(logits: torch.Tensor) -> torch.Tensor:
 def _log_sum(vectors: torch.Tensor) -> torch.Tensor:
     logits = vectors.flatten(1)
     top = logits.amax(1).float().clamp(min=NOTHING)
-    return (top.double() + (logits - top[:, None]).exp_().sum(1).double().log()).clamp(min=NOTHING)
+    return (top.double() + _exp_of_difference(logits, top[:, None]).sum(1).double().log()).clamp(min=NOTHING)
+
+
+def _exp_of_difference(logits: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """Returns fp32. Given two dtypes to subtract, a CPU would make one more copy."""
+    return (logits - offsets if logits.dtype == offsets.dtype else logits.float().sub_(offsets)).exp_()
 
 
 def of_all_ranks(local: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
@@ -91,7 +96,9 @@ def _gradient(vectors: torch.Tensor, targets: torch.Tensor, log_sums: torch.Tens
     logits, total, scale = vectors.flatten(1), log_sums[:, None], grad[:, None]
     column, inside = _locate(targets, logits)
     at_column = ((logits.gather(1, column) - total).exp_() - inside.float()) * scale
-    return (logits - total).exp_().mul_(scale).to(logits.dtype).scatter_(1, column, at_column.to(logits.dtype))
+    return (
+        _exp_of_difference(logits, total).mul_(scale).to(logits.dtype).scatter_(1, column, at_column.to(logits.dtype))
+    )
 
 
 def _locate(targets: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

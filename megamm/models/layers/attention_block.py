@@ -13,8 +13,10 @@ import torch
 from transformers import AttentionInterface
 
 from megamm.families.decoder_plan import DecoderPlan
+from megamm.kernels.choice import active
 from megamm.kernels.fusion import fused
 from megamm.models.layers.joined import JoinedProjections
+from megamm.models.layers.stock_eager import forward_with_eager_rope
 
 from megatron.core.utils import ensure_params_ready
 
@@ -32,6 +34,8 @@ class _Block:
         self.attention, self.projections, self.plan = attention, projections, plan
         self.config = copy.copy(attention.config)
         self.config._attn_implementation = _NOTING
+        self.is_compiled = active().compiled
+        self.stock = type(attention).forward if self.is_compiled else forward_with_eager_rope(attention)
         linears = (*projections.names, plan.attention_output)
         self.norms = {name: module for name, module in attention.named_children() if name not in linears}
 
@@ -54,8 +58,7 @@ def _heads(
 ) -> tuple[tuple[torch.Tensor, ...], dict[str, Any], torch.Tensor | None]:
     """Returns Q, K and V, each [1, S, heads, head_dim]; the attention's options; and its output's gate, if any."""
     module = _WithoutProjections(block, projected)
-    stock = type(block.attention).forward
-    gate, _ = stock(module, projected, position_embeddings=(cos, sin), attention_mask=None)
+    gate, _ = block.stock(module, projected, position_embeddings=(cos, sin), attention_mask=None)
     # In the layout of the attention's gradients, which torch would otherwise copy before the backward region.
     query, key, value = (x.transpose(1, 2) for x in module.heads)
     # As a view, V would keep all of `projected` alive, and its gradient would be padded and added outside the region.
@@ -75,7 +78,7 @@ class _WithoutProjections:
         for name, columns in zip(block.projections.names, projected.split(block.projections.widths, -1), strict=True):
             self._parts[name] = functools.partial(_given, columns)
         for name, norm in block.norms.items():
-            self._parts[name] = functools.partial(_normalized, norm)
+            self._parts[name] = functools.partial(_normalized, norm) if block.is_compiled else norm.forward
 
     def __getattr__(self, name: str) -> Any:
         return self._parts[name] if name in self._parts else getattr(self._attention, name)

@@ -15,6 +15,7 @@ from megamm.kernels.linear import linear
 from megamm.models.layers.attention_block import join_attention
 from megamm.models.layers.joined import JoinedProjections, can_join
 from megamm.models.layers.mlp import adapt_mlp
+from megamm.models.layers.stock_eager import replace_plain_norms
 from megamm.models.layers.stock_fusion import fuse_norms_and_rope
 from megamm.models.recompute import recompute_elementwise
 
@@ -35,9 +36,11 @@ def adapt_decoder_layer(
         return joined[-1]
 
     fuse_norms_and_rope(layer, kernels.fixed_shapes)
-    if lean and not kernels.compiled:  # A compiled norm keeps no more than that anyway.
-        for norm in (module for name, module in layer.named_children() if name.endswith("norm")):
-            norm.forward = functools.partial(recompute_elementwise, norm.forward)
+    replaced = replace_plain_norms(layer) if known and not kernels.compiled else []
+    if lean and not kernels.compiled:  # A compiled norm keeps no more than that anyway, and nor does a replaced one.
+        for name, norm in layer.named_children():
+            if name.endswith("norm") and norm not in replaced:
+                norm.forward = functools.partial(recompute_elementwise, norm.forward)
     if known and plan.linear_attention_of(layer) is None:
         attention = layer.get_submodule(plan.attention)
         if projections := join(attention, (plan.query, *plan.key_value)):

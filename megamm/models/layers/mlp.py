@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.activations import SiLUActivation
 
 from megamm.families.decoder_plan import DecoderPlan
+from megamm.kernels.choice import active
+from megamm.kernels.eager.gating import silu_gate
 from megamm.kernels.fusion import fused
 from megamm.models.layers.joined import JoinedProjections
 from megamm.models.recompute import recompute_elementwise
@@ -30,6 +33,8 @@ def _forward(
 ) -> torch.Tensor:
     def finish(*projected: torch.Tensor) -> torch.Tensor:
         ensure_params_ready(activation.parameters())  # The region runs it without its hooks.
+        if len(projected) == 1 and type(activation) in (nn.SiLU, SiLUActivation) and not active().compiled:
+            return down(silu_gate(projected[0], gate_is_first))
         return down(_gate(activation, gate_is_first, *projected))
 
     projected = [project(x) for project in projections]
