@@ -14,7 +14,7 @@ def main() -> None:
     import torch
 
     from megamm.kernels.choice import Kernels, use_kernels
-    from megamm.kernels.matmul import fastest_on_cpu, has_onednn
+    from megamm.kernels.cpu_library import fastest_on_cpu, has_onednn
     from megamm.training.watching.hardware import peak_flops
 
     device, dtype = torch.device("cpu"), getattr(torch, sys.argv[1])

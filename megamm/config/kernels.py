@@ -36,7 +36,7 @@ def _micro_batches(text: str) -> int | str:
 # fmt: off
 class KernelFlags(Section, topic="kernels", check=UNCHECKED, reach=_OWN_KERNELS):
     fused: Literal["auto", "on", "off"] = flag("--fused-kernels",
-        "Compile norms, RoPE, gating and the loss. auto: on a GPU.", ANY_MODEL, default="auto")
+        "Compile norms, RoPE, gating and the loss. auto: on a GPU, or in a long run.", ANY_MODEL, default="auto")
     deterministic: bool = megatron("--deterministic-mode",
         "Use only kernels that repeat their results, and let no timing or free memory choose among them.",
         excludes("--linear-attention-impl fla", "cannot use fla, which tunes its kernels by timing them. Remove one"),

@@ -40,8 +40,8 @@ class StepFlags(Section, topic="steps", reach=ANY_MODEL):
         rules.excludes("--global-batch-size"))
     global_batch_size: int | None = megatron("* --global-batch-size N",
         "Packs a step. Default: one micro-batch a data-parallel rank.", POSITIVE)
-    micro_batch_size: int = megatron("* --micro-batch-size N", "Packs that a rank runs at once. Default: 1.", POSITIVE,
-        default=1)
+    micro_batch_size: int = megatron("* --micro-batch-size N",
+        "Packs that a rank runs at once. Default: 1, or several short ones.", POSITIVE, default=1)
     eval_interval: int | None = megatron("* --eval-interval N", "Validate every N steps. Default: only at the end.",
         POSITIVE)
     eval_iters: int | None = megatron("--eval-iters N", "Score only a set's first N steps; 0 for none. Default: all.",

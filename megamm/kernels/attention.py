@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
 from megamm.kernels.choice import active
+from megamm.kernels.cpu_attention import attend_on_cpu
 from megamm.kernels.engine import attention_module
 from megamm.kernels.upload import upload
 
@@ -69,6 +70,8 @@ def keep_sdpa_off_cudnn() -> None:
 
 
 def sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
+    if active().cpu_attention and _is_plain(query, key, value, options):
+        return attend_on_cpu(query, key, value, options.get("is_causal", False), options.get("scale"))
     per_kv = query.shape[1] // key.shape[1]
     # On CUDA only the flash kernel groups heads itself; the fallback would build the whole score matrix.
     if query.is_cuda and (query.dtype == torch.float32 or "attn_mask" in options):
@@ -76,6 +79,15 @@ def sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options:
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
     output = F.scaled_dot_product_attention(query, key, value, enable_gqa=per_kv > 1, **options)
     return output.squeeze(0).transpose(0, 1)
+
+
+def _is_plain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]) -> bool:
+    has_mask = "attn_mask" in options or (options.get("is_causal") and len(query) != len(key))
+    # torch's flash kernel is called directly, and checks neither of these.
+    is_dense = all(len(x) and x.stride(2) == 1 for x in (query, key, value))
+    return (
+        query.is_cpu and is_dense and query.shape[2] == value.shape[2] and not has_mask and not options.get("dropout_p")
+    )
 
 
 def takes_many(head_dim: int, dropout: float) -> bool:

@@ -20,6 +20,7 @@ class Kernels:
     engine_linear: bool = False  # Transformer Engine's, in the decoder
     flex: bool = False  # FlexAttention in place of SDPA, where a mask is not causal
     cpu_matmul: str = "blas"  # or onednn; or mixed, where that takes only operands that it need not copy
+    cpu_attention: bool = False  # oneDNN's matmuls under SDPA's work
     fp8: Fp8 | None = None
     delta_rule: str = "torch"  # or fla, for linear attention
     grouped_matmul: bool = False  # a rank's experts in one call, or else one by one

@@ -1,26 +1,10 @@
-"""Keeps glibc's heap from costing a run its memory or its time. Other C libraries are left alone."""
+"""Keeps the host's allocators from costing a run its memory or its time. Only glibc's heap has settings to change."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import Any
-
-import torch
-from torch import nn
+import os
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
-
-
-def trim_heap_between(layers: Sequence[nn.Module]) -> None:
-    """Frees the holes that eager kernels leave between saved activations. Kept by glibc, they double the footprint."""
-    if (libc := _glibc()) is None:
-        return
-
-    def after_layer(*_: Any) -> None:
-        if torch.is_grad_enabled():
-            libc.malloc_trim(0)
-
-    for layer in layers[7::8]:  # seldom, as the pages must be faulted in again
-        layer.register_forward_hook(after_layer)
+_ONEDNN_KERNELS = 256
 
 
 def keep_tensors_off_heap() -> None:
@@ -34,6 +18,12 @@ def reuse_freed_pages(most: int = 2**31 - 1) -> None:
     if libc := _glibc():
         libc.mallopt(_TRIM_THRESHOLD, most)
         libc.mallopt(_MMAP_THRESHOLD, 2**25)  # the most that it takes
+
+
+def keep_fewer_onednn_kernels() -> None:
+    """Call it before the first matmul. oneDNN and torch would keep 1,024 shapes' kernels, at half a MiB each."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_ONEDNN_KERNELS))
 
 
 def _glibc() -> ctypes.CDLL | None:

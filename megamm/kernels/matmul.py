@@ -1,25 +1,21 @@
 """`a @ b.T`, by the library that does it fastest here."""
 
 import functools
-import time
-from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
 from megamm.kernels.choice import active
+from megamm.kernels.cpu_library import MOST_TERMS, add_by_onednn, by_onednn
 
-_CLEARLY_FASTER = 1.25  # so that noise does not change the choice, and with it the rounding, from run to run
-# oneDNN adds all terms in one chain, so its error grows with their number: at 3,072 it is eight times MKL's.
-_MOST_TERMS = 1024
+_WIDENED_AT_ONCE = 2**17  # values for each thread, which then stay in its core's cache
 
 
 def product(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """Returns [m, n], from [m, k] and [n, k]."""
     library = active().cpu_matmul
     onednn = library == "onednn" or (library == "mixed" and _needs_no_copy(a, b))
-    return _by_onednn(a, b, bias) if onednn and a.numel() and b.numel() else F.linear(a, b, bias)
+    return by_onednn(a, b, bias) if onednn and a.numel() and b.numel() else F.linear(a, b, bias)
 
 
 def write_product(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> None:
@@ -34,29 +30,23 @@ def write_product(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, bias: tor
 
 def add_product(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
     """Adds `a @ b.T` to `total`. Where it can, the matmul itself does so, also from bf16 into fp32."""
-    if total.dtype == a.dtype and active().cpu_matmul != "onednn":
-        total.addmm_(a, b.T)
+    if total.dtype == a.dtype:
+        if active().cpu_matmul == "onednn" and a.numel() and b.numel():
+            add_by_onednn(total, a, b)
+        else:
+            total.addmm_(a, b.T)
     elif a.is_cuda and _adds_in_fp32(a.device):
         torch.addmm(total, a, b.T, out_dtype=total.dtype, out=total)
-    else:
+    elif a.is_cuda or a.is_meta:
         total.add_(product(a, b))
+    else:  # A CPU adds another dtype by way of a widened copy.
+        rows = max(1, _WIDENED_AT_ONCE * torch.get_num_threads() // total.shape[1])
+        for part, addend in zip(total.split(rows), product(a, b).split(rows), strict=True):
+            part.add_(addend)
 
 
 def _needs_no_copy(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.is_contiguous() and b.is_contiguous() and a.shape[1] <= _MOST_TERMS
-
-
-def _by_onednn(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    def multiply(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        dense = right if right.T.is_contiguous() else right.contiguous()  # Other strides get its slowest kernel.
-        return torch.ops.mkldnn._linear_pointwise(left, dense, bias, "none", [], "")
-
-    count = -(-a.shape[1] // _MOST_TERMS)
-    first, *others = zip(a.chunk(count, 1), b.chunk(count, 1), strict=True)
-    total = multiply(*first, bias)
-    for operands in others:
-        total += multiply(*operands)
-    return total
+    return a.is_contiguous() and b.is_contiguous() and a.shape[1] <= MOST_TERMS
 
 
 @functools.cache
@@ -67,36 +57,3 @@ def _adds_in_fp32(device: torch.device) -> bool:
     except (RuntimeError, TypeError):
         return False
     return bool((total == 17).all())
-
-
-def has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
-def fastest_on_cpu() -> str:
-    """Times a linear layer's three products. MKL is ahead on Intel's CPUs, and leaves AVX-512 unused on others.
-
-    Where the two are close on those, oneDNN is a tenth ahead in the forward pass and behind in the backward pass.
-    """
-    if _has_mkl_on_intel():
-        return "blas"
-    x, weight, grad = torch.ones(512, 768), torch.ones(1024, 768), torch.ones(512, 1024)
-
-    def seconds(multiply: Callable[..., torch.Tensor], *operands: torch.Tensor) -> float:
-        start = time.perf_counter()
-        multiply(*operands)
-        return time.perf_counter() - start
-
-    def best_of_both(*operands: torch.Tensor) -> torch.Tensor:
-        return torch.tensor([[seconds(one, *operands) for one in (F.linear, _by_onednn)] for _ in range(4)]).amin(0)
-
-    blas, onednn = best_of_both(x, weight)
-    if onednn > _CLEARLY_FASTER * blas:
-        return "blas"
-    blas, onednn = best_of_both(grad, weight.T) + best_of_both(grad.T, x.T)
-    return "onednn" if blas > _CLEARLY_FASTER * onednn else "mixed"
-
-
-def _has_mkl_on_intel() -> bool:
-    processors = Path("/proc/cpuinfo")
-    return torch.backends.mkl.is_available() and processors.exists() and "GenuineIntel" in processors.read_text()

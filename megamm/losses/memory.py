@@ -1,12 +1,9 @@
 """How many logits the losses hold at once, by the memory at hand."""
 
-import contextlib
-import functools
-from pathlib import Path
-
 import torch
 
 from megamm.kernels.choice import active
+from megamm.kernels.device_memory import free_bytes
 
 # In one slice. A CPU does best when they stay near its cache; a GPU needs larger matmuls.
 LOGITS_AT_ONCE = {"cpu": 2**21, "cuda": 2**27}
@@ -42,27 +39,7 @@ def one_slice_bytes(copies: int, tokens: int, rows: int, hidden: int, device_typ
     return copies * loss_bytes(tokens, rows, hidden, device_type, budget)
 
 
-def forget_device_memory() -> None:
-    """Has the driver asked again, since NCCL and other processes take memory too. Once a step is often enough."""
-    _allocatable_bytes.cache_clear()
-
-
 def _budget(device: torch.device) -> int:
     if torch.are_deterministic_algorithms_enabled():  # The size of a slice changes the rounding.
         return active().loss_memory or _STEADY_BUDGET
-    return active().loss_memory or _free_bytes(device) // 4
-
-
-def _free_bytes(device: torch.device) -> int:
-    """Returns the free memory, without waiting for the device."""
-    if device.type == "cuda":
-        return max(0, _allocatable_bytes(device) - torch.cuda.memory_allocated(device))
-    with contextlib.suppress(OSError, IndexError):
-        return 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
-    return 2**40
-
-
-@functools.cache
-def _allocatable_bytes(device: torch.device) -> int:
-    """Returns what torch's allocator holds or could get. Its allocations do not change that, and asking is slow."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return active().loss_memory or free_bytes(device) // 4

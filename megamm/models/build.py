@@ -10,7 +10,6 @@ from megamm.config import Config
 from megamm.config.parallel import RecomputeFlags
 from megamm.families.decoders import norms_of
 from megamm.kernels.choice import active
-from megamm.kernels.host_memory import trim_heap_between
 from megamm.models.layers.attention import use_packed_attention
 from megamm.models.layers.experts import prepare_experts
 from megamm.models.layers.kernels import adapt_decoder_layer
@@ -55,12 +54,14 @@ def build_stage(stage: Stage, config: Config, device: torch.device, vocabulary: 
     _allocate(stage, sharder, config, device, joined)  # with FSDP, if asked for
 
 
-def ends_accumulate_in_place(config: Config) -> bool:
+def ends_accumulate_in_place(config: Config, device_type: str) -> bool:
     """Says whether the head and the embedding add their gradients straight into Megatron's buffer.
 
     The two may be one tensor, which no hook of a reduction can be told to pass over.
     """
-    return not (config.bf16 or config.sharding.fsdp or config.sharding.overlap_grad_reduce)
+    is_reduced_by_hooks = config.sharding.fsdp or config.sharding.overlap_grad_reduce
+    adds_bf16_to_fp32 = device_type == "cpu" and not config.sharding.reduce_in_bf16  # token by token, in the embedding
+    return not is_reduced_by_hooks and (adds_bf16_to_fp32 or not config.bf16)
 
 
 def _added_stacks(stage: Stage) -> list[Any]:
@@ -202,10 +203,8 @@ def _use_kernels(stage: Stage, config: Config, device: torch.device, fused: Coll
     if stage.holds_towers and not family.inferred:
         for path in (*family.components.get("vision", ()), *family.components.get("audio", ())):
             adapt_tower(stage.hf.get_submodule(path))
-    stage.accumulates_in_place = ends_accumulate_in_place(config)
+    stage.accumulates_in_place = ends_accumulate_in_place(config, device.type)
     if device.type == "cpu":
-        if not active().compiled:
-            trim_heap_between(_layers(stage))
         vars(stage.hf_embedding)["sparse"] = stage.accumulates_in_place  # or each micro-batch fills a table of zeros
     return joined
 

@@ -20,6 +20,7 @@ from megamm.flags.megatron_args import DatasetProvider, call_provider
 from megamm.flags.parser import AddFlags, read_flags
 from megamm.flags.review import Review
 from megamm.flags.script_flags import WITHHELD
+from megamm.kernels.host_memory import keep_fewer_onednn_kernels
 from megamm.launcher.reports import Event, report
 from megamm.objectives.objective import Running
 from megamm.objectives.stored import describe_model
@@ -31,8 +32,10 @@ from megamm.training.evaluation.scoring import ReplyScoring
 from megamm.training.evaluation.skip_train import SkippedTraining, review_without_training
 from megamm.training.export import describe_run, export_run, trained_in_fp32
 from megamm.training.feed import Feed
-from megamm.training.heap import start_heap
+from megamm.training.heap import Heap
+from megamm.training.joining import Joining, joins_packs
 from megamm.training.kernels.determinism import set_determinism
+from megamm.training.kernels.long_runs import compile_if_long
 from megamm.training.model_provider import ModelProvider
 from megamm.training.ranks.job import Job
 from megamm.training.ranks.node_settings import set_optimizer_threads
@@ -99,11 +102,11 @@ def start_run(
         if config.checkpoints.save and job.rank == 0:  # before the folder is read, as another job could still change it
             held.enter_context(sole_writer(as_path(config.checkpoints.save), job.say))
         review.config = after_restart(review.config, job)
-        heap_callbacks = start_heap(config, job.device)
+        keep_fewer_onednn_kernels()
         recipe = reviewed_recipe(review, job.device)
         check_resumes_within_stage(config, recipe.start.resumed)
-        with advising_on_memory(recipe.config, recipe.objective):
-            run = Run(job, recipe, provider, [*heap_callbacks, *own_callbacks], has_own_loss)
+        with advising_on_memory(recipe.config, recipe.objective, has_own_loss):
+            run = Run(job, recipe, provider, own_callbacks, has_own_loss)
             with run.saver.saving_if_stopped():
                 yield run
             goes_on = run.finish()
@@ -158,6 +161,8 @@ class Run:
             for notice in feed.resume(resumed, changes.keeps_position(config, data, resumed)):
                 job.say(f"notice: {notice}")
         self._feed, self._train = feed, train
+        if job.device.type == "cpu":
+            compile_if_long(config, train, self._steps, data_setup.cost, group, job.say)
         self.model_provider, self.data_iterators = models, feed.provider()
         self.megatron_config = self._configure(config, feed)
 
@@ -178,6 +183,8 @@ class Run:
         biases = [BiasUpdate(models, config.routers.bias_rate)] if config.routers.moves_bias else []
         stopping = Stopping(config, job, group, self.saver)
         self.callbacks = [stopping, undone_lines]
+        if joins := joins_packs(config, objective, has_own_loss):
+            self.callbacks.append(Joining(config, train, models.stages, job.device, group))
         self.callbacks += [models, state, waits, *biases, *metrics.callbacks, *profiling, feed, self.saver]
         if objective.rewriter:
             rewriter = objective.rewriter(Running(data_setup, models.stages, job.device, group, job.say))
@@ -193,12 +200,14 @@ class Run:
         if any(map(config.value_of, BEST_FLAGS)):
             self._selection = Selection(state, objective, feed, metrics, self.saver, has_own_loss)
             self.callbacks.append(self._selection)
+        if job.device.type == "cpu":
+            self.callbacks.append(Heap())
         self.callbacks += further_callbacks
         if towers:
             self.callbacks.append(towers)
         self.callbacks = with_care(self.callbacks, state, metrics, self.saver, towers, fields | {"data": data}, log)
 
-        job.say(summary(recipe, job.device, data_setup.encoder.template, feed, log.name))
+        job.say(summary(recipe, job.device, data_setup.encoder.template, feed, log.name, joins))
         for line in self._selection.summary if self._selection else ():
             job.say(line)
         for notice in recipe.notices(has_held_out=len(data_setup.datasets) > 1):

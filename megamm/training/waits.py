@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch.distributed as dist
 
 from megamm.compat import pipeline_prefetch, pipeline_shapes, step_waits
-from megamm.losses.memory import forget_device_memory
+from megamm.kernels.device_memory import forget_device_memory
 from megamm.parallel.agreement import gather_objects
 
 from megatron.training.callbacks import Callback, CallbackContext

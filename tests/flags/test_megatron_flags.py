@@ -139,7 +139,7 @@ class TellsWhatIsFixed(Callback):
     def on_train_step_end(self, context):
         slices = set()
         for free in (2**20, 2**40):
-            memory._free_bytes = lambda device, free=free: free
+            memory.free_bytes = lambda device, free=free: free
             slices.add(memory.logits_at_once(torch.device("cpu")))
         fixed = torch.are_deterministic_algorithms_enabled(), os.environ["CUBLAS_WORKSPACE_CONFIG"], len(slices)
         print("fixed:", *fixed)

@@ -13,7 +13,7 @@ from megamm import UserError
 from megamm.flags.parser import parse_flags
 from megamm.flags.rules import check_flags
 from megamm.hf.source import open_source
-from megamm.kernels import choice, machine, matmul
+from megamm.kernels import choice, cpu_library, machine
 from megamm.kernels.attention import AttentionShape, Sequences
 from megamm.kernels.choice import Fp8, Kernels
 from megamm.replies.stock.model import load_model, open_weights
@@ -139,19 +139,27 @@ def test_the_commands_that_load_a_stock_model_keep_sdpa_off_cudnn(tiny):
 
 
 @pytest.mark.parametrize(
-    ("intel", "slow", "wanted"), [(True, "blas", "blas"), (False, "blas", "onednn"), (False, "onednn", "blas")]
+    ("cpu", "slow", "wanted"),
+    [("intel", "blas", "blas"), ("wide", "onednn", "onednn"), ("other", "blas", "onednn"), ("other", "onednn", "blas")],
 )
-def test_a_cpus_matmul_is_the_clearly_faster_one_except_on_intel(monkeypatch, intel, slow, wanted):
+def test_a_cpus_matmul_is_the_clearly_faster_one_unless_its_kind_says_which(monkeypatch, cpu, slow, wanted):
     clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
 
     def taking_time(library):
         return lambda *_: setattr(clock, "now", clock.now + (2 if library == slow else 1))
 
-    monkeypatch.setattr(matmul, "time", clock)
-    monkeypatch.setattr(matmul, "F", types.SimpleNamespace(linear=taking_time("blas")))
-    monkeypatch.setattr(matmul, "_by_onednn", taking_time("onednn"))
-    monkeypatch.setattr(matmul, "_has_mkl_on_intel", lambda: intel)
-    assert matmul.fastest_on_cpu() == wanted
+    monkeypatch.setattr(cpu_library, "time", clock)
+    monkeypatch.setattr(cpu_library, "F", types.SimpleNamespace(linear=taking_time("blas")))
+    monkeypatch.setattr(cpu_library, "by_onednn", taking_time("onednn"))
+    monkeypatch.setattr(cpu_library, "_has_mkl_on_intel", lambda: cpu == "intel")
+    monkeypatch.setattr(cpu_library, "mkl_is_held_back", lambda: cpu == "wide")
+    assert cpu_library.fastest_on_cpu() == wanted
+
+
+def test_a_cpu_on_which_the_switch_to_onednn_rounds_is_left_to_mkl(monkeypatch):
+    monkeypatch.setattr(cpu_library, "fp32_on_onednn", lambda: torch.autocast("cpu", torch.bfloat16))
+    monkeypatch.setattr(cpu_library, "_has_mkl_on_intel", lambda: False)
+    assert not cpu_library._keeps_all_bits() and not cpu_library.mkl_is_held_back.__wrapped__()
 
 
 def test_the_summary_names_each_package():

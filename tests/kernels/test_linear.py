@@ -3,10 +3,18 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from megamm.kernels import choice
+from megamm.kernels import choice, cpu_library
 from megamm.kernels.choice import Fp8, Kernels
 from megamm.kernels.linear import joined_linear, linear
-from megamm.kernels.matmul import product
+from megamm.kernels.matmul import add_product, product
+
+
+@pytest.fixture(params=["blas", "onednn", "onednn without the switch", "mixed"])
+def library(request, monkeypatch):
+    """oneDNN is reached in two ways, of which only some CPUs have the first."""
+    monkeypatch.setattr(choice, "_active", Kernels(cpu_matmul=request.param.split()[0]))
+    if "without" in request.param:
+        monkeypatch.setattr(cpu_library, "mkl_is_held_back", lambda: False)
 
 
 def operands(dtype=torch.float32, rows=37):
@@ -27,18 +35,15 @@ def errors(inputs, **options):
 
 @pytest.mark.parametrize("rows", [0, 37])
 @pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("library", ["blas", "onednn", "mixed"])
-def test_outputs_and_gradients_are_torchs(monkeypatch, library, in_place, rows):
-    monkeypatch.setattr(choice, "_active", Kernels(cpu_matmul=library))
+def test_outputs_and_gradients_are_torchs(library, in_place, rows):
     inputs = operands(rows=rows)
     inputs[1].main_grad = torch.ones(70, 50)
     assert max(errors(inputs, in_place=in_place)) < 1e-6
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("library", ["onednn", "mixed"])
-def test_a_long_sum_is_as_exact_as_a_short_one(monkeypatch, library, transposed):
-    monkeypatch.setattr(choice, "_active", Kernels(cpu_matmul=library))
+@pytest.mark.parametrize("library", ["onednn", "onednn without the switch", "mixed"], indirect=True)
+def test_a_long_sum_is_as_exact_as_a_short_one(library, transposed):
     torch.manual_seed(0)
 
     def error(terms):
@@ -47,6 +52,14 @@ def test_a_long_sum_is_as_exact_as_a_short_one(monkeypatch, library, transposed)
         return (product(a, b, torch.full([64], 100.0)) - exact).norm() / exact.norm()
 
     assert error(20_001) < 2 * error(1000) < 2e-6
+
+
+def test_a_bf16_product_is_added_to_every_row_of_a_large_fp32_total():
+    torch.manual_seed(0)
+    a, b, total = torch.randn(1001, 8).bfloat16(), torch.randn(700, 8).bfloat16(), torch.randn(1001, 700)
+    wanted = total + (a @ b.T).float()
+    add_product(total, a, b)
+    assert torch.equal(total, wanted)
 
 
 @pytest.mark.parametrize(("form", "of_gradients"), [("e4m3", 0.05), ("hybrid", 0.08)])

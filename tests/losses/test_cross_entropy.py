@@ -39,7 +39,7 @@ def test_losses_and_gradients_equal_those_of_full_logits(tokens):
 
 @pytest.mark.parametrize(("mebibytes", "matmuls"), [(1, 4), (256, 3)])
 def test_logits_are_kept_or_cut_finer_by_the_memory_at_hand(monkeypatch, mebibytes, matmuls):
-    monkeypatch.setattr(memory, "_free_bytes", lambda device: 4 * mebibytes * 2**20)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 4 * mebibytes * 2**20)
     hidden, weight = torch.randn(256, 8, requires_grad=True), torch.randn(7001, 8, requires_grad=True)
     with LargestTensor() as largest:
         linear_cross_entropy(hidden, Head.whole(weight), torch.randint(7001, (256,))).sum().backward()

@@ -16,6 +16,7 @@ import pretrain_vlm
 from megamm.commands.check.local_ranks import run_ranks
 from megamm.commands.check.recorder import GradientRecorder
 from megamm.commands.main import main as megamm_main
+from megamm.training import joining
 from tests.support.living_ranks import LivingRanks
 
 CONTEXT = _FORK_SERVER = multiprocessing.get_context("forkserver")
@@ -66,14 +67,19 @@ def launch(target, parent, ranks=1, timeout=300):
     return _launch_in(CONTEXT, target, parent, ranks, timeout)
 
 
-def train(parent, *flags, ranks=1, record=(), callbacks=(), timeout=300, main=pretrain_vlm.main, reuse=False, **hooks):
+def train(
+    parent, *flags, ranks=1, record=(), callbacks=(), timeout=300, main=pretrain_vlm.main, reuse=False, join=0, **hooks
+):
     """With `reuse`, the ranks may be processes that have trained before and will again, which costs less.
 
     That is for a run that should succeed, patches nothing and measures no memory, and not for one that resumes another.
     Another `main` than the two scripts', or another CONTEXT, gets new processes all the same.
+
+    `join` is the tokens up to which packs are joined, or None for a run's own limit. Under that, a test's short packs
+    would all be one micro-batch, and nothing would test that gradients add up.
     """
     is_plain = main in (pretrain_vlm.main, pretrain_draft.main) and CONTEXT is _FORK_SERVER
-    target = functools.partial(_train, main, words(*flags), record, callbacks, hooks)
+    target = functools.partial(_train, main, words(*flags), record, callbacks, hooks, join)
     return _launch_in(_LIVING_RANKS.for_one_run() if reuse and is_plain else CONTEXT, target, parent, ranks, timeout)
 
 
@@ -91,7 +97,9 @@ def _launch_in(context, target, parent, ranks, timeout):
     return Outcome(folder, run_ranks(functools.partial(target, folder), ranks, folder, context, timeout))
 
 
-def _train(main, flags, record, callbacks, hooks, folder):
+def _train(main, flags, record, callbacks, hooks, join, folder):
+    if join is not None:
+        joining.MOST_TOKENS.update(cpu=join, cuda=join)
     outputs = words("--metrics-file", folder / "metrics.jsonl", "--megatron-log", folder / "megatron.log")
     main([*outputs, *flags], callbacks=[GradientRecorder(folder, record), *callbacks], **hooks)
 

@@ -88,7 +88,7 @@ class MemoryModel:
 
         # A head's gradient waits for that of an embedding that it is tied to, and under FSDP for the pass's end.
         inventory = self._inventory(layout, 0)
-        in_place = ends_accumulate_in_place(layout.config)
+        in_place = ends_accumulate_in_place(layout.config, self._workload.flags.device_type)
         of_head = inventory.head_gradient if last and not in_place else 0
         waiting = of_head if fsdp or (inventory.tied and first) else 0
         # FSDP makes the gradients in the first backward pass.

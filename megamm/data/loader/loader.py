@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from megamm.data.loader.staging import Stager, copied_ahead, without_media
 from megamm.data.loader.workers import Workers
 from megamm.data.sample import KINDS
 from megamm.data.segments import row_of
+from megamm.data.stream.joining import Load, joined_runs
 from megamm.data.stream.mixture import Mixture, Progress, Step, StepShape
 from megamm.data.stream.packing import assign_runs_by_cost
 from megamm.data.stream.packs import NothingUsable, Pack, StreamOptions
@@ -69,6 +70,7 @@ class Loader:
         self.shares: dict[int, StepShare] = {}  # of its media, by model, if the towers are on all stages
         self.reader = RowReader(workers)  # of its rows
         self.keeps_rows = False  # Whether that can read all rows of a streamed step, and not only those with media.
+        self.joins_up_to: Load | None = None  # a micro-batch's, in place of a fixed number of packs
         self.waited = 0.0  # seconds that this rank spent getting the current step
         self._workers, self._group, self._cache = workers, group, cache
         self._stager = stager or Stager(torch.device("cpu"), threaded=workers.count > 0)
@@ -97,6 +99,11 @@ class Loader:
             self._next_step(mixture, next(sizes))
             steps += 1
         return steps
+
+    def mean_cost_of_first_packs(self) -> float:
+        """Returns the operations a pack in the first step, also of a resumed run. Every rank must call it."""
+        step = self._next_step(self._mixture_at(()), self.shape.packs)
+        return sum(float(self._lengths.records_of(pack)["cost"].sum()) for pack in step.packs) / len(step.packs)
 
     def state(self) -> dict[str, Any]:
         """Returns where the stream stands, as JSON for a checkpoint. Only rank 0's is whole."""
@@ -246,7 +253,7 @@ class Loader:
         assigned = assign_runs_by_cost([float(pack["cost"].sum()) for pack in records], dp.size, together)
         requests = [
             BatchRequest(self.name, tuple(row for pack in packs for row in step.packs[pack]), step.source, epoch)
-            for packs in itertools.batched(assigned[dp.rank], self.shape.packs_per_micro_batch)
+            for packs in self._by_micro_batch(assigned, records)
         ]
         of_replicas = [{row for pack in packs for row in step.packs[pack]} for packs in assigned]
         wanted = [of_replicas[replica] for replica in self._replicas]
@@ -261,6 +268,15 @@ class Loader:
         self._forget([finding.row for finding in left_out if finding.kind == "bad"])
         if isinstance(self._lengths, Lengths) and self._workers.setup.splits and len(step.entered):
             self._lengths.keep_segments(self._mixture.rows_in_reach().tolist())
+
+    def _by_micro_batch(self, assigned: list[list[int]], records: list[np.ndarray]) -> Iterable[Sequence[int]]:
+        """Returns this replica's packs. `assigned` has each replica's, as places among the step's `records`."""
+        own = assigned[self._layout.dp.rank]
+        if self.joins_up_to is None:
+            return itertools.batched(own, self.shape.packs_per_micro_batch)
+        loads = [Load(pack["length"].sum(), pack["cost"].sum()) for pack in records]
+        runs = joined_runs([[loads[pack] for pack in packs] for packs in assigned], self.joins_up_to)
+        return [own[run] for run in runs]
 
     def _mixture_at(self, position: tuple[Progress, ...]) -> Mixture:
         if isinstance(self._lengths, Lengths):

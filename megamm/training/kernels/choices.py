@@ -24,7 +24,7 @@ def kernel_choices(config: Config, device: torch.device, models: Sequence[Archit
     """Lists the same fields on every rank. A trial runs with the kernels that the choices before it have settled."""
     shapes = attention_shapes(models, config.parallel.tp)
     return [
-        _compilation(config, device),
+        compilation_choice(config, device, pays=device.type == "cuda" and machine.has_triton()),
         attention_choice(config, device, shapes),
         flex_choice(config, device, masked_shapes(models, config.parallel.tp)),
         delta_rule_choice(config, device, models),
@@ -35,12 +35,12 @@ def kernel_choices(config: Config, device: torch.device, models: Sequence[Archit
     ]
 
 
-def _compilation(config: Config, device: torch.device) -> Choice:
+def compilation_choice(config: Config, device: torch.device, pays: bool) -> Choice:
     on_gpu, flag = device.type == "cuda", None
     compiled, eager = {True: "torch.compile"}, {False: "eager kernels"}
     if config.kernels.fused == "on":
         candidates, flag = compiled, "--fused-kernels on"
-    elif config.kernels.fused == "auto" and on_gpu and machine.has_triton():
+    elif config.kernels.fused == "auto" and pays:
         candidates = compiled | eager
     else:
         candidates = eager

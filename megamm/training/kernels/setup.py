@@ -12,9 +12,9 @@ from megamm.errors import UserError
 from megamm.flags.review import Review
 from megamm.kernels.attention import NAMES, keep_sdpa_off_cudnn, takes_many
 from megamm.kernels.choice import Kernels, active
+from megamm.kernels.cpu_library import fastest_on_cpu, has_onednn, mkl_is_held_back
 from megamm.kernels.engine import FP8_MULTIPLE
 from megamm.kernels.machine import PACKAGES
-from megamm.kernels.matmul import fastest_on_cpu, has_onednn
 from megamm.kernels.trial.comparison import TrialInputs
 from megamm.models.architecture import Architecture
 from megamm.models.attention_shapes import attention_shapes, changes_scores
@@ -54,9 +54,11 @@ def kernel_settings(config: Config, device: torch.device, hidden: int) -> Kernel
     on_gpu, asked = device.type == "cuda", config.kernels.cpu_matmul
     if asked and (on_gpu or (asked != "blas" and not has_onednn())):
         raise UserError(f"--cpu-matmul {asked} needs a run on a CPU whose torch has it. Remove the flag.")
-    timed = not (asked or on_gpu or config.bf16 or config.kernels.deterministic) and hidden >= _NARROW and has_onednn()
+    chooses = not (asked or on_gpu or config.kernels.deterministic) and hidden >= _NARROW and has_onednn()
+    may_replace_sdpa = (chooses or asked == "onednn") and config.kernels.attention != "unfused"
     return Kernels(
-        cpu_matmul=fastest_on_cpu() if timed else asked or "blas",
+        cpu_matmul=fastest_on_cpu() if chooses and not config.bf16 else asked or "blas",
+        cpu_attention=may_replace_sdpa and mkl_is_held_back(),
         fixed_shapes=config.kernels.fixed_shapes,
         loss_memory=config.kernels.loss_memory * 2**20 if config.kernels.loss_memory else None,
     )
@@ -90,6 +92,8 @@ def padding_multiple(config: Config) -> int:
 def describe_kernels(kernels: Kernels, config: Config) -> str:
     is_sdpa = kernels.attention == "sdpa"
     attention = "SDPA per sample" if is_sdpa else f"{NAMES[kernels.attention]} variable-length flash"
+    if kernels.cpu_attention:
+        attention = "oneDNN per sample"
     if kernels.attention == "cudnn":
         attention += " (torch's in towers and sliding windows)"
     if kernels.flex:

@@ -9,6 +9,7 @@ import torch
 from megamm.config import Config
 from megamm.errors import UserError
 from megamm.objectives.objective import Objective
+from megamm.training.joining import joins_packs
 from megamm.training.setup.towers import on_all_stages
 
 # The CPU allocator, the CUDA driver, cuBLAS and cuDNN raise plain RuntimeErrors.
@@ -16,7 +17,7 @@ _SIGNS = re.compile(r"DefaultCPUAllocator|std::bad_alloc|out of memory|_STATUS_A
 
 
 @contextlib.contextmanager
-def advising_on_memory(config: Config, objective: Objective) -> Iterator[None]:
+def advising_on_memory(config: Config, objective: Objective, has_own_loss: bool = False) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -25,7 +26,7 @@ def advising_on_memory(config: Config, objective: Objective) -> Iterator[None]:
         cause = str(error).strip().partition("\n")[0] or "Python could allocate no more."
         lines = [
             f"out of memory: {cause}",
-            *_advice("To hold fewer activations", _for_activations(config, objective)),
+            *_advice("To hold fewer activations", _for_activations(config, objective, has_own_loss)),
             *_advice("To hold fewer weights and less optimizer state", _for_state(config, objective)),
             "`megamm plan` with these flags lists the layouts that fit.",
         ]
@@ -36,7 +37,7 @@ def _advice(title: str, options: list[tuple[object, str]]) -> list[str]:
     return [f"{title}:", *(f"  {text}" for applies, text in options if applies)]
 
 
-def _for_activations(config: Config, objective: Objective) -> list[tuple[object, str]]:
+def _for_activations(config: Config, objective: Objective, has_own_loss: bool) -> list[tuple[object, str]]:
     full, tp = config.recompute.is_full, config.parallel.tp
     sees, pixels = "vision" in objective.architecture.family.components, config.processor.max_pixels
     all_stages, kept = on_all_stages(config, objective.architecture), config.towers.memory_bytes // 2**20
@@ -44,6 +45,7 @@ def _for_activations(config: Config, objective: Objective) -> list[tuple[object,
     packs, tokens = config.steps.micro_batch_size, config.data.seq_length
     return [
         (packs > 1, f"lower --micro-batch-size from {packs}; a step stays the same"),
+        (joins_packs(config, objective, has_own_loss), "give --micro-batch-size 1, which keeps short packs apart"),
         (not full and not objective.architecture.is_frozen, "use --recompute-granularity full"),
         (full and config.recompute.method == "block", "use --recompute-method uniform, which recomputes every layer"),
         (tp > 1 and not config.parallel.sequence_parallel, "add --sequence-parallel"),

@@ -13,6 +13,7 @@ from megamm.data.streaming.shard_list import StreamedSet, StreamedSource
 from megamm.kernels.choice import active
 from megamm.models.architecture import Architecture
 from megamm.training.feed import Feed
+from megamm.training.joining import most_tokens
 from megamm.training.kernels.setup import describe_kernels
 from megamm.training.setup.data import sets_to_read, skipped_file
 from megamm.training.setup.recipe import Recipe
@@ -20,7 +21,7 @@ from megamm.training.setup.towers import on_all_stages
 from megamm.training.watching import hardware
 
 
-def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: Feed, log: str) -> str:
+def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: Feed, log: str, joins: bool) -> str:
     config, source, architecture = recipe.config, recipe.start.source, recipe.objective.architecture
     sizes = ", then ".join(str(size) for _, size in config.batch_sizes.sizes)
     sets = sets_to_read(config, {name: loader.dataset for name, loader in feed.loaders.items()})
@@ -43,6 +44,8 @@ def summary(recipe: Recipe, device: torch.device, template: ChatTemplate, feed: 
             "\nWARNING: the only step has the warm-up's rate of 0, so nothing is learnt."
             "\nLower --global-batch-size, train for longer, or leave out the warm-up."
         )
+    if joins:
+        rows["joined"] = f"packs, up to {most_tokens(config, device):,} tokens a micro-batch, as memory allows"
     if (train := feed.loaders["train"].dataset).weights and "train" in sets:
         shares = zip(train.sources, train.weights, strict=True)
         rows["mixture"] = ", ".join(f"{weight:.1%} {source.name} ({_extent(source)})" for source, weight in shares)
