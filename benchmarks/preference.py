@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.trainer_race import workload
 from benchmarks.trainer_race.protocol import Setting, Step, Task
-from benchmarks.vs_hf_trainer import Results, run
+from benchmarks.trainer_race.runner import Results, run
 
 _PAIRS, _WARM_UP = 4, 1  # of a step; untimed steps
 _TOLERANCE = 1e-4  # of a loss

@@ -1,8 +1,8 @@
 """Tokens a second and peak memory of megamm on a CPU, beside HF Trainer, TRL's SFTTrainer and ms-swift.
 
 There are two races: defaults against defaults, and each side at its best. All train the same samples in the same
-steps, each setting in a process of its own. A short sweep picks megamm's fastest setting and the fastest others, which
-then run again for longer, step by step in turn. `benchmarks.gpu` races on a GPU.
+steps, each setting in a process of its own. A short sweep picks the fastest settings of both sides, which
+then go on step by step in turn. `benchmarks.gpu` races on a GPU.
 """
 
 import argparse
@@ -16,12 +16,12 @@ from pathlib import Path
 from benchmarks.trainer_race import workload
 from benchmarks.trainer_race.peak import matmul_peak
 from benchmarks.trainer_race.protocol import DEFAULTS, Setting, Step, Task
-from benchmarks.trainer_race.runner import Runner, SideEnded
+from benchmarks.trainer_race.runner import Results, Runner, SideEnded, in_turn
 
 WORKLOADS = ("frozen-tower", "full", "lora", "long-packs")
 _DEFAULT_MICRO_BATCHES = {"hf": 8, "trl": 8, "swift": 1, "megamm": 1}
 _WARM_UP = 2  # steps. In the second, torch compiles for any number of tokens.
-Results = dict[Setting, list[Step]]
+_CLOSE = 0.85  # of the fastest setting's speed in the sweep
 
 
 def default_settings() -> list[Setting]:
@@ -30,81 +30,79 @@ def default_settings() -> list[Setting]:
 
 def tuned_settings(samples: int, quick: bool) -> list[Setting]:
     """ms-swift does without padding only on flash-attn, which needs a GPU."""
-    padded, joined = [(1, ""), (2, "length-grouped")], [(4, "padding-free"), (8, "padding-free")]
+    padded, joined = [(1, "tuned"), (2, "length-grouped tuned")], [(4, "padding-free tuned"), (8, "padding-free tuned")]
     tried = {"hf": padded + joined, "trl": padded + joined, "swift": padded, "megamm": [(4, ""), (samples, "")]}
     if quick:
-        tried = {"hf": joined, "swift": padded[1:], "megamm": [(samples, "")]}
-    return [
+        tried = {"hf": joined, "trl": joined[1:], "swift": padded[1:], "megamm": [(samples, "")]}
+    settings = [
         Setting(trainer, size, f"{options} {kernels}".strip())
         for trainer, ways in tried.items()
         for size, options in ways
         for kernels in ("", "compiled")
     ]
-
-
-def run(task: Task, settings: list[Setting], warm_up: int, steps: int) -> Results:
-    """The steps after the warm-up, which the settings take in turn."""
-    with contextlib.ExitStack() as stack:
-        runners = []
-        for setting in settings:  # One starts at a time, or megamm would time its matmuls on a busy machine.
-            runners.append(stack.enter_context(Runner(task, setting, warm_up + steps)))
-            for _ in range(warm_up):
-                runners[-1].step()
-        rounds = [[runner.step() for runner in runners] for _ in range(steps)]
-    return {setting: [one[index] for one in rounds] for index, setting in enumerate(settings)}
+    return [one for one in settings if "compiled" in one.options or not quick or one.trainer == "megamm"]
 
 
 def speed(steps: list[Step]) -> float:
     return sum(step.tokens for step in steps) / sum(step.seconds for step in steps)
 
 
-def sweep(task: Task, settings: list[Setting], warm_up: int, steps: int) -> Results:
-    print(f"{'sweep':<56}{'tokens/s':>10}{'peak GiB':>10}{'loss':>10}")
-    results: Results = {}
+def leaders(swept: dict[Setting, Step]) -> list[Setting]:
+    """Returns megamm's fastest setting and the fastest other, each with a second that one step cannot tell from it."""
+    ranked = sorted(swept, key=lambda setting: -swept[setting].speed)
+    sides = ([setting for setting in ranked if (setting.trainer == "megamm") == ours][:2] for ours in (True, False))
+    return [one for side in sides for one in side if swept[one].speed >= _CLOSE * swept[side[0]].speed]
+
+
+def sweep(task: Task, settings: list[Setting], steps: int, stack: contextlib.ExitStack) -> dict[Setting, Runner]:
+    """Times one step of each setting. Returns the leaders' processes, which have `steps` more to take."""
+    print(f"{'sweep':<64}{'tokens/s':>10}{'peak GiB':>10}{'loss':>10}")
+    runners: dict[Setting, Runner] = {}
+    swept: dict[Setting, Step] = {}
     for setting in settings:
+        runners[setting] = stack.enter_context(Runner(task, setting, _WARM_UP + 1 + steps))
         try:
-            results |= run(task, [setting], warm_up, steps)
+            *_, step = [runners[setting].step() for _ in range(_WARM_UP + 1)]
         except SideEnded:
-            print(f"{setting!s:<56}{'failed':>10}", flush=True)
-            continue
-        last = results[setting][-1]
-        print(f"{setting!s:<56}{speed(results[setting]):>10.1f}{last.peak_bytes / 2**30:>10.2f}{last.loss:>10.5f}")
-    return results
+            print(f"{setting!s:<64}{'FAILED':>10}", flush=True)
+        else:
+            swept[setting] = step
+            print(f"{setting!s:<64}{step.speed:>10.1f}{step.peak_bytes / 2**30:>10.2f}{step.loss:>10.5f}", flush=True)
+        for beaten in runners.keys() - leaders(swept):
+            runners.pop(beaten).stop()
+    if failed := [str(setting) for setting in settings if setting not in swept]:
+        print(f"These failed, and so do not race: {'; '.join(failed)}")
+    return runners
 
 
 def report_race(results: Results, tolerance: float, peak: float) -> None:
-    (ours, own), *others = results.items()
-    for setting, steps in others:
-        print(f"\n{ours} against {setting}")
-        print(f"{'tokens':>7}{'megamm/s':>10}{'other/s':>10}{'ratio':>7}{'megamm loss':>13}{'other loss':>12}")
-        for one, other in zip(own, steps, strict=True):
-            speeds = f"{one.speed:>10.1f}{other.speed:>10.1f}{one.speed / other.speed:>7.2f}"
-            print(f"{one.tokens:>7}{speeds}{one.loss:>13.5f}{other.loss:>12.5f}")
-            if one.tokens != other.tokens or abs(one.loss / other.loss - 1) > tolerance:
-                sys.exit("the two did not train alike")
-    best, steps = max(others, key=lambda pair: speed(pair[1]))
-    ratios = [one.speed / other.speed for one, other in zip(own, steps, strict=True)]
+    ranked = sorted(results, key=lambda setting: -speed(results[setting]))
+    ours, theirs = (next(one for one in ranked if (one.trainer == "megamm") == mine) for mine in (True, False))
+    own, other = results[ours], results[theirs]
+    print(f"\n{'in turn':<64}{'tokens/s':>10}{'peak GiB':>10}  losses")
+    for setting, steps in results.items():
+        losses = " ".join(f"{step.loss:.5f}" for step in steps)
+        print(f"{setting!s:<64}{speed(steps):>10.1f}{steps[-1].peak_bytes / 2**30:>10.2f}  {losses}")
+        if any(a.tokens != b.tokens or abs(a.loss / b.loss - 1) > tolerance for a, b in zip(own, steps, strict=True)):
+            sys.exit("they did not train alike")
+    ratios = [a.speed / b.speed for a, b in zip(own, other, strict=True)]
     ratio, mfu = statistics.median(ratios), statistics.median(step.flops_a_second for step in own) / peak
-    print(f"\nspeed: {ratio:.2f} times that of {best} (from {min(ratios):.2f} to {max(ratios):.2f})")
+    print(f"\nspeed of {ours}: {ratio:.2f} times that of {theirs} (from {min(ratios):.2f} to {max(ratios):.2f})")
     print(f"share of the matmul peak of {peak / 1e9:,.0f} GFLOP/s (MFU): megamm {mfu:.0%}, the other {mfu / ratio:.0%}")
-    print(f"peak memory: {own[-1].peak_bytes / steps[-1].peak_bytes:.2f} times the other's\n")
+    print(f"peak memory: {own[-1].peak_bytes / other[-1].peak_bytes:.2f} times the other's\n", flush=True)
 
 
-def race(task: Task, settings: list[Setting], opponents: int, steps: int) -> None:
-    """Runs megamm's fastest setting beside so many of the fastest others."""
-    swept = sweep(task, settings, _WARM_UP, steps=1)
-    ranked = sorted(swept, key=lambda setting: -speed(swept[setting]))
-    ours, theirs = ([s for s in ranked if (s.trainer == "megamm") == mine] for mine in (True, False))
-    if not (ours and theirs):
-        sys.exit("no setting of one side ran")
-    raced = run(task, [ours[0], *theirs[:opponents]], _WARM_UP, steps)
-    report_race(raced, 1e-2 if task.bf16 else 1e-4, matmul_peak(task.bf16))
-    if failed := [str(setting) for setting in settings if setting not in swept]:
-        print(f"These failed, and so have not raced: {'; '.join(failed)}")
+def race(task: Task, settings: list[Setting], steps: int) -> None:
+    with contextlib.ExitStack() as stack:
+        runners = sweep(task, settings, steps, stack)
+        if len({setting.trainer == "megamm" for setting in runners}) < 2:
+            sys.exit("no setting of one side ran")
+        results = in_turn(runners, steps)
+    report_race(results, 1e-2 if task.bf16 else 1e-4, matmul_peak(task.bf16))
 
 
 def prepare(args: argparse.Namespace, folder: Path, samples_a_step: int) -> Task:
-    samples = samples_a_step * (_WARM_UP + args.steps)
+    samples = samples_a_step * (_WARM_UP + 1 + args.steps)
     if args.offline:
         workload.in_own_process(workload.write_generated, folder, samples, args.shrink)
         model, processor = str(folder / "model"), {}
@@ -128,7 +126,7 @@ def main() -> None:
     add("--shrink", type=int, default=8, help="Divides that shape's sizes. Default: 8.")
     add("--bf16", action="store_true", help="With fp32 master weights on every side.")
     add("--steps", type=int, default=6, help="Timed steps for each winner of the sweep.")
-    add("--quick", action="store_true", help="Sweep only the likeliest settings, and race one opponent.")
+    add("--quick", action="store_true", help="Sweep only the likeliest settings.")
     add("--race", choices=("defaults", "best"), help="Only that one.")
     add("--swift-python", default="", metavar="PATH", help="A python that has ms-swift, which then races too.")
     args = parser.parse_args()
@@ -142,7 +140,7 @@ def main() -> None:
         for name in [args.race] if args.race else races:
             print(f"== {name} against {name}{'' if args.swift_python else ', without ms-swift'}")
             settings = [setting for setting in races[name] if args.swift_python or setting.trainer != "swift"]
-            race(task, settings, 1 if args.quick else 2, args.steps)
+            race(task, settings, args.steps)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from PIL import Image
 
 from benchmarks.trainer_race import workload
 from benchmarks.trainer_race.protocol import DEFAULTS, Setting, Side, Task
+from megamm.kernels.cpu_library import mkl_is_held_back
+from megamm.kernels.host_memory import reuse_freed_pages
 
 _VARIANTS = 64  # of a compiled layer
 _PER_TOKEN = {"input_ids": 0, "labels": -100, "attention_mask": 0, "mm_token_type_ids": 0}  # with their padding
@@ -90,6 +92,14 @@ def compile_layers(model: Any, whole: bool = False) -> None:
             module.compile(fullgraph=whole)
 
 
+def tune_process(setting: Setting) -> None:
+    """Gives an opponent what megamm has learnt of a CPU, as far as that takes no change to the trainer or the model."""
+    if "tuned" in setting.options:
+        reuse_freed_pages()
+        if mkl_is_held_back():
+            torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # See `fp32_on_onednn`: it rounds nothing here.
+
+
 def rows_in_steps(side: Side, processor: Any) -> tuple[list[dict], list[int], Any]:
     """Returns the rows, the order to take them in, and a trainer's callback that reports each step."""
     task = side.task
@@ -111,6 +121,7 @@ def rows_in_steps(side: Side, processor: Any) -> tuple[list[dict], list[int], An
 def main() -> None:
     side = Side()
     task, setting = side.task, side.setting
+    tune_process(setting)
     tf.logging.set_verbosity_error()
     tf.logging.disable_progress_bar()
     processor, model = tf.AutoProcessor.from_pretrained(task.model, **task.processor), load_model(task)

@@ -22,7 +22,7 @@ class Setting(NamedTuple):
 
     trainer: str
     micro_batch: int  # samples, or packs on a GPU
-    options: str = ""  # of: length-grouped, padding-free, liger, tower-recomputed, compiled
+    options: str = ""  # of: length-grouped, padding-free, liger, tower-recomputed, compiled, tuned
 
     def __str__(self) -> str:
         return f"{TRAINERS[self.trainer]}, micro-batch {self.micro_batch} {self.options}".strip()
@@ -72,5 +72,5 @@ class Side:
 
     def _wait(self) -> None:
         if not sys.stdin.readline():
-            sys.exit(1)
+            sys.exit()
         self._start, self._cpu_start = time.perf_counter(), time.process_time()

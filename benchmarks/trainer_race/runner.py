@@ -1,10 +1,13 @@
 """One side's process. It takes a step only when told to, so the others have the machine meanwhile."""
 
+import contextlib
 import json
 import subprocess
 import sys
 
 from benchmarks.trainer_race.protocol import REPORT, Setting, Step, Task
+
+Results = dict[Setting, list[Step]]
 
 
 class SideEnded(Exception):
@@ -26,8 +29,28 @@ class Runner:
                 return Step(*json.loads(line.partition(REPORT)[2]))
         raise SideEnded
 
+    def stop(self) -> None:
+        """A side leaves when its input ends, and removes its files."""
+        if self._process.returncode is None:
+            self._process.communicate()
+
     def __enter__(self) -> "Runner":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._process.communicate("\n")
+        self.stop()
+
+
+def in_turn(runners: dict[Setting, Runner], steps: int) -> Results:
+    rounds = [{setting: runner.step() for setting, runner in runners.items()} for _ in range(steps)]
+    return {setting: [one[setting] for one in rounds] for setting in runners}
+
+
+def run(task: Task, settings: list[Setting], warm_up: int, steps: int) -> Results:
+    """Returns the steps after the warm-up, which the settings take in turn."""
+    with contextlib.ExitStack() as stack:
+        runners = {}
+        for setting in settings:  # One starts at a time, or megamm would time its matmuls on a busy machine.
+            runners[setting] = stack.enter_context(Runner(task, setting, warm_up + steps))
+            in_turn({setting: runners[setting]}, warm_up)
+        return in_turn(runners, steps)
