@@ -20,6 +20,7 @@ from megamm.flags.parser import parse_flags
 from megamm.flags.rules import check_flags
 from megamm.training.setup.towers import on_all_stages
 from tests.support.launch import launch
+from tests.support.own_forward import HAS_FSDP
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LAUNCHERS = sorted(path.with_suffix(".sh") for path in EXAMPLES.glob("*/*.yaml") if path.with_suffix(".sh").exists())
@@ -77,8 +78,11 @@ def planned(tmp_path_factory):
     for model in MODELS:
         true_config(model).save_pretrained(folder / model)
     for launcher in LAUNCHERS:
+        settings = launcher.with_suffix(".yaml").read_text()
+        if not HAS_FSDP and launcher.parent.name == "gemma4" and "use-torch-fsdp2" in settings:
+            continue  # This torch's FSDP is refused for a model's own forward.
         flags, (gpus, memory) = commands_of(folder, launcher, DATA="train.jsonl")[0][1], hardware_of(launcher)
-        for flag, model in re.findall(r"(hf-model|teacher-model): (\S+)", launcher.with_suffix(".yaml").read_text()):
+        for flag, model in re.findall(r"(hf-model|teacher-model): (\S+)", settings):
             flags += [f"--{flag}", str(folder / model)]
         commands[name_of(launcher)] = [*flags, "--gpus", str(gpus), "--gpu-memory", str(memory)]
     outcome = launch(functools.partial(plan_each, commands), folder).succeeded()

@@ -27,6 +27,7 @@ from megamm.training.setup.megatron_config import configure_megatron, set_connec
 from tests.support import tiny_models, tiny_omni
 from tests.support.launch import launch, train, words
 from tests.support.layouts import FIRST_STAGE, HALVES, HYBRID, OFFLOAD, TP_OVERLAP
+from tests.support.oldest import missed_by_torch_2_11
 from tests.support.own_forward import HAS_FSDP
 
 LASTING = ("weights", "gradients", "optimizer")
@@ -224,7 +225,8 @@ def test_the_state_and_the_traffic_of_sharded_experts_are_those_of_real_ranks(tm
     layout = f"{EP} {HYBRID} --expert-num-distributed-optimizer-instances 1 --global-batch-size 8"
     plan, (real,) = planned_and_measured(tmp_path, model, 4, layout)
     assert {key: plan["stages"][0][key] for key in LASTING} == {key: real[key] for key in LASTING}
-    assert sum(plan["sent_bytes"].values()) == pytest.approx(real["sent"], rel=0.01)
+    with missed_by_torch_2_11("reduces the root's gradients across replicas in every micro-batch"):
+        assert sum(plan["sent_bytes"].values()) == pytest.approx(real["sent"], rel=0.01)
 
 
 def test_a_models_own_forward_holds_and_sends_what_is_planned_under_tp_and_cp(tmp_path):

@@ -175,7 +175,8 @@ def test_a_formula_gives_its_stored_value_or_a_bad_sample(read, tmp_path):
     for row, message in enumerate(["`Answer` a formula that was never computed", "`Image` the error #N/A"]):
         with pytest.raises(BadSample, match=message):
             dataset[row]
-    computed = rewritten(tmp_path / "rows.xlsx", b"<f>1+1</f><v />", b"<f>1+1</f><v>2</v>")
+    no_value = b"<v></v>" if openpyxl.LXML else b"<v />"
+    computed = rewritten(tmp_path / "rows.xlsx", b"<f>1+1</f>" + no_value, b"<f>1+1</f><v>2</v>")
     assert texts(read(computed, "computed.xlsx", ignored=("image",))) == ["2", "a"]
 
 
