@@ -97,7 +97,8 @@ def tune_process(setting: Setting) -> None:
     if "tuned" in setting.options:
         reuse_freed_pages()
         if mkl_is_held_back():
-            torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # See `fp32_on_onednn`: it rounds nothing here.
+            onednn: Any = torch.backends.mkldnn
+            onednn.matmul.fp32_precision = "bf16"  # See `fp32_on_onednn`: it rounds nothing here.
 
 
 def rows_in_steps(side: Side, processor: Any) -> tuple[list[dict], list[int], Any]:

@@ -32,7 +32,8 @@ def fp32_on_onednn() -> Iterator[None]:
 
     oneDNN rounds only on a CPU that has matrix units. So use this only if `mkl_is_held_back`, which tries it.
     """
-    matmul: Any = torch.backends.mkldnn.matmul
+    onednn: Any = torch.backends.mkldnn  # Its attributes are made at import, so type checkers miss them.
+    matmul = onednn.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     try:
         yield
