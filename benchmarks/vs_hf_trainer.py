@@ -22,6 +22,7 @@ WORKLOADS = ("frozen-tower", "full", "lora", "long-packs")
 _DEFAULT_MICRO_BATCHES = {"hf": 8, "trl": 8, "swift": 1, "megamm": 1}
 _WARM_UP = 2  # steps. In the second, torch compiles for any number of tokens.
 _CLOSE = 0.85  # of the fastest setting's speed in the sweep
+_GROWTH = 1.15  # of a process's memory after the sweep
 
 
 def default_settings() -> list[Setting]:
@@ -47,11 +48,18 @@ def speed(steps: list[Step]) -> float:
     return sum(step.tokens for step in steps) / sum(step.seconds for step in steps)
 
 
-def leaders(swept: dict[Setting, Step]) -> list[Setting]:
-    """Returns megamm's fastest setting and the fastest other, each with a second that one step cannot tell from it."""
+def leaders(swept: dict[Setting, Step], joining: int = 0) -> list[Setting]:
+    """Returns the fastest other setting and megamm's fastest, each with a second that one step cannot tell from it.
+
+    Their processes all stay, so a second counts only if the memory holds it and `joining` more.
+    """
     ranked = sorted(swept, key=lambda setting: -swept[setting].speed)
-    sides = ([setting for setting in ranked if (setting.trainer == "megamm") == ours][:2] for ours in (True, False))
-    return [one for side in sides for one in side if swept[one].speed >= _CLOSE * swept[side[0]].speed]
+    sides = [[setting for setting in ranked if (setting.trainer == "megamm") == ours] for ours in (False, True)]
+    firsts = [side[0] for side in sides if side]
+    seconds = [one for side in sides for one in side[1:2] if swept[one].speed >= _CLOSE * swept[side[0]].speed]
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    room = int(memory / (_GROWTH * max((step.peak_bytes for step in swept.values()), default=1))) - joining
+    return (firsts + seconds)[: max(room, len(firsts))]
 
 
 def sweep(task: Task, settings: list[Setting], steps: int, stack: contextlib.ExitStack) -> dict[Setting, Runner]:
@@ -68,7 +76,7 @@ def sweep(task: Task, settings: list[Setting], steps: int, stack: contextlib.Exi
         else:
             swept[setting] = step
             print(f"{setting!s:<64}{step.speed:>10.1f}{step.peak_bytes / 2**30:>10.2f}{step.loss:>10.5f}", flush=True)
-        for beaten in runners.keys() - leaders(swept):
+        for beaten in runners.keys() - leaders(swept, joining=int(setting != settings[-1])):
             runners.pop(beaten).stop()
     if failed := [str(setting) for setting in settings if setting not in swept]:
         print(f"These failed, and so do not race: {'; '.join(failed)}")
