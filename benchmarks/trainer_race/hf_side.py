@@ -9,6 +9,7 @@ from typing import Any
 
 import peft
 import torch
+import torch._inductor.config
 import transformers as tf
 from PIL import Image
 
@@ -92,8 +93,11 @@ def compile_layers(model: Any, whole: bool = False) -> None:
             module.compile(fullgraph=whole)
 
 
-def tune_process(setting: Setting) -> None:
+def tune_process(task: Task, setting: Setting) -> None:
     """Gives an opponent what megamm has learnt of a CPU, as far as that takes no change to the trainer or the model."""
+    if "compiled" in setting.options and task.adapter and task.bf16:
+        # Without it, the loss of compiled peft layers is 2% from that of fp32 within three steps.
+        torch._inductor.config.emulate_precision_casts = True
     if "tuned" in setting.options:
         reuse_freed_pages()
         if mkl_is_held_back():
@@ -122,7 +126,7 @@ def rows_in_steps(side: Side, processor: Any) -> tuple[list[dict], list[int], An
 def main() -> None:
     side = Side()
     task, setting = side.task, side.setting
-    tune_process(setting)
+    tune_process(task, setting)
     tf.logging.set_verbosity_error()
     tf.logging.disable_progress_bar()
     processor, model = tf.AutoProcessor.from_pretrained(task.model, **task.processor), load_model(task)

@@ -30,7 +30,7 @@ def main() -> None:
 
     side = Side()
     task, setting, folder = side.task, side.setting, Path(side.task.data).parent
-    hf_side.tune_process(setting)
+    hf_side.tune_process(task, setting)
     processor = tf.AutoProcessor.from_pretrained(task.model, **task.processor)
     rows, order, reporter = hf_side.rows_in_steps(side, processor)
 
