@@ -83,7 +83,7 @@ def sweep(task: Task, settings: list[Setting], steps: int, stack: contextlib.Exi
     return runners
 
 
-def report_race(results: Results, tolerance: float, peak: float) -> None:
+def report_race(results: Results, peak: float) -> None:
     ranked = sorted(results, key=lambda setting: -speed(results[setting]))
     ours, theirs = (next(one for one in ranked if (one.trainer == "megamm") == mine) for mine in (True, False))
     own, other = results[ours], results[theirs]
@@ -91,13 +91,21 @@ def report_race(results: Results, tolerance: float, peak: float) -> None:
     for setting, steps in results.items():
         losses = " ".join(f"{step.loss:.5f}" for step in steps)
         print(f"{setting!s:<64}{speed(steps):>10.1f}{steps[-1].peak_bytes / 2**30:>10.2f}  {losses}")
-        if any(a.tokens != b.tokens or abs(a.loss / b.loss - 1) > tolerance for a, b in zip(own, steps, strict=True)):
-            sys.exit("they did not train alike")
     ratios = [a.speed / b.speed for a, b in zip(own, other, strict=True)]
     ratio, mfu = statistics.median(ratios), statistics.median(step.flops_a_second for step in own) / peak
     print(f"\nspeed of {ours}: {ratio:.2f} times that of {theirs} (from {min(ratios):.2f} to {max(ratios):.2f})")
     print(f"share of the matmul peak of {peak / 1e9:,.0f} GFLOP/s (MFU): megamm {mfu:.0%}, the other {mfu / ratio:.0%}")
     print(f"peak memory: {own[-1].peak_bytes / other[-1].peak_bytes:.2f} times the other's\n", flush=True)
+
+
+def require_alike(results: Results, tolerance: float) -> None:
+    own = next(steps for setting, steps in results.items() if setting.trainer == "megamm")
+    for setting, steps in results.items():
+        if [step.tokens for step in steps] != [step.tokens for step in own]:
+            sys.exit(f"they did not train alike: {setting} took other tokens than megamm")
+        gaps = [abs(a.loss / b.loss - 1) for a, b in zip(own, steps, strict=True)]
+        if beyond := [gap for gap in gaps if not gap <= tolerance]:  # NaN too
+            sys.exit(f"they did not train alike: a loss of {setting} is {max(beyond):.1e} from megamm's")
 
 
 def race(task: Task, settings: list[Setting], steps: int) -> None:
@@ -106,7 +114,8 @@ def race(task: Task, settings: list[Setting], steps: int) -> None:
         if len({setting.trainer == "megamm" for setting in runners}) < 2:
             sys.exit("no setting of one side ran")
         results = in_turn(runners, steps)
-    report_race(results, 1e-2 if task.bf16 else 1e-4, matmul_peak(task.bf16))
+    report_race(results, matmul_peak(task.bf16))
+    require_alike(results, 1e-2 if task.bf16 else 1e-4)
 
 
 def prepare(args: argparse.Namespace, folder: Path, samples_a_step: int) -> Task:
