@@ -15,8 +15,8 @@ from megamm.training.kernels.choices import compilation_choice
 from megamm.training.kernels.fallback import settle
 from megamm.training.setup.model import compute_dtype
 
-# Floating-point operations for each thread: half an hour's, of which compiling saves a few minutes and takes one.
-_LONG_RUN = 2e14
+# Floating-point operations for each thread: two hours' worth. Compiling saves 2 to 3% and takes about a minute.
+_LONG_RUN = 1e15
 
 
 def compile_if_long(
