@@ -119,7 +119,9 @@ def row_for(model: Model) -> dict[str, Any]:
 def _grid_processor(tower: Any) -> Any:
     older = hasattr(tower, "window_size")
     videos = tf.Qwen2VLVideoProcessor() if older else tf.Qwen3VLVideoProcessor()
-    parts = tf.Qwen2VLImageProcessor(patch_size=tower.patch_size), _tokenizer(_GRID_TOKENS), videos
+    # Under transformers 5.17, the default size is what the process last gave as `min_pixels` and `max_pixels`.
+    size = {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280}
+    parts = tf.Qwen2VLImageProcessor(patch_size=tower.patch_size, size=size), _tokenizer(_GRID_TOKENS), videos
     chat = _TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
     return (tf.Qwen2_5_VLProcessor if older else tf.Qwen3VLProcessor)(*parts, chat_template=chat)
 

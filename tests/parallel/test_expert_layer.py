@@ -77,6 +77,8 @@ def test_biased_transposed_ungated_and_normalised_experts_give_their_own_codes_n
         setattr(config, name, 16 if "hidden" in name else 8)
     config._experts_implementation = "eager"
     code = importlib.import_module(type(config).__module__.replace("configuration", "modeling"))
+    if hasattr(code, "AriaGroupedExpertsGemm") and not hasattr(code.AriaExperts, "_apply_gate"):
+        pytest.skip("in this release of transformers, Aria's experts lack the common interface")
     (kind,) = (kind for kind in vars(code).values() if isinstance(kind, type) and hasattr(kind, "_apply_gate"))
     stock = kind(config)
     for parameter in stock.parameters():

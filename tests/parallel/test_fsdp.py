@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 
 import pytest
+import torch
 
 from tests.support import oracle
 from tests.support.conversations import write_conversations
@@ -94,4 +95,5 @@ def test_replicas_reduce_once_a_step_and_kept_weights_are_gathered_once(tmp_path
     for step in events(log):
         assert counts(step, "gather") == Counter(["root", *TOWER, *with_experts(LAYERS)])
         assert counts(step, "scatter") == Counter([*TOWER, *["root", *with_experts(LAYERS)] * MICRO_BATCHES])
-        assert counts(step, "across replicas") == Counter(["root", *TOWER, *LAYERS])
+        roots = ["root"] * (MICRO_BATCHES if torch.__version__ < "2.16" else 1)  # See `ShardedModel.no_sync`.
+        assert counts(step, "across replicas") == Counter([*roots, *TOWER, *LAYERS])
