@@ -14,7 +14,7 @@ from benchmarks.trainer_race import workload
 from benchmarks.trainer_race.protocol import Setting, Step, Task
 from benchmarks.trainer_race.runner import Results, run
 
-_PAIRS, _WARM_UP = 4, 1  # of a step; untimed steps
+_PAIRS, _WARM_UP = 4, 2  # of a step; untimed steps. In the second, torch compiles for any number of tokens.
 _TOLERANCE = 1e-4  # of a loss
 
 
@@ -23,11 +23,11 @@ def pairs_a_second(steps: list[Step], clock: str) -> float:
 
 
 def report(results: Results) -> None:
-    print(f"{'':<34}{'pairs/s':>9}{'pairs/CPU s':>13}{'peak GiB':>10}  losses")
+    print(f"{'':<48}{'pairs/s':>9}{'pairs/CPU s':>13}{'peak GiB':>10}  losses")
     for setting, steps in results.items():
         speeds = f"{pairs_a_second(steps, 'seconds'):>9.3f}{pairs_a_second(steps, 'cpu_seconds'):>13.3f}"
         losses = " ".join(f"{step.loss:.5f}" for step in steps)
-        print(f"{setting!s:<34}{speeds}{steps[-1].peak_bytes / 2**30:>10.2f}  {losses}")
+        print(f"{setting!s:<48}{speeds}{steps[-1].peak_bytes / 2**30:>10.2f}  {losses}")
     (_, own), *others = results.items()
     for clock, name in (("seconds", "the clock"), ("cpu_seconds", "CPU time")):
         best = max(pairs_a_second(steps, clock) for _, steps in others)
@@ -46,15 +46,17 @@ def main() -> None:
     add("--hf-model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="A SmolVLM model.")
     add("--steps", type=int, default=2, help="Timed steps. Default: 2.")
     add("--trl-batch-sizes", type=int, nargs="+", choices=(1, 2, 4), default=[1], help="In pairs. Default: 1.")
+    add("--trl-eager", action="store_true", help="Otherwise TRL's layers are compiled.")
     args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory() as folder:
-        data = workload.write_pairs(Path(folder), _PAIRS * (_WARM_UP + args.steps), _PAIRS * _WARM_UP)
+        data = workload.write_pairs(Path(folder), _PAIRS * (_WARM_UP + args.steps), _PAIRS)
         adapter = str(Path(folder) / "adapter") if args.lora else ""
         if adapter:
             workload.in_own_process(workload.write_adapter, args.hf_model, adapter)
         task = Task(args.hf_model, str(data), _PAIRS, workload.SMOLVLM_PROCESSOR, False, adapter, False, 0, pairs=True)
-        settings = [Setting("megamm", 2), *(Setting("dpo", size) for size in args.trl_batch_sizes)]
+        options = "tuned" if args.trl_eager else "tuned compiled"
+        settings = [Setting("megamm", 2), *(Setting("dpo", size, options) for size in args.trl_batch_sizes)]
         report(run(task, settings, _WARM_UP, args.steps))
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers as tf
 import trl
 
-from benchmarks.trainer_race.hf_side import load_model, recipe
+from benchmarks.trainer_race.hf_side import compile_layers, load_model, recipe, tune_process
 from benchmarks.trainer_race.protocol import Side, Task
 
 
@@ -28,6 +28,7 @@ def load_pairs(task: Task) -> Any:
 def main() -> None:
     side, tokens = Side(), [0]
     task, bare = side.task, side.task._replace(adapter="")
+    tune_process(task, side.setting)
     tf.logging.set_verbosity_error()
     tf.logging.disable_progress_bar()
     datasets.disable_progress_bars()
@@ -62,6 +63,9 @@ def main() -> None:
         )
         if lora:
             peft.set_peft_model_state_dict(trainer.model, peft.load_peft_weights(task.adapter))
+        if "compiled" in side.setting.options:
+            for model in filter(None, (trainer.model, trainer.ref_model)):
+                compile_layers(model)
         stock_collator, trainer.data_collator = trainer.data_collator, collate
         trainer.train()
 
