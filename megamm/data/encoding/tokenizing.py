@@ -1,6 +1,7 @@
 """Runs the tokenizer on a rendered sample, and sees to it that no text is lost on the way."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -91,12 +92,18 @@ class Tokenizing:
             if "\ud800" <= character <= "\udfff":
                 raise BadSample("has half of a surrogate pair, such as a cut-off emoji. Remove it.")
             is_visible = character.isprintable() and not character.isspace()
-            if is_visible and not core.encode(character, add_special_tokens=False).ids:
+            if not is_visible or core.encode(character, add_special_tokens=False).ids:
+                self._kept.add(character)
+            elif character in self._outside_added_tokens(text):
                 raise BadSample(
                     f"has the character {character!r}, which the tokenizer drops. Remove it, check the model's "
                     "tokenizer files, or give it a token with --add-tokens."
                 )
-            self._kept.add(character)
+
+    def _outside_added_tokens(self, text: str) -> str:
+        """An added token is matched whole, so its characters need no tokens of their own."""
+        longest_first = sorted(self._tokenizer.get_added_vocab(), key=len, reverse=True)
+        return re.sub("|".join(map(re.escape, longest_first)), "", text)
 
 
 def _first_from(tokens: np.ndarray, character: int) -> int:

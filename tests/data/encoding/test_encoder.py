@@ -270,6 +270,15 @@ def test_text_that_a_tokenizer_drops_is_refused_and_text_that_it_does_not_know_i
     assert not knowing.notice("a<unk>", *knowing("a<unk>", False))
 
 
+def test_a_character_that_the_vocabulary_lacks_is_taken_within_an_added_token_and_only_there():
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, []))
+    core.add_tokens(["⟦box⟧"])
+    tokenizing = Tokenizing(PreTrainedTokenizerFast(tokenizer_object=core))
+    assert tokenizing("a⟦box⟧b", False)[0].tolist() == [0, 2, 1]
+    with pytest.raises(BadSample, match="'⟦', which the tokenizer drops"):
+        tokenizing("a⟦box⟧⟦b", False)
+
+
 @pytest.mark.parametrize(
     ("name", "template", "end"), [("llava", NO_END_TOKEN, "</s>"), ("glm4v", ROLE_TOKENS_ONLY, "<|user|>")]
 )
