@@ -51,6 +51,7 @@ class SoundProcessor:
     def __init__(self, stock: Any, tokenizer: Any) -> None:
         self._stock, self.tokenizer, self.chat_template = stock, tokenizer, tokenizer.chat_template
         self.feature_extractor, self.audio_token = stock.feature_extractor, stock.audio_token
+        self.valid_processor_kwargs = stock.valid_processor_kwargs
 
     def __call__(
         self, text: Sequence[str], audio: Sequence[np.ndarray] = (), add_special_tokens: bool = True, **others: Any
