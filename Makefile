@@ -2,6 +2,7 @@ BIN := .venv/bin
 # With BIN=<a folder with python>, a target uses that environment as it is, and installs nothing.
 ENVIRONMENT := $(if $(filter .venv/bin,$(BIN)),install)
 CENSUS_VENV := build/census/venv
+CENSUS_BIN := $(if $(ENVIRONMENT),$(CENSUS_VENV)/bin,$(BIN))
 OLDEST_VENV := build/oldest/venv
 # A test runs Megatron's own make, which must not inherit this one's options.
 PYTEST := MAKEFLAGS= OMP_NUM_THREADS=1 $(BIN)/python -m pytest
@@ -61,8 +62,10 @@ slurm: $(ENVIRONMENT)
 	$(BIN)/python -m tools.slurm.check $(SLURM)
 
 # Runs megamm check on a tiny model of each type. For a part: make census CENSUS='gemma4 mllama --layouts PP TP+CP'
+# First come the tests that need its packages, which the suite skips.
 census: $(if $(ENVIRONMENT),$(CENSUS_VENV)/installed)
-	$(if $(ENVIRONMENT),$(CENSUS_VENV)/bin,$(BIN))/python -m tools.census.check $(CENSUS)
+	$(CENSUS_BIN)/python -m pytest -q tests/hf/test_tekken.py
+	$(CENSUS_BIN)/python -m tools.census.check $(CENSUS)
 
 # It is apart from .venv, since transformers takes other paths where it finds these packages.
 $(CENSUS_VENV)/installed: pyproject.toml tools/install.sh
