@@ -32,7 +32,8 @@ def shrink_decoder(config: Any, layers: int, tensor_parallel: int, expert_parall
     for name in _INNER_WIDTHS:
         if size := getattr(text, name, None):
             setattr(text, name, 16 * tensor_parallel + size % tensor_parallel)
-    for name in ("layer_types", "mlp_layer_types", "no_rope_layers"):
+    by_layer = [name for name, value in vars(text).items() if name.endswith("_per_layer") and isinstance(value, list)]
+    for name in ("layer_types", "mlp_layer_types", "no_rope_layers", *by_layer):
         # Every kind appears, even where the first and the last layer are of the same one.
         if kinds := list(dict.fromkeys(getattr(text, name, None) or ())):
             setattr(text, name, [kinds[index % len(kinds)] for index in range(layers)])

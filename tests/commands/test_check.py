@@ -133,6 +133,11 @@ def test_a_difference_is_put_down_to_rounding_only_if_that_moves_plain_hf(tmp_pa
     assert run.outputs[0].count("Trying another") == 2 * is_unsteady
 
 
+def test_a_model_with_a_head_count_for_each_layer_is_checked_at_another_depth(tmp_path, any_type):
+    run = command(tmp_path, "check --hf-model", any_type("laguna")).succeeded()
+    assert "gives the numbers of plain Hugging Face" in run.outputs[0]
+
+
 def test_an_impossible_layout_is_refused(tmp_path, tiny):
     command(tmp_path, "check --hf-model", tiny("llava"), "--tensor-model-parallel-size 8").refused("4 heads")
 
