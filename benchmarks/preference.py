@@ -6,13 +6,12 @@ set OMP_NUM_THREADS=1 and go by CPU time.
 
 import argparse
 import os
-import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.trainer_race import workload
 from benchmarks.trainer_race.protocol import Setting, Step, Task
-from benchmarks.trainer_race.runner import Results, run
+from benchmarks.trainer_race.runner import Results, require_alike, run
 
 _PAIRS, _WARM_UP = 4, 2  # of a step; untimed steps. In the second, torch compiles for any number of tokens.
 _TOLERANCE = 1e-4  # of a loss
@@ -33,10 +32,6 @@ def report(results: Results) -> None:
         best = max(pairs_a_second(steps, clock) for _, steps in others)
         print(f"speed by {name}: {pairs_a_second(own, clock) / best:.2f} times TRL's best")
     print(f"peak memory: {own[-1].peak_bytes / min(steps[-1].peak_bytes for _, steps in others):.2f} of TRL's least")
-    for _, steps in others:
-        for one, other in zip(own, steps, strict=True):
-            if one.tokens != other.tokens or abs(one.loss / other.loss - 1) > _TOLERANCE:
-                sys.exit("the two did not train alike")
 
 
 def main() -> None:
@@ -57,7 +52,9 @@ def main() -> None:
         task = Task(args.hf_model, str(data), _PAIRS, workload.SMOLVLM_PROCESSOR, False, adapter, False, 0, pairs=True)
         options = "tuned" if args.trl_eager else "tuned compiled"
         settings = [Setting("megamm", 2), *(Setting("dpo", size, options) for size in args.trl_batch_sizes)]
-        report(run(task, settings, _WARM_UP, args.steps))
+        results = run(task, settings, _WARM_UP, args.steps)
+    report(results)
+    require_alike(results, _TOLERANCE)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.trainer_race import workload
 from benchmarks.trainer_race.peak import matmul_peak
 from benchmarks.trainer_race.protocol import DEFAULTS, Setting, Step, Task
-from benchmarks.trainer_race.runner import Results, Runner, SideEnded, in_turn
+from benchmarks.trainer_race.runner import Results, Runner, SideEnded, in_turn, require_alike
 
 WORKLOADS = ("frozen-tower", "full", "lora", "long-packs")
 _DEFAULT_MICRO_BATCHES = {"hf": 8, "trl": 8, "swift": 1, "megamm": 1}
@@ -96,16 +96,6 @@ def report_race(results: Results, peak: float) -> None:
     print(f"\nspeed of {ours}: {ratio:.2f} times that of {theirs} (from {min(ratios):.2f} to {max(ratios):.2f})")
     print(f"share of the matmul peak of {peak / 1e9:,.0f} GFLOP/s (MFU): megamm {mfu:.0%}, the other {mfu / ratio:.0%}")
     print(f"peak memory: {own[-1].peak_bytes / other[-1].peak_bytes:.2f} times the other's\n", flush=True)
-
-
-def require_alike(results: Results, tolerance: float) -> None:
-    own = next(steps for setting, steps in results.items() if setting.trainer == "megamm")
-    for setting, steps in results.items():
-        if [step.tokens for step in steps] != [step.tokens for step in own]:
-            sys.exit(f"they did not train alike: {setting} took other tokens than megamm")
-        gaps = [abs(a.loss / b.loss - 1) for a, b in zip(own, steps, strict=True)]
-        if beyond := [gap for gap in gaps if not gap <= tolerance]:  # NaN too
-            sys.exit(f"they did not train alike: a loss of {setting} is {max(beyond):.1e} from megamm's")
 
 
 def race(task: Task, settings: list[Setting], steps: int) -> None:

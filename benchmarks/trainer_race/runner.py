@@ -54,3 +54,13 @@ def run(task: Task, settings: list[Setting], warm_up: int, steps: int) -> Result
             runners[setting] = stack.enter_context(Runner(task, setting, warm_up + steps))
             in_turn({setting: runners[setting]}, warm_up)
         return in_turn(runners, steps)
+
+
+def require_alike(results: Results, tolerance: float) -> None:
+    own = next(steps for setting, steps in results.items() if setting.trainer == "megamm")
+    for setting, steps in results.items():
+        if [step.tokens for step in steps] != [step.tokens for step in own]:
+            sys.exit(f"they did not train alike: {setting} took other tokens than megamm")
+        gaps = [abs(a.loss / b.loss - 1) for a, b in zip(own, steps, strict=True)]
+        if beyond := [gap for gap in gaps if not gap <= tolerance]:  # NaN too
+            sys.exit(f"they did not train alike: a loss of {setting} is {max(beyond):.1e} from megamm's")
